@@ -1,0 +1,87 @@
+#!/usr/bin/env python3
+"""Sets up a virtual environment in the checkout, then runs one job in it.
+
+python dev.py demo                 a Lightning run that leaks and is caught
+python dev.py test [PYTEST ARGS]   the test suite
+python dev.py lint                 ruff and mypy
+python dev.py versions [oldest|newest] [PYTEST ARGS]
+                                   the suite on the oldest and newest supported versions
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+USUAL = ["torch==2.13.0"]
+# The oldest pins are the floors in pyproject.toml.
+VERSIONS = {
+    "oldest": (
+        "python3.10",
+        [
+            "torch==2.4.0",
+            "lightning==2.3.0",
+            "pytorch-lightning==2.3.0",
+            "transformers==4.46.1",
+            "accelerate==1.0.0",
+            "hydra-core==1.3.2",
+            "tensorboard==2.17.0",
+            "psutil==5.9.0",
+        ],
+    ),
+    "newest": ("python3.13", []),
+}
+
+
+def run(*command: object) -> None:
+    if code := subprocess.call([str(part) for part in command], cwd=ROOT):
+        sys.exit(code)
+
+
+def environment(folder: Path, base: str, requirements: list[str]) -> Path:
+    """Return the Python of `folder`, installing into it unless it already holds these requirements."""
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    wanted = "\n".join([*requirements, (ROOT / "pyproject.toml").read_text()])
+    stamp = folder / "installed.txt"
+    if not python.exists():
+        if not shutil.which(base):
+            sys.exit(f"{base} is not on PATH; install it and run this again")
+        run(base, "-m", "venv", folder)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {folder}; the first time takes a few minutes.", flush=True)
+        run(python, "-m", "pip", "install", "--quiet", *requirements)
+        stamp.write_text(wanted)
+    return python
+
+
+def main(job: str = "", *arguments: str) -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036 - this file runs before anything checks the version
+        sys.exit("leakcb needs Python 3.10 or later")
+    everything = ["--editable", ".[dev]"]
+    pytest = ["-m", "pytest", "--numprocesses", min(4, os.cpu_count() or 1)]
+    if job == "versions":
+        named = [name for name in arguments if name in VERSIONS]
+        for name in named or VERSIONS:
+            base, pins = VERSIONS[name]
+            python = environment(ROOT / ".venvs" / name, base, pins + everything)
+            run(python, *pytest, *(argument for argument in arguments if argument not in named))
+        return
+    if job not in ("demo", "test", "lint"):
+        sys.exit(__doc__)
+    python = environment(ROOT / ".venv", sys.executable, USUAL + everything)
+    if job == "demo":
+        run(python, "-m", "leakcb", "demo", *arguments)
+    elif job == "test":
+        run(python, *pytest, *arguments)
+    else:
+        run(python, "-m", "ruff", "check", ".")
+        run(python, "-m", "ruff", "format", "--check", ".")
+        run(python, "-m", "mypy")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

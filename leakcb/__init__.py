@@ -1,0 +1,60 @@
+"""Finds memory leaks in PyTorch runs, names what holds the memory, and acts on a policy.
+
+Only the names in `__all__` are public. Every submodule is private and may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from leakcb.chunking import chunked_apply, chunked_backward, iter_rows, release
+    from leakcb.diagnosis.census import census
+    from leakcb.diagnosis.why_alive import why_alive
+    from leakcb.findings import Event, Finding, LeakError
+    from leakcb.integrations.callback import LeakCallback
+    from leakcb.monitor import LeakMonitor
+    from leakcb.testing import assert_no_leak
+
+__all__ = [
+    "Event",
+    "Finding",
+    "LeakCallback",
+    "LeakError",
+    "LeakMonitor",
+    "assert_no_leak",
+    "census",
+    "chunked_apply",
+    "chunked_backward",
+    "iter_rows",
+    "release",
+    "why_alive",
+]
+
+_HOMES = {
+    "Event": "findings",
+    "Finding": "findings",
+    "LeakCallback": "integrations.callback",
+    "LeakError": "findings",
+    "LeakMonitor": "monitor",
+    "assert_no_leak": "testing",
+    "census": "diagnosis.census",
+    "chunked_apply": "chunking",
+    "chunked_backward": "chunking",
+    "iter_rows": "chunking",
+    "release": "chunking",
+    "why_alive": "diagnosis.why_alive",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `import leakcb` loads no framework.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'leakcb' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"leakcb.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
