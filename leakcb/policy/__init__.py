@@ -1,0 +1,1 @@
+"""What to do about a finding: the schema of a policy, its loading, and the actions."""

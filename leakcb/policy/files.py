@@ -1,0 +1,109 @@
+"""Read a YAML file into plain data, however it was saved, and within fixed limits."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 64 * 1024
+MAX_DEPTH = 16
+MAX_VALUES = 2000
+# Interpolations that refer to each other multiply, as aliases do.
+MAX_INTERPOLATIONS = 16
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        # PyYAML would silently keep the last of two equal keys.
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# Hydra reads `1e9` as a number, where YAML 1.1 wants `1.0e+9`.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def read_yaml(path: Path) -> Any:
+    """The file's one document, or None if it is empty. Raises ValueError if it is malformed or past a limit."""
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"the file is over the limit of {MAX_BYTES // 1024} KiB")
+    text = _decode(data)
+    try:
+        interpolations = _check_limits(text)
+        document = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(_describe(error, text)) from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"the file is not YAML text ({str(error).splitlines()[0]})") from None
+    return _interpolate(document) if interpolations and isinstance(document, dict) else document
+
+
+def _decode(data: bytes) -> str:
+    try:
+        # JSON's rule tells UTF-8, -16 and -32 apart, with or without a BOM, and holds for YAML too.
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    # Text copied from a web page brings non-breaking spaces and typographic quotes.
+    return text.translate(str.maketrans("\xa0\u202f\u2018\u2019\u201c\u201d", "  ''\"\"", "\u200b\ufeff"))
+
+
+def _check_limits(text: str) -> int:
+    """Measure the document as if its aliases were expanded, without building it. Returns its interpolations."""
+    values = interpolations = 0
+    anchors: dict[str | None, tuple[int, int]] = {}
+    opened: list[tuple[str | None, int, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = 1, event.value.count("${")
+            values, interpolations = values + 1, interpolations + event.value.count("${")
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values, interpolations))
+            # Until it closes, an alias to this collection lies inside it, and so never ends.
+            anchors[event.anchor] = MAX_VALUES, 0
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, interpolations_before = opened.pop()
+            anchors[anchor] = values - values_before, interpolations - interpolations_before
+        elif isinstance(event, yaml.AliasEvent):
+            more_values, more_interpolations = anchors.get(event.anchor, (0, 0))
+            values, interpolations = values + more_values, interpolations + more_interpolations
+        for count, limit, what in (
+            (len(opened), MAX_DEPTH, "levels of nesting"),
+            (values, MAX_VALUES, "values, with aliases expanded"),
+            (interpolations, MAX_INTERPOLATIONS, "interpolations"),
+        ):
+            if count > limit:
+                raise ValueError(f"the file is over the limit of {limit:,} {what}")
+    return interpolations
+
+
+def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    mark = error.problem_mark
+    if mark is None:
+        return problem
+    line = "".join(text.splitlines()[mark.line : mark.line + 1])
+    hint = "; use spaces in place of tabs" if "\t" in line else ""
+    return f"line {mark.line + 1}, {line.strip()[:80]!r}: {problem}{hint}"
+
+
+def _interpolate(document: dict[Any, Any]) -> Any:
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        return OmegaConf.to_container(OmegaConf.create(document), resolve=True)
+    except OmegaConfBaseException as error:
+        raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}") from None

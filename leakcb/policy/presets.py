@@ -1,0 +1,15 @@
+"""Where the presets are."""
+
+from pathlib import Path
+
+GROUP = "leakcb_policy"
+PRESETS = ("warn", "empty_cache", "snapshot", "abort")
+# The name under which Hydra finds `PolicyConfig`, at the root of every preset.
+SCHEMA = "_schema"
+
+
+def preset_path(name: str) -> Path:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel has the presets inside the package, a checkout beside it.
+    installed = package / "configs" / GROUP
+    return (installed if installed.is_dir() else package.parent / "configs" / GROUP) / f"{name}.yaml"
