@@ -7,12 +7,12 @@ import re
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-_SIZE = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"(\d[\d_]*(?:\.\d*)?(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?", re.IGNORECASE)
 
 
 def parse_bytes(value: object) -> int:
     """Read `512MB`, `1.5 GiB`, `8G`, `1e9` or a number. `GB` is decimal; `GiB` and `G`, as in SLURM, are binary."""
-    match = None if isinstance(value, bool) else _SIZE.fullmatch(str(value))
+    match = None if isinstance(value, bool) else _SIZE.fullmatch(str(value).strip())
     if match:
         number, prefix, binary, suffix = match.groups()
         base = 1000 if suffix and not binary else 1024

@@ -9,14 +9,23 @@ from typing import Any
 
 import yaml
 
+from leakcb.policy.containers import MAX_DEPTH
+
 MAX_BYTES = 64 * 1024
-MAX_DEPTH = 16
 MAX_VALUES = 2000
 # Interpolations that refer to each other multiply, as aliases do.
 MAX_INTERPOLATIONS = 16
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):
+            # What PyYAML lets through for the date 2025-13-45, or for `!!bool maybe`.
+            problem = f"this is no valid {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         # PyYAML would silently keep the last of two equal keys.
         seen = set()
@@ -29,7 +38,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # Hydra reads `1e9` as a number, where YAML 1.1 wants `1.0e+9`.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
 
 
 def read_yaml(path: Path) -> Any:
@@ -38,29 +47,36 @@ def read_yaml(path: Path) -> Any:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"the file is over the limit of {MAX_BYTES // 1024} KiB")
-    text = _decode(data)
+    text = _tidy(_decode(data))
     try:
-        interpolations = _check_limits(text)
-        document = yaml.load(text, _Loader)
+        _check_limits(text)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         raise ValueError(_describe(error, text)) from None
     except yaml.YAMLError as error:
         raise ValueError(f"the file is not YAML text ({str(error).splitlines()[0]})") from None
-    return _interpolate(document) if interpolations and isinstance(document, dict) else document
 
 
 def _decode(data: bytes) -> str:
     try:
         # JSON's rule tells UTF-8, -16 and -32 apart, with or without a BOM, and holds for YAML too.
-        text = data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    # Text copied from a web page brings non-breaking spaces and typographic quotes.
-    return text.translate(str.maketrans("\xa0\u202f\u2018\u2019\u201c\u201d", "  ''\"\"", "\u200b\ufeff"))
+        return data.decode("cp1252", errors="replace")
 
 
-def _check_limits(text: str) -> int:
-    """Measure the document as if its aliases were expanded, without building it. Returns its interpolations."""
+def _tidy(text: str) -> str:
+    """Undo what pasting from a web page, or an editor's Tab key, does to YAML. Lines keep their numbers."""
+    text = text.translate(str.maketrans("\xa0\u202f\u2018\u2019\u201c\u201d", "  ''\"\"", "\u200b\ufeff"))
+    text = re.sub(r"(?m)^```.*", "", text)
+    # Beside lines indented with spaces, a tab's width would be a guess.
+    if not re.search(r"(?m)^ +[^\s#]", text):
+        text = re.sub(r"(?m)^\t+", lambda tabs: tabs[0].expandtabs(4), text)
+    return text
+
+
+def _check_limits(text: str) -> None:
+    """Measure the document as if its aliases were expanded, without building it."""
     values = interpolations = 0
     anchors: dict[str | None, tuple[int, int]] = {}
     opened: list[tuple[str | None, int, int]] = []
@@ -86,7 +102,6 @@ def _check_limits(text: str) -> int:
         ):
             if count > limit:
                 raise ValueError(f"the file is over the limit of {limit:,} {what}")
-    return interpolations
 
 
 def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
@@ -97,13 +112,3 @@ def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     line = "".join(text.splitlines()[mark.line : mark.line + 1])
     hint = "; use spaces in place of tabs" if "\t" in line else ""
     return f"line {mark.line + 1}, {line.strip()[:80]!r}: {problem}{hint}"
-
-
-def _interpolate(document: dict[Any, Any]) -> Any:
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    try:
-        return OmegaConf.to_container(OmegaConf.create(document), resolve=True)
-    except OmegaConfBaseException as error:
-        raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}") from None

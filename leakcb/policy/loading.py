@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from leakcb.policy import values
+from leakcb.policy.containers import interpolated, plain
 from leakcb.policy.presets import GROUP, PRESETS, SCHEMA, preset_path
 from leakcb.policy.schema import Policy, PolicyConfig
 from leakcb.policy.values import canonical, choose, show, suggest, within
@@ -67,7 +68,7 @@ def _find(policy: str | os.PathLike[str]) -> Path:
 def _from_file(path: Path) -> Policy:
     from leakcb.policy.files import read_yaml
 
-    settings = read_yaml(path)
+    settings = interpolated(read_yaml(path))
     with within("defaults"):
         base = _base(settings.pop("defaults", None) if isinstance(settings, dict) else None)
     return _apply(_preset(base), settings)
@@ -86,7 +87,7 @@ def _base(defaults: Any) -> str:
 
 
 def _apply(policy: Policy, settings: Any) -> Policy:
-    settings = _plain(settings)
+    settings = plain(settings)
     if settings is None:
         return policy
     if not isinstance(settings, dict):
@@ -113,28 +114,3 @@ def _advice(key: str, value: Any) -> str:
     if isinstance(value, dict) and any(canonical(inner) in _KEYS for inner in value):
         return f"give what is under {key!r} as the policy, with its keys at the top"
     return suggest(f"on_{key}" if f"on_{key}" in _KEYS else key, _KEYS)
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Dicts and lists in place of OmegaConf's containers, which are slow and tie a value to the app's whole config."""
-    if depth > 32:
-        raise ValueError("it is over the limit of 32 levels of nesting")
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf and isinstance(value, omegaconf.Container):
-        try:
-            # INSTANTIATE gives back an action that is a dataclass, which OmegaConf took apart when Hydra built it.
-            value = omegaconf.OmegaConf.to_container(
-                value, resolve=True, throw_on_missing=True, structured_config_mode=omegaconf.SCMode.INSTANTIATE
-            )
-        except omegaconf.errors.OmegaConfBaseException as error:
-            raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    if isinstance(value, PolicyConfig):
-        value = vars(value)
-    if callable(value):
-        return value
-    if isinstance(value, Mapping):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
-        return [_plain(item, depth + 1) for item in items]
-    return value

@@ -177,15 +177,14 @@ _OPTIONS: dict[str, Callable[[Any], float]] = {"cooldown": _seconds, "keep": _co
 
 
 def _instantiate(config: dict[str, Any]) -> Any:
-    from hydra.utils import get_object, instantiate
+    from hydra.utils import instantiate
 
     try:
         return instantiate(config, _convert_=config.get("_convert_", "all"))
     except Exception as error:
         cause = error.__cause__ or error
-        hint = ""
-        if isinstance(cause, TypeError) and not config.get("_partial_"):
-            hint = "; a function needs `_partial_: true`" * inspect.isroutine(get_object(config["_target_"]))
+        called = isinstance(cause, TypeError) and not config.get("_partial_")
+        hint = "; a function needs `_partial_: true`" if called else ""
         raise ValueError(f"_target_ {show(config['_target_'])} cannot be built: {cause}{hint}") from error
 
 
