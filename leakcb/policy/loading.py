@@ -15,13 +15,14 @@ from leakcb.policy.presets import GROUP, PRESETS, SCHEMA, preset_path
 from leakcb.policy.schema import Policy, PolicyConfig
 from leakcb.policy.values import canonical, choose, show, suggest, within
 
+# LightningCLI tries these in order, and would turn a mapping into text if PathLike came first.
+PolicySource = str | Mapping[Any, Any] | os.PathLike[str] | None
+
 _KEYS = tuple(vars(PolicyConfig()))
 _PARSERS = {"pressure_at": values.parse_share, "memory_limit": values.parse_limits, "ignore": values.parse_holders}
 
 
-def load_policy(
-    policy: str | os.PathLike[str] | Mapping[Any, Any] | Policy | None = "warn", **overrides: Any
-) -> Policy:
+def load_policy(policy: PolicySource | Policy = "warn", **overrides: Any) -> Policy:
     """Load `policy`, with `overrides` on top. A key that is given replaces the whole value; the rest keep theirs.
 
     Raises ValueError for a bad policy and FileNotFoundError for a missing file. Hydra's global state is not touched.

@@ -92,6 +92,23 @@ def test_an_apps_own_option_means_the_same_composed_and_by_path(app, tmp_path):
     assert load_policy(tmp_path / "conf/leakcb_policy/mine.yaml") == expected
 
 
+@pytest.mark.parametrize("convert", ["none", "object", "all"])
+def test_the_group_reaches_a_target_by_interpolation(app, convert):
+    config = f"""
+        {SELECTED}
+        leaks:
+          _target_: leakcb.policy.loading.load_policy
+          _convert_: {convert}
+          policy: ${{leakcb_policy}}
+          memory_limit: 2GiB
+    """
+    body = "print(hydra.utils.instantiate(cfg.leaks))"
+    own = "leakcb_policy.on_oom=[{_target_:builtins.print,_partial_:true}]"
+    output = app("leakcb_policy=abort", own, config=config, body=body)
+    expected = load_policy("abort", memory_limit="2GiB", on_oom={"_target_": "builtins.print", "_partial_": True})
+    assert output == str(expected).replace("builtins.print", "print")
+
+
 def test_the_structured_config_refuses_an_unknown_key(app):
     files = {"conf/leakcb_policy/mine.yaml": "defaults: [abort, _self_]\non_leek: warn"}
     assert "Key 'on_leek' not in 'PolicyConfig'" in app("leakcb_policy=mine", files=files, code=1)
