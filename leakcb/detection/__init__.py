@@ -1,0 +1,1 @@
+"""Private. Numbers in, evidence and forecasts out. Imports no torch."""

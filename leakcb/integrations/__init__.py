@@ -1,0 +1,1 @@
+"""Private. Adapters translate a framework's hooks and decide nothing."""

@@ -1,0 +1,1 @@
+"""Private. Probes read numbers; they keep no history and decide nothing."""

@@ -1,0 +1,132 @@
+"""Every call into torch's private API. Where a release lacks one, the caller gets a default and loses a detail."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+D = TypeVar("D")
+
+
+def _or_else(default: D) -> Callable[[Callable[P, R]], Callable[P, R | D]]:
+    def decorate(function: Callable[P, R]) -> Callable[P, R | D]:
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> R | D:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError):
+                return default
+
+        return guarded
+
+    return decorate
+
+
+@_or_else(None)
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """One for each tensor on the storage, and one for `storage` itself."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+@_or_else(None)
+def tensor_use_count(tensor: torch.Tensor) -> int:
+    return int(tensor._use_count())
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    """Identifies a storage without `data_ptr()`, which would copy a copy-on-write tensor."""
+    return getattr(storage, "_cdata", None) or storage.data_ptr()
+
+
+@_or_else(None)
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    base: torch.Tensor | None = torch.Tensor._base.__get__(tensor)  # type: ignore[attr-defined,union-attr]
+    return base
+
+
+@_or_else(())
+def tensor_hook_tables(tensor: torch.Tensor) -> tuple[tuple[str, Any], ...]:
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return tuple((name, table) for name in names if (table := getattr(torch.Tensor, name).__get__(tensor)))
+
+
+@_or_else(())
+def sparse_coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Unlike `indices()` and `values()`, these also work before `coalesce()`."""
+    return torch.Tensor._indices(tensor), torch.Tensor._values(tensor)
+
+
+@_or_else(True)
+def has_own_data(tensor: torch.Tensor) -> bool:
+    """False for a wrapper subclass, whose storage has a size and no memory."""
+    return bool(torch._C._data_address(tensor))
+
+
+def no_torch_function() -> contextlib.AbstractContextManager[Any]:
+    guard: contextlib.AbstractContextManager[Any] = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)()
+    return guard
+
+
+@_or_else(0)
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+@_or_else(0)
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+@_or_else(None)
+def saved_tensors(node: Any) -> list[Any]:
+    """What a node saved for backward; an entry is None once freed. Runs no unpack hook and recomputes nothing."""
+    saved = []
+    for name in dir(type(node)):
+        if name.startswith("_raw_saved_"):
+            try:
+                slots = getattr(node, name)
+            except RuntimeError:  # a freed list of saved tensors raises
+                saved.append(None)
+                continue
+            saved += [slot.data for slot in (slots if isinstance(slots, tuple) else (slots,)) if slot is not None]
+    return saved
+
+
+@_or_else(0)
+def compilations() -> int:
+    """Frames that torch.compile has compiled or recompiled so far. Never imports the compiler."""
+    return int(sum(sys.modules["torch._dynamo.convert_frame"].FRAME_COMPILE_COUNTER.values()))
+
+
+@_or_else(None)
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+@_or_else(True)
+def cuda_history_is_on() -> bool:
+    """True also when that cannot be told, so that a user's own recording is never replaced."""
+    return bool(torch._C._cuda_isHistoryEnabled())
+
+
+@_or_else(False)
+def set_cuda_history(entries: int) -> bool:
+    """Record the last `entries` allocations with Python stacks, or stop with 0."""
+    if entries:
+        torch.cuda.memory._record_memory_history(enabled="all", stacks="python", max_entries=entries)
+    else:
+        torch.cuda.memory._record_memory_history(enabled=None)
+    return True
+
+
+@_or_else(None)
+def cuda_snapshot() -> dict[str, Any]:
+    return dict(torch.cuda.memory._snapshot())
