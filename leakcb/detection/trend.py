@@ -1,0 +1,148 @@
+"""Finds growth in one gauge, online and in bounded memory.
+
+Readings are folded into floors (minima) over blocks of 1, 2, 4, ... readings. Growth is eight floors of one block
+size that rise evenly onto new ground. Noise, level shifts and sawteeth have no such floors. A buffer that is
+filling has, so growth starts a look at the holders and is never a message by itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+
+FLOORS = 8
+Point = tuple[int, float]
+
+
+@dataclass(frozen=True)
+class Growth:
+    rate: float
+    """Per step."""
+    since: int
+    size: float
+    """The rise since then."""
+
+
+class _Level:
+    __slots__ = ("before", "floors", "growth", "pending")
+
+    def __init__(self) -> None:
+        self.floors: deque[Point] = deque(maxlen=FLOORS)
+        self.before = float("-inf")
+        self.pending: Point | None = None
+        self.growth: Growth | None = None
+
+
+class Trend:
+    """`least` is the smallest rise that counts, in the gauge's unit."""
+
+    def __init__(self, least: float) -> None:
+        self._least = least
+        self._levels: list[_Level] = []
+        self._origin: Point | None = None
+        self._record: Point = (0, float("-inf"))
+        self._longest_pause = 0
+        self._previous = float("-inf")
+        self._growth: Growth | None = None
+        self.last: Point = (0, 0.0)
+
+    def add(self, step: int, value: float) -> None:
+        self.last = point = (step, value)
+        self._note_record(step, min(value, self._previous))
+        self._previous = value
+        changed = False
+        for depth in itertools.count():
+            if depth == len(self._levels):
+                self._levels.append(_Level())
+            level = self._levels[depth]
+            if len(level.floors) == FLOORS:
+                level.before = max(level.before, level.floors[0][1])
+            level.floors.append(point)
+            had = level.growth
+            # Single readings are too noisy to judge.
+            level.growth = self._judge(level) if depth else None
+            changed |= had is not level.growth
+            if level.pending is None:
+                level.pending = point
+                break
+            point, level.pending = (level.pending if level.pending[1] < point[1] else point), None
+        if changed:
+            self._combine()
+
+    @property
+    def growth(self) -> Growth | None:
+        return None if self.stalled else self._growth
+
+    @property
+    def levelled_off(self) -> bool:
+        return self._longest_pause > 0 and self.stalled
+
+    @property
+    def stalled(self) -> bool:
+        """Whether new ground has not been reached for much longer than this growth ever paused."""
+        return self.last[0] - self._record[0] > 2 * self._longest_pause
+
+    def _note_record(self, step: int, floor: float) -> None:
+        if floor > self._record[1] + self._least / 16:
+            if self._growth and not self.stalled:
+                self._longest_pause = max(self._longest_pause, step - self._record[0])
+            self._record = (step, floor)
+
+    def _judge(self, level: _Level) -> Growth | None:
+        floors = level.floors
+        if len(floors) < FLOORS or floors[-1][1] - floors[0][1] < self._least:
+            return None
+        # Per step, because the gaps between readings vary.
+        rates = [(b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in itertools.pairwise(floors)]
+        span = max(1, floors[-1][0] - floors[0][0])
+        ranked = sorted(rates)
+        low = ranked[1]
+        even = low * span >= self._least and rates[-1] >= low / 2 and ranked[0] >= -low / 2
+        if not even or floors[-1][1] < level.before + max(self._least, 3 * low * span / (FLOORS - 1)):
+            return None
+        size = floors[-1][1] - floors[0][1]
+        # The median shrugs off one jump, such as warm-up; the mean is right for stairs.
+        return Growth(min(size / span, 1.5 * ranked[len(ranked) // 2]), floors[0][0], size)
+
+    def _combine(self) -> None:
+        found = [(level.growth, level.floors) for level in self._levels if level.growth]
+        if not found:
+            self._growth, self._origin = None, None
+            return
+        widest, finest = found[-1][0], found[0][0]
+        # The widest view is the steadiest, unless something much faster has just begun.
+        best = finest if finest.rate > 4 * widest.rate else widest
+        if self._origin is None:
+            self._longest_pause = 0
+        if self._origin is None or widest.since < self._origin[0]:
+            self._origin = found[-1][1][0]
+        floors = found[0][1]
+        block = (floors[-1][0] - floors[0][0]) // (FLOORS - 1) + 1
+        self._longest_pause = max(self._longest_pause, 2 * block)
+        self._growth = Growth(best.rate, self._origin[0], floors[-1][1] - self._origin[1])
+
+
+class Surge:
+    """Finds growth that would be fatal before a `Trend` has its floors: a few even rises to an all-time high."""
+
+    RISES = 4
+
+    def __init__(self) -> None:
+        self._points: deque[Point] = deque(maxlen=self.RISES + 1)
+        self._highest = float("-inf")
+
+    def add(self, step: int, value: float) -> None:
+        if self._points:
+            self._highest = max(self._highest, self._points[-1][1])
+        self._points.append((step, value))
+
+    def growth(self, rises: int = RISES) -> Growth | None:
+        points = list(self._points)[-rises - 1 :]
+        if len(points) <= rises or points[-1][1] <= self._highest:
+            return None
+        rates = sorted((b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in itertools.pairwise(points))
+        middle = rates[(len(rates) - 1) // 2]
+        if rates[0] <= 0 or rates[0] < middle / 3 or (rises < self.RISES and rates[-1] > 3 * middle):
+            return None
+        return Growth(middle, points[0][0], points[-1][1] - points[0][1])

@@ -1,0 +1,32 @@
+"""Messages go through the `leakcb` logger, show without any set-up, and leave progress bars whole."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+
+LOG = logging.getLogger("leakcb")
+if LOG.level == logging.NOTSET:
+    LOG.setLevel(logging.INFO)
+
+
+def warn(message: str) -> None:
+    _emit(logging.WARNING, message)
+
+
+def inform(message: str) -> None:
+    _emit(logging.INFO, message)
+
+
+def _emit(level: int, message: str) -> None:
+    if not LOG.isEnabledFor(level):
+        return
+    # A closed or broken terminal must not end the run.
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        if tqdm := sys.modules.get("tqdm"):
+            stack.enter_context(tqdm.tqdm.external_write_mode(file=sys.stderr))
+        if LOG.hasHandlers() or logging.lastResort is None:
+            LOG.log(level, "%s", message)
+        else:  # logging would use this handler too, but for warnings only
+            logging.lastResort.handle(LOG.makeRecord(LOG.name, level, __file__, 0, "%s", (message,), None))
