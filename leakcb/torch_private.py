@@ -130,3 +130,60 @@ def set_cuda_history(entries: int) -> bool:
 @_or_else(None)
 def cuda_snapshot() -> dict[str, Any]:
     return dict(torch.cuda.memory._snapshot())
+
+
+@_or_else(None)
+def write_count(tensor: torch.Tensor) -> int:
+    """Rises with each in-place write to the tensor or a view of it."""
+    return tensor._version
+
+
+@_or_else(False)
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """Whether torch's allocator made the memory, rather than NumPy, a mapping or another library."""
+    storage = tensor.untyped_storage()
+    if storage.device.type == "cpu" and storage.is_shared():
+        return False
+    # A storage that was loaded, or once shown to NumPy, is not resizable either. Only foreign ones refuse a lazy clone.
+    return storage.resizable() or torch._lazy_clone(tensor.detach()) is not None
+
+
+@_or_else(False)
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Exchange the C++ tensors of two Python objects. `torch.utils.swap_tensors` refuses weakly referenced ones."""
+    torch._C._swap_tensor_impl(first, second)
+    return True
+
+
+@_or_else(None)
+def start_allocation_profile() -> Callable[[], list[tuple[int, int]]] | None:
+    """Return a function that stops the profile and lists each change in (host, CUDA) bytes. None under a profiler.
+
+    This is the legacy profiler, which unlike Kineto sets up no device tracing and prints no banner.
+    """
+    if torch.autograd._profiler_enabled():
+        return None
+    api, disable = torch._C._profiler, torch.autograd._disable_profiler_legacy
+    config = api.ProfilerConfig(api.ProfilerState.CPU, False, True, False, False, False, api._ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+
+    def stop() -> list[tuple[int, int]]:
+        events: list[Any] = [event for thread in disable() for event in thread]
+        return [(e.cpu_memory_usage(), e.cuda_memory_usage()) for e in events if e.kind() == "memory_alloc"]
+
+    return stop
+
+
+def observing_operators(observe: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[Any]:
+    """Call `observe(arguments, result)` after each operator that runs in the block."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Observer(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            observe((args, kwargs), result)
+            return result
+
+    return Observer()

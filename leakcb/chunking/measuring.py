@@ -1,0 +1,55 @@
+"""Records what a block of torch code allocates and frees, leaving the process's peak statistics alone."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leakcb import torch_private
+from leakcb.chunking.nesting import Nest
+
+Changes = list[tuple[torch.device, int]]
+
+
+@contextlib.contextmanager
+def record_allocations(devices: set[torch.device]) -> Iterator[Changes]:
+    """Yield a list that, after the block, holds each allocation (positive bytes) and each free, in order.
+
+    `devices` are those that the block is known to use.
+    """
+    changes: Changes = []
+    # The profiler also sees a kernel's scratch memory, but it knows only two kinds of device and cannot be nested.
+    stop = torch_private.start_allocation_profile() if all(d.type in ("cpu", "cuda") for d in devices) else None
+    if stop is None:
+        with torch_private.observing_operators(lambda given, result: _count(given, result, changes)):
+            yield changes
+        return
+    try:
+        yield changes
+    finally:
+        events = stop()
+    gpu = next((device for device in devices if device.type == "cuda"), torch.device("cuda"))
+    changes.extend((gpu, on_gpu) if on_gpu else (torch.device("cpu"), on_host) for on_host, on_gpu in events)
+
+
+def _count(given: Any, result: Any, changes: Changes) -> None:
+    """Count the storages that one operator made, and guess its scratch: one more result or first operand."""
+    operands, results = _dense_tensors(given), _dense_tensors(result)
+    known = {id(tensor.untyped_storage()) for tensor in operands}
+    for tensor in results:
+        storage = tensor.untyped_storage()
+        if id(storage) not in known:
+            known.add(id(storage))
+            scratch = max(tensor.nbytes, operands[0].nbytes if operands else 0)
+            changes += [(tensor.device, storage.nbytes() + scratch), (tensor.device, -scratch)]
+            weakref.finalize(storage, changes.append, (tensor.device, -storage.nbytes())).atexit = False
+
+
+def _dense_tensors(value: Any) -> list[Tensor]:
+    tensors = Nest(value).tensors.values()
+    return [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]

@@ -1,0 +1,75 @@
+"""Takes the tensors out of nested containers, and puts others in their places."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+_Builder = Callable[[Iterator[Tensor]], Any]
+
+
+class Nest:
+    """The tensors in `value`, by path, such as `[0]['mask']`.
+
+    torch's own pytrees do not look inside dataclasses or a `BatchEncoding`. Whatever holds no tensor is one
+    entry of `others`, and is the very same object in every rebuilt nest.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.others: dict[str, Any] = {}
+        self._build = self._walk(value, "")
+
+    def rebuild(self, tensors: Iterable[Tensor]) -> Any:
+        """A copy of the containers that holds `tensors`, in the order of `self.tensors`."""
+        return self._build(iter(tensors))
+
+    def _walk(self, value: Any, path: str) -> _Builder:
+        if isinstance(value, Tensor):
+            self.tensors[path] = value
+            return next
+        if not _holds_tensor(value):
+            self.others[path] = value
+            return lambda _: value
+        label = "{}[{!r}]" if isinstance(value, Mapping | list | tuple) else "{}.{}"
+        builders = {key: self._walk(child, label.format(path, key)) for key, child in _children(value)}
+        return lambda tensors: _like(value, {key: build(tensors) for key, build in builders.items()})
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):  # first, since a ModelOutput is also a dataclass
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    return ()
+
+
+def _holds_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) or any(_holds_tensor(child) for _, child in _children(value))
+
+
+def _like(template: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(template, list | tuple):
+        make = getattr(template, "_make", type(template))
+        return make(list(children.values()))
+    if isinstance(template, Mapping) and not _copies_apart(template):
+        return type(template)(children)  # type: ignore[call-arg]
+    # A copy keeps what a constructor would lose or redo: a default factory, a __post_init__.
+    result = copy.copy(template)
+    for key, child in children.items():
+        if isinstance(result, MutableMapping):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)  # frozen dataclasses too
+    return result
+
+
+def _copies_apart(mapping: Mapping[Any, Any]) -> bool:
+    """Whether writing to a shallow copy leaves `mapping` alone, which is not so for a wrapper around a dict."""
+    return isinstance(mapping, dict) or (isinstance(mapping, MutableMapping) and hasattr(mapping, "__copy__"))

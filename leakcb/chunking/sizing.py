@@ -1,0 +1,125 @@
+"""Chooses how many rows the next chunk gets."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import operator
+from collections.abc import Iterator
+
+import torch
+
+from leakcb.chunking.measuring import Changes, record_allocations
+from leakcb.probes.limits import host_available_bytes
+from leakcb.sizes import MIB, format_bytes, parse_bytes
+
+log = logging.getLogger("leakcb.chunking")
+
+# A chunk's tensors get this share of the budget. The rest is for the allocator's fragmentation, which on
+# glibc has reached twice the tensors' own size.
+_SHARE = 1 / 3
+# Kernels change with size, so a measurement is not trusted further than this.
+_MAX_GROWTH = 16
+# On the host, chunks beyond both of these are no faster, so free memory alone is no reason to take them.
+_AMPLE_HOST_BYTES, _AMPLE_ROWS = 64 * MIB, 32
+
+
+class Sizer:
+    """Keeps a given `chunk_size`, or starts small and grows while measured chunks fit the budget.
+
+    Measured chunks are real work: no row is computed twice.
+    """
+
+    def __init__(self, chunk_size: int | None, max_memory: int | str | None) -> None:
+        self._max_rows = None if chunk_size is None else _checked_rows(chunk_size)
+        self._max_bytes = None if max_memory is None else _checked_bytes(max_memory)
+        self._automatic = self._measuring = chunk_size is None or max_memory is not None
+        self._measured_before = False
+        # Two rows where that is safe, since squeeze() and BatchNorm break on one.
+        self._rows = 1 if max_memory is not None else self._max_rows or 2
+        self._free_bytes = {torch.device("cpu"): host_available_bytes()} if self._measuring else {}
+
+    def next_rows(self, remaining: int) -> int:
+        if self._automatic and remaining == self._rows + 1:  # leave no tail of one row
+            if self._rows > 2:
+                return self._rows - 1
+            if self._rows == 2 and self._max_rows is None:
+                return 3
+        return min(self._rows, remaining)
+
+    def shrink(self, failed_rows: int) -> int:
+        self._rows = self._max_rows = failed_rows // 2
+        return self._rows
+
+    def reserve(self, host_bytes: int) -> None:
+        """Count memory that is allocated but not yet touched, and so still looks free."""
+        if self._measuring:
+            self._free_bytes[torch.device("cpu")] -= host_bytes
+
+    @contextlib.contextmanager
+    def measure(self, rows: int, devices: set[torch.device], *, keeps_all: bool) -> Iterator[None]:
+        """Size later chunks by the one in this block. With `keeps_all`, count as if it freed nothing."""
+        if not self._measuring:
+            yield
+            return
+        with record_allocations(devices) as changes:
+            yield
+        peaks = _peaks(changes, keeps_all)
+        if self._max_bytes and rows == 1 and (peak := max(peaks.values(), default=0)) > self._max_bytes:
+            raise ValueError(
+                f"one row takes {format_bytes(peak)}, and max_memory is {format_bytes(self._max_bytes)}; "
+                "raise max_memory, or split along another dim"
+            )
+        fitting = [self._rows_that_fit(device, peak / rows) for device, peak in peaks.items() if peak]
+        self._rows = max(1, min(rows * _MAX_GROWTH, self._max_rows or rows * _MAX_GROWTH, *fitting))
+        # The first chunk also pays for what is set up once, so it never has the last word.
+        self._measuring = self._rows > 1.1 * rows or not self._measured_before
+        self._measured_before = True
+        if not self._measuring:
+            log.info("leakcb: chose chunk_size=%d", self._rows)
+
+    def _rows_that_fit(self, device: torch.device, row_bytes: float) -> int:
+        # `row_bytes` includes a share of the fixed costs, so this errs on the small side.
+        if device not in self._free_bytes:
+            self._free_bytes[device] = _device_free_bytes(device)
+        free_bytes = self._free_bytes[device]
+        if self._max_bytes:
+            return math.ceil(min(self._max_bytes, free_bytes) * _SHARE / row_bytes)
+        rows = math.ceil(free_bytes * _SHARE / row_bytes)
+        return min(rows, max(_AMPLE_ROWS, int(_AMPLE_HOST_BYTES / row_bytes))) if device.type == "cpu" else rows
+
+
+def _peaks(changes: Changes, keeps_all: bool) -> dict[torch.device, int]:
+    live: dict[torch.device, int] = {}
+    peaks: dict[torch.device, int] = {}
+    for device, change in changes:
+        if change > 0 or not keeps_all:
+            # Never below zero: freeing something older earns a chunk no credit.
+            live[device] = max(0, live.get(device, 0) + change)
+            peaks[device] = max(peaks.get(device, 0), live[device])
+    return peaks
+
+
+def _device_free_bytes(device: torch.device) -> int:
+    backend = getattr(torch, device.type, None)
+    if backend and hasattr(backend, "mem_get_info"):
+        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + cached)
+    # MPS shares the host's memory. Any other device is left to the back-off.
+    return host_available_bytes()
+
+
+def _checked_rows(chunk_size: int) -> int:
+    if isinstance(chunk_size, bool) or not hasattr(chunk_size, "__index__"):
+        raise TypeError(f"chunk_size is {chunk_size!r}; pass a whole number of rows, or a size as max_memory")
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size is {chunk_size}; pass 1 or more rows")
+    return operator.index(chunk_size)
+
+
+def _checked_bytes(max_memory: int | str) -> int:
+    try:
+        return parse_bytes(max_memory)
+    except ValueError as error:
+        raise ValueError(f"max_memory: {error}") from None

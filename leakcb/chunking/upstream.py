@@ -1,0 +1,72 @@
+"""Lets every chunk run its own backward although the inputs have a graph, which can be walked only once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leakcb.chunking.batch import Batch
+
+
+class Upstream:
+    """Gathers the chunks' gradients for the inputs, and sends them on within the last chunk's backward.
+
+    Within it, not after it: DDP must have the whole gradient of a weight that both sides use when it reduces.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._sources = [*batch.tensors, *batch.shared]
+        self.sums = {
+            index: torch.zeros_like(tensor)
+            for index, tensor in enumerate(self._sources)
+            if tensor.grad_fn or (tensor.requires_grad and self.is_split(index))
+        }
+        self.reached: set[int] = set()
+
+    def is_split(self, index: int) -> bool:
+        return index < len(self.batch.tensors)
+
+    def arguments(self, start: int, stop: int, last: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """A chunk's split tensors and its shared ones."""
+        tensors = [*self.batch.cut(start, stop), *self.batch.shared]
+        if self.sums:
+            sources = [self._sources[index] for index in self.sums]
+            if not last:
+                sources = [source.detach().requires_grad_() for source in sources]
+            for index, tensor in zip(self.sums, _Tap.apply(self, start, stop, last, *sources), strict=True):
+                tensors[index] = tensor
+        return tensors[: len(self.batch.tensors)], tensors[len(self.batch.tensors) :]
+
+    def finish(self) -> None:
+        """Send on what is left if the last chunk used none of the inputs."""
+        if reached := [index for index in self.sums if index in self.reached]:
+            torch.autograd.backward([self._sources[i] for i in reached], [self.sums.pop(i) for i in reached])
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, upstream: Upstream, start: int, stop: int, last: bool, *sources: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.upstream, ctx.last = upstream, last
+        ctx.window = (upstream.batch.dim, start, stop - start)
+        # Clones, since autograd forbids in-place work on a view made in here.
+        return tuple(
+            source.narrow(*ctx.window).clone() if upstream.is_split(index) else source.detach()
+            for index, source in zip(upstream.sums, sources, strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        upstream: Upstream = ctx.upstream
+        for (index, total), grad in zip(upstream.sums.items(), grads, strict=True):
+            if grad is not None:
+                (total.narrow(*ctx.window) if upstream.is_split(index) else total).add_(grad)
+                upstream.reached.add(index)
+        sent: Sequence[Tensor | None] = [
+            upstream.sums.pop(index) if ctx.last and index in upstream.reached else None for index in [*upstream.sums]
+        ]
+        return None, None, None, None, *sent

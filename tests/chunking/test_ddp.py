@@ -1,0 +1,88 @@
+"""Two real ranks with different numbers of chunks. Run as a script, this file is one rank."""
+
+import copy
+import datetime
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from leakcb import chunked_apply, chunked_backward
+
+STEPS = 3  # DDP rebuilds its buckets in the second
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1))
+        self.offset = nn.Parameter(torch.ones(()))
+        self.register_buffer("scale", torch.ones(3))  # makes each forward a collective
+
+    def forward(self, x):
+        return self.layers(x * self.scale)[:, 0].square() + self.offset
+
+
+def masked_mean(model, x, mask):
+    return (model(x) * mask).sum() / mask.sum()
+
+
+WAYS = {
+    "module given": lambda ddp, x, mask: chunked_backward(
+        lambda c, m, models: masked_mean(models[0], c, m), x, mask, [ddp], chunk_size=3, weight=count, module=ddp
+    ),
+    "module found": lambda ddp, x, mask: chunked_backward(lambda c, m: masked_mean(ddp, c, m), x, mask, weight=count),
+    "recomputed": lambda ddp, x, mask: masked_mean(
+        lambda c: chunked_apply(ddp, c, chunk_size=3, grad=True), x, mask
+    ).backward(),
+}
+
+
+def count(x, mask, *_):
+    return mask.sum()
+
+
+def rank_main(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), world_size=2, rank=rank)
+    results = {}
+    for name, way in WAYS.items():
+        torch.manual_seed(0)
+        net = Net()
+        ddp, reference, reductions = DistributedDataParallel(net), copy.deepcopy(net), []
+        ddp.register_comm_hook(reductions, lambda seen, bucket: seen.append(1) or allreduce_hook(None, bucket))
+        # The first rank's last chunk has no weight, and the second rank has a single chunk.
+        masks = [torch.tensor([1.0, 0, 1, 1, 1, 1, 0, 1, 1, 0, 0]), torch.ones(2)]
+        for _ in range(STEPS):
+            batches = [torch.randn(len(mask), 3) for mask in masks]
+            for x, mask in zip(batches, masks, strict=True):
+                (masked_mean(reference, reference.layers[0](x), mask) / 2).backward()
+            way(ddp, net.layers[0](batches[rank]), masks[rank])  # that layer is used on both sides of the split
+        pairs = zip(net.parameters(), reference.parameters(), strict=True)
+        results[name] = [max(float((a.grad - b.grad).abs().max()) for a, b in pairs), len(reductions)]
+    print(json.dumps(results))
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_ranks_with_unequal_chunk_counts_get_the_unsplit_gradients_from_one_reduction(tmp_path):
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    commands = [[sys.executable, __file__, str(rank), str(tmp_path / "store")] for rank in range(2)]
+    ranks = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for command in commands]
+    try:
+        outputs = [rank.communicate(timeout=180)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for output in outputs:
+        assert json.loads(output) == {name: [pytest.approx(0, abs=1e-5), STEPS] for name in WAYS}
+
+
+if __name__ == "__main__":
+    rank_main(int(sys.argv[1]), sys.argv[2])
