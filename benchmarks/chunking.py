@@ -38,6 +38,16 @@ def preallocated_loop(model, x):
 
 
 @torch.no_grad()
+def named_result_loop(model, x):
+    """Keeps each result through the next chunk, which often stops glibc from shrinking its heap in between."""
+    out = torch.empty_like(x)
+    for start in range(0, len(x), CHUNK):
+        result = model(x[start : start + CHUNK])
+        out[start : start + CHUNK] = result
+    return out
+
+
+@torch.no_grad()
 def vmap(model, x):
     return torch.vmap(model, chunk_size=CHUNK)(x)
 
@@ -64,6 +74,7 @@ def count(rows):
 # The first variant of each job is the one that the others' times are divided by.
 VARIANTS = {
     "inference/preallocated loop": preallocated_loop,
+    "inference/preallocated loop, named result": named_result_loop,
     "inference/split and cat": split_and_cat,
     "inference/vmap": vmap,
     "inference/chunked_apply": lambda model, x: chunked_apply(model, x, chunk_size=CHUNK),

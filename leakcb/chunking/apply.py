@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from leakcb import torch_private
 from leakcb.chunking.batch import Batch
 from leakcb.chunking.loop import Job, run
 from leakcb.chunking.modules import evaluating, modules_behind, named_module, warn_of_batch_norm
@@ -86,17 +85,7 @@ class _Fill(Job):
         check_overlap(self._targets, batch)
 
     def compute(self, start: int, stop: int) -> Any:
-        chunk = [_versioned(tensor) for tensor in self.batch.cut(start, stop)]
-        shared = [_versioned(tensor) for tensor in self.batch.shared]
-        versions = [torch_private.write_count(tensor) for tensor in (*chunk, *shared)]
-        try:
-            return self.batch.call(self.fn, chunk, shared)
-        finally:
-            if versions != [torch_private.write_count(tensor) for tensor in (*chunk, *shared)]:
-                self.no_retry = (
-                    "the function has already changed its input in place; "
-                    "return the new value instead, and pass the input as out"
-                )
+        return self.batch.call(self.fn, self.batch.cut(start, stop))
 
     def keep(self, start: int, stop: int, result: Any) -> None:
         chunk = Nest(result)
@@ -115,6 +104,8 @@ class _Fill(Job):
         }
         if any(shares_storage(target, tensor) for target in targets.values() for tensor in self.batch.tensors):
             self.no_retry = "some of them may already be updated in place; pass a smaller chunk_size"
+        else:
+            self.trimmer.output_bytes += sum(value.nbytes for value in values.values())
         for path, value in values.items():
             targets[path].narrow(self.batch.dim, start, stop - start).copy_(value)
 
@@ -139,13 +130,3 @@ class _Fill(Job):
         self._targets = Nest(self._out)
         self.sizer.reserve(host_bytes)
         self.no_retry = earlier
-
-
-def _versioned(tensor: Tensor) -> Tensor:
-    """`tensor`, or an alias that counts its writes: those made in inference mode do not."""
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided
-    if not (plain and tensor.is_inference() and torch.is_inference_mode_enabled()):
-        return tensor
-    with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

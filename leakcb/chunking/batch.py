@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leakcb import torch_private
 from leakcb.chunking.nesting import Nest
 
 
@@ -26,12 +27,15 @@ class Batch:
         self._inputs = Nest(inputs)
         self._kwargs = Nest(dict(kwargs or {}))
         self.names = [f"inputs{path}" for path in self._inputs.tensors]
-        self.tensors = list(self._inputs.tensors.values())
+        self.tensors = [_versioned(tensor) for tensor in self._inputs.tensors.values()]
         self.rows = self._count_rows()
-        self.shared = [self.move(tensor) for tensor in self._kwargs.tensors.values()]
+        self.shared = [_versioned(self.move(tensor)) for tensor in self._kwargs.tensors.values()]
 
     def cut(self, start: int, stop: int) -> list[Tensor]:
         return [tensor.narrow(self.dim, start, stop - start) for tensor in self.tensors]
+
+    def write_counts(self) -> list[int | None]:
+        return [torch_private.write_count(tensor) for tensor in (*self.tensors, *self.shared)]
 
     def move(self, tensor: Tensor) -> Tensor:
         return tensor if self.device is None else tensor.to(self.device)
@@ -52,6 +56,8 @@ class Batch:
         way_out = "pass a tensor that every chunk needs whole in kwargs"
         lengths = {}
         for name, tensor in zip(self.names, self.tensors, strict=True):
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise TypeError(f"{name} is sparse or nested, and cannot be split; make it dense, or {way_out}")
             if not -tensor.ndim <= self.dim < tensor.ndim:
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}, so no dim {self.dim} to split; {way_out}")
             lengths[name] = tensor.size(self.dim)
@@ -59,3 +65,13 @@ class Batch:
             listing = ", ".join(f"{name} has {length:,} rows" for name, length in lengths.items())
             raise ValueError(f"the inputs differ in length along dim {self.dim}: {listing}; {way_out}")
         return lengths[self.names[0]]
+
+
+def _versioned(tensor: Tensor) -> Tensor:
+    """`tensor`, or an alias that counts its writes: those made in inference mode do not."""
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    if not (plain and tensor.is_inference() and torch.is_inference_mode_enabled()):
+        return tensor
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -33,7 +33,7 @@ def release(tensor: Tensor) -> int:
     # The storage is never resized or freed under anyone: the Python object is given an empty tensor to stand for,
     # and the old one dies of having no references.
     with torch.inference_mode(False):
-        husk = torch.empty(0, device="cpu").as_subclass(ReleasedTensor)
+        husk = torch.empty(0, device="meta").as_subclass(ReleasedTensor)
     kind, tensor.__class__ = type(tensor), ReleasedTensor
     if not torch_private.swap_contents(tensor, husk):
         tensor.__class__ = kind

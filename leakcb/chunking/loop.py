@@ -16,6 +16,7 @@ from torch import nn
 from leakcb.chunking.batch import Batch
 from leakcb.chunking.modules import ddp_among, without_autocast_cache
 from leakcb.chunking.sizing import Sizer, log
+from leakcb.chunking.trimming import Trimmer
 from leakcb.oom import is_out_of_memory
 
 
@@ -34,6 +35,7 @@ class Job(abc.ABC):
             self.devices.add(batch.device)
         #: Why the chunk under way cannot be run again, from the moment that is so.
         self.no_retry: str | None = None
+        self.trimmer = Trimmer(self.devices)
 
     def begin(self, start: int, stop: int) -> bool:
         """Prepare a chunk. False means that it needs no work, and so says nothing about memory."""
@@ -59,6 +61,7 @@ def run(job: Job, progress: bool) -> None:
                 if stop == total:
                     return
                 start = stop
+                job.trimmer.between_chunks()
             else:
                 # Only out here: the failed attempt's tensors live for as long as its exception does.
                 _free_leftovers(job.devices)
@@ -70,7 +73,11 @@ def run(job: Job, progress: bool) -> None:
 
 def _attempt(job: Job, start: int, stop: int) -> bool:
     """Run one chunk. False means that memory ran out and that a smaller one is worth trying."""
-    job.no_retry = "the other DDP ranks would not repeat it" if job.wrappers else None
+    writes = job.batch.write_counts()
+    job.no_retry = None
+    # Without gradients, DDP's only collective is the first forward's broadcast of buffers.
+    if any(torch.is_grad_enabled() or (start == 0 and list(wrapper.buffers())) for wrapper in job.wrappers):
+        job.no_retry = "the other DDP ranks would not repeat it; pass a smaller chunk_size, or none"
     try:
         _run_chunk(job, start, stop)
     except BaseException as error:
@@ -79,6 +86,8 @@ def _attempt(job: Job, start: int, stop: int) -> bool:
             add_note(error, f"leakcb: raised in the chunk of rows [{start}, {stop}); {done}")
             raise
         traceback.clear_frames(error.__traceback__)
+        if not job.no_retry and writes != job.batch.write_counts():
+            job.no_retry = "the function has already changed its input in place; make it return a new tensor"
         if job.no_retry:
             problem = f"on rows [{start}, {stop}), which cannot be tried again: {job.no_retry}"
         elif stop - start > 1:

@@ -66,6 +66,8 @@ class Layout:
                 raise ValueError(f"out{path} is {tensor.dtype}, which cannot hold the output's {self._dtypes[path]}")
 
     def _whole_shape(self, path: str, tensor: Tensor, rows: int) -> tuple[int, ...]:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"output{path} is sparse or nested, and cannot be joined; return a dense tensor")
         dim = self._batch.dim
         if not -tensor.ndim <= dim < tensor.ndim or tensor.size(dim) != rows:
             hint = "give squeeze() a dim, and " if rows == 1 else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,15 +36,15 @@ class Recompute(Job):
             pieces = (rest.split(max(1, stop - start), dim) for rest in batch.cut(start, batch.rows))
             self._ahead = collections.deque(zip(*pieces, strict=True))
         # Not `self`: the graph would keep the chunks' outputs alive through it.
-        fn, wrappers, through_ddp = self.fn, self.wrappers, start == 0
+        fn, wrappers, trimmer, calls = self.fn, self.wrappers, self.trimmer, itertools.count()
 
         def forward(*tensors: Tensor) -> Any:
-            nonlocal through_ddp
+            if recomputing := next(calls) > 0:
+                trimmer.between_chunks()
             # Copies, so that a function that works in place finds the same input when it is run again.
             chunk = [tensor.to(batch.device or tensor.device, copy=True) for tensor in tensors[: len(batch.tensors)]]
             # DDP sees one forward, however many chunks and recomputations this rank has.
-            hidden, through_ddp = [] if through_ddp else wrappers, False
-            with bypassing(hidden):
+            with bypassing(wrappers if recomputing or start > 0 else []):
                 return batch.call(fn, chunk)
 
         # checkpoint replays the random state only of the devices that its arguments are on.
@@ -57,6 +58,7 @@ class Recompute(Job):
         if self.batch.device is not None:
             chunk = Nest(chunk.rebuild(tensor.to(self.batch.tensors[0].device) for tensor in chunk.tensors.values()))
         self._outputs.append(chunk)
+        self.trimmer.output_bytes += sum(tensor.nbytes for tensor in chunk.tensors.values())
         self._ahead.popleft()
 
     def result(self) -> Any:

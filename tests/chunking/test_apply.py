@@ -242,6 +242,7 @@ X = torch.arange(15.0).view(5, 3)
         (lambda x: (x, x.sum().item()), ValueError, r"output\[1\] differs between chunks"),
         (lambda x: x.sum().item(), TypeError, "output is a float"),
         (lambda x: (x, [0] * len(x)), TypeError, r"output\[1\] is a list"),
+        (lambda x: x.to_sparse(), TypeError, "output is sparse"),
         (lambda x: x.numpy(), TypeError, "output is a ndarray"),
     ],
 )
@@ -256,6 +257,7 @@ def test_outputs_that_cannot_be_joined_are_refused(fn, error, message, grad):
         ((X, {"y": X[:4]}), {}, ValueError, r"inputs\[0\] has 5 rows, inputs\[1\]\['y'\] has 4 rows.*kwargs"),
         ((X, torch.tensor(1)), {}, ValueError, r"inputs\[1\] has shape \(\).*kwargs"),
         ((X.numpy(),), {}, ValueError, "no tensor to split"),
+        ((X.to_sparse(),), {}, TypeError, r"inputs\[0\] is sparse"),
         ((X,), {"dim": 2}, ValueError, "no dim 2"),
         ((X,), {"dim": (0, 1)}, TypeError, "pass one int"),
         ((X,), {"chunk_size": 0}, ValueError, "chunk_size is 0"),

@@ -66,6 +66,8 @@ def rank_main(rank, store):
             way(ddp, net.layers[0](batches[rank]), masks[rank])  # that layer is used on both sides of the split
         pairs = zip(net.parameters(), reference.parameters(), strict=True)
         results[name] = [max(float((a.grad - b.grad).abs().max()) for a, b in pairs), len(reductions)]
+    with pytest.raises(RuntimeError, match="other DDP ranks would not repeat it"):
+        chunked_backward(lambda _: torch.empty(1 << 58), torch.ones(4), chunk_size=4, module=ddp)
     print(json.dumps(results))
     dist.destroy_process_group()
 

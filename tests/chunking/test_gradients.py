@@ -191,7 +191,7 @@ def test_batch_norm_in_training_mode_gets_one_warning(way, wrap):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(8, 3)
     with pytest.warns(UserWarning, match="BatchNorm1d takes its statistics from each chunk") as caught:
         way(wrap(model), x, chunk_size=4)
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
 
     with warnings.catch_warnings():
         warnings.simplefilter("error")

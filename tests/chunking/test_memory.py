@@ -126,9 +126,12 @@ def test_an_update_through_out_is_applied_once_across_retries():
     assert_close(x, torch.arange(20.0) + 100)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("chunked", "mode"),
+    [(chunked_apply, torch.no_grad), (chunked_apply, torch.inference_mode), (chunked_backward, torch.enable_grad)],
+)
 @pytest.mark.parametrize("changed", ["x", "total"])
-def test_a_function_that_changed_an_argument_is_not_run_again(mode, changed):
+def test_a_function_that_changed_an_argument_is_not_run_again(chunked, mode, changed):
     def fn(x, total):
         {"x": x, "total": total}[changed].add_(1)
         fail_to_allocate()
@@ -136,7 +139,7 @@ def test_a_function_that_changed_an_argument_is_not_run_again(mode, changed):
     with mode():
         x, total = torch.zeros(8), torch.zeros(4)
         with pytest.raises(RuntimeError, match="already changed its input in place"):
-            chunked_apply(fn, x, chunk_size=4, kwargs={"total": total})
+            chunked(fn, x, chunk_size=4, kwargs={"total": total})
     assert x.sum() + total.sum() == 4
 
 
@@ -234,6 +237,19 @@ def test_resident_memory_keeps_to_its_bounds():
     assert peaks["rows"] < 10 and peaks["apply"] < 32 and peaks["backward"] < 48
     assert peaks["released"] > 60
     assert not peaks["frameworks"]
+
+
+@linux
+def test_recomputation_does_not_leave_the_heap_full_of_holes():
+    peak, _ = in_child("""
+        model = torch.nn.Sequential(torch.nn.Linear(4, 128), torch.nn.ReLU(), torch.nn.Linear(128, 128))
+        losses = lambda chunk: model(chunk).square().mean(1)
+        step = lambda x: chunked_apply(losses, x, chunk_size=8192, grad=True).mean().backward()
+        step(torch.randn(8, 4))  # imports what checkpointing needs
+        x = torch.randn(400_000, 4)
+        print(peak_mib(lambda: step(x)))
+    """)
+    assert peak < 150
 
 
 @pytest.mark.gpu

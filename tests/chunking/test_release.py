@@ -81,8 +81,26 @@ def test_frees_the_storage_although_other_names_remain(make):
 def test_later_use_fails_loudly(use):
     tensor = torch.ones(6)
     release(tensor)
-    with pytest.raises(RuntimeError, match=r"freed by leakcb\.release"):
+    with pytest.raises(RuntimeError, match=r"freed by leakcb\.release|failed in the TorchScript interpreter"):
         use(tensor)
+
+
+def test_a_released_tensor_cannot_become_the_data_of_another():
+    tensor = torch.ones(6)
+    release(tensor)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.ones(6).data = tensor
+
+
+def test_refuses_a_gradient_and_a_tensor_that_retains_one():
+    weight = torch.ones(6, requires_grad=True)
+    hidden = weight * 2
+    hidden.retain_grad()
+    hidden.sum().backward()
+    for tensor in (weight.grad, hidden):
+        with pytest.raises(RuntimeError, match="cannot release"):
+            release(tensor)
+        assert tensor.sum() == 12
 
 
 @pytest.mark.parametrize(

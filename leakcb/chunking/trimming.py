@@ -1,0 +1,37 @@
+"""Gives back the holes that a loop over chunks leaves in the host's heap."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+import torch
+
+from leakcb.probes.host import Resident, trim_heap
+from leakcb.sizes import MIB
+
+_TOLERATED_BYTES = 16 * MIB
+
+
+class Trimmer:
+    """Small allocations land in the space that a chunk's tensors have left, so glibc cannot fit the next chunk's
+    there and takes more. A trim costs page faults, so there is one only when memory has grown beyond the output.
+    """
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        #: The new memory that the finished chunks' outputs take.
+        self.output_bytes = 0
+        self._wanted = sys.platform == "linux" and all(device.type == "cpu" for device in devices)
+        self._level: float | None = None
+
+    def between_chunks(self) -> None:
+        if not self._wanted:
+            return
+        # Opened each time, since a graph may keep this object for long. A sandbox may have no /proc.
+        with contextlib.suppress(OSError), contextlib.closing(Resident()) as resident:
+            used = resident()["host/used"] - self.output_bytes
+            if self._level is None:  # one chunk after the start or a trim, so with the space that a chunk needs
+                self._level = used
+            elif used > self._level + _TOLERATED_BYTES:
+                trim_heap()
+                self._level = None
