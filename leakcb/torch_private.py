@@ -187,3 +187,8 @@ def observing_operators(observe: Callable[[Any, Any], None]) -> contextlib.Abstr
             return result
 
     return Observer()
+
+
+@_or_else(None)
+def loader_iterator_class() -> type:
+    return torch.utils.data.dataloader._BaseDataLoaderIter

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from leakcb.detection.forecast import SOON_STEPS, Forecast, forecast
+from leakcb.detection.series import Moment
 from leakcb.detection.trend import Growth, Surge, Trend
 from leakcb.sizes import MIB
 
@@ -13,19 +13,6 @@ from leakcb.sizes import MIB
 _LEAST = {"used": MIB, "live_heap": MIB, "allocated": MIB, "largest": MIB, "files": 16, "threads": 16}
 _EPOCH_FLOORS = 4
 _MAX_PHASES = 8
-
-
-@dataclass(frozen=True)
-class Moment:
-    """A point in a stage. `step` counts the batches of all phases."""
-
-    step: int
-    train_step: int
-    epoch: int
-    time: float
-    phase: str = "train"
-    boundary: bool = False
-    """The first step of an epoch, by when whatever the last one kept has been cleared."""
 
 
 class Curves:
@@ -38,6 +25,7 @@ class Curves:
         self._step = 0
         self._pace_marks: list[Moment] = []
         self.seconds_per_step = 0.0
+        self.worker_generation = 0
 
     def add(self, moment: Moment, readings: Mapping[str, float]) -> None:
         self._phase, self._step = moment.phase, moment.step
@@ -48,6 +36,7 @@ class Curves:
                 continue
             if kind == "largest" and readings.get("workers/replaced"):
                 self._trends.pop(gauge, None)
+                self.worker_generation += 1
             phases = self._trends.setdefault(gauge, {})
             if moment.phase not in phases and len(phases) < _MAX_PHASES:
                 phases[moment.phase] = Trend(_LEAST[kind])
@@ -129,7 +118,7 @@ class Curves:
         rises = [floors[i + 1][1] - floors[i][1] for i in range(len(floors) - 1)]
         size, span = sum(rises), floors[-1][0] - floors[0][0]
         stale = self._step - floors[-1][0] > span
-        if stale or size < _LEAST[gauge.rpartition("/")[2]] or min(rises) < size / len(rises) / 2:
+        if stale or size < (len(rises) if gauge.startswith("handles") else MIB) or min(rises) < size / len(rises) / 2:
             return None
         return Growth(size / span, floors[0][0], size)
 

@@ -1,0 +1,154 @@
+"""Judges the size of one holder from a few exact readings taken far apart."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+_MAX_POINTS = 24
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A point in a stage. `step` counts the batches of all phases; `axis` is the step that the user's logs show."""
+
+    step: int
+    train_step: int = 0
+    epoch: int = 0
+    time: float = 0.0
+    axis: int = 0
+    phase: str = "train"
+    boundary: bool = False
+    """The first step of an epoch, by when whatever the last one kept has been cleared."""
+    readings: Mapping[str, float] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Point:
+    at: Moment
+    size: float
+    count: float = 1
+    """How many objects share the holder's path."""
+    identity: int = 0
+    tally: Mapping[Any, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rise:
+    first: Point
+    last: Point
+    """The reading that showed the latest increase."""
+    rises: int
+    epochs: int
+    """The boundaries that had growth both before and after them, for certain."""
+    late_share: float
+    """The share of the growth that came in the second half: 0.5 if steady, less if levelling off."""
+    replaced: bool
+    """Whether the holder was a new object at some point, as with `x = cat([x, y])`."""
+
+    @property
+    def steps(self) -> int:
+        return max(1, self.last.at.step - self.first.at.step)
+
+    @property
+    def trains(self) -> bool:
+        return self.last.at.train_step > self.first.at.train_step
+
+    @property
+    def size(self) -> float:
+        return self.last.size - self.first.size
+
+    def change(self, key: Any) -> float:
+        return self.last.tally.get(key, 0) - self.first.tally.get(key, 0)
+
+
+class Series:
+    """The readings since the size last fell, and those at epoch boundaries since these last fell."""
+
+    __slots__ = ("_floors_never_fell", "cycle", "floors", "points", "tolerance")
+
+    def __init__(self, tolerance: float = 0.0) -> None:
+        self.points: list[Point] = []
+        self.floors: list[Point] = []
+        self.cycle = 0
+        """The most steps that passed before a clearing; 0 if none was seen."""
+        self.tolerance = tolerance
+        self._floors_never_fell = True
+
+    def add(self, point: Point) -> None:
+        if self.points and point.size < 0.7 * self.points[-1].size:
+            self.cycle = max(self.cycle, point.at.step - self.points[0].at.step)
+        self._extend(self.points, point)
+        if point.at.boundary:
+            self._floors_never_fell &= not self.floors or point.size >= self.floors[-1].size
+            self._extend(self.floors, point)
+
+    def rise(self, least_rises: int = 3) -> Rise | None:
+        """Steady growth that is still going on, if there is any."""
+        rise = steady_rise(self.points, least_rises)
+        # Within a few of its usual cycles, a holder that has been seen to clear is only refilling.
+        if rise and rise.steps > 3 * self.cycle:
+            return rise
+        floors = self.floors
+        if len(floors) < 2 or self.points[-1].at.epoch - floors[-1].at.epoch > floors[-1].at.epoch - floors[0].at.epoch:
+            return None
+        rise = steady_rise(floors, least_rises)
+        # Clearing every few epochs also gives rising floors, but never above those of an earlier cycle for long.
+        return rise if rise and self.points[-1].size >= rise.last.size and self._outgrew(rise) else None
+
+    def _outgrew(self, rise: Rise) -> bool:
+        return rise.steps > 3 * self.cycle or (rise.rises > 2 and self._floors_never_fell)
+
+    def _extend(self, points: list[Point], point: Point) -> None:
+        if points:
+            last = points[-1]
+            # A queue's backlog may dip a little and still be growing.
+            fell = point.size < last.size - max(self.tolerance, 0.05 * (last.size - points[0].size))
+            if fell or abs(point.count - last.count) > 0.1 * last.count:
+                points.clear()
+            elif len(points) > 1 and point.size == last.size == points[-2].size:
+                points.pop()
+        points.append(point)
+        if len(points) > _MAX_POINTS:
+            crowded = min(range(1, len(points) - 8), key=lambda i: points[i + 1].at.step - points[i - 1].at.step)
+            del points[crowded]
+
+
+def steady_rise(points: Sequence[Point], least_rises: int = 3) -> Rise | None:
+    if len(points) <= least_rises:
+        return None
+    # A pause in training, for a long validation or a final test, is no pause in a training step's leak.
+    trains = points[-1].at.train_step > points[0].at.train_step
+    xs = [point.at.train_step if trains else point.at.step for point in points]
+    ups = [i for i in range(1, len(points)) if points[i].size > points[i - 1].size]
+    if len(ups) < least_rises:
+        return None
+    end = ups[-1]
+
+    def rate(start: int, stop: int) -> float:
+        return (points[stop].size - points[start].size) / max(1, xs[stop] - xs[start])
+
+    # A bump long before the growth began is no part of it.
+    while len(ups) > least_rises and rate(ups[0] - 1, ups[1] - 1) < rate(ups[0] - 1, end) / 4:
+        del ups[0]
+    start = ups[0] - 1
+    size = points[end].size - points[start].size
+    gaps = [xs[b] - xs[a] for a, b in itertools.pairwise([start, *ups])]
+    pauses = [xs[b] - xs[a] for a, b in itertools.pairwise(ups) if b > a + 1]
+    if size <= 0 or xs[-1] - xs[end] > 1.5 * max([min(gaps), *pauses]):
+        return None
+    late_share = (points[end].size - _at(xs, points, (xs[start] + xs[end]) / 2)) / size
+    if late_share < 0.3:
+        return None
+    replaced = len({point.identity for point in points[start:]}) > 1
+    began = points[ups[0]].at
+    epochs = max(0, points[end - 1].at.epoch - (began.epoch - began.boundary))
+    return Rise(points[start], points[end], len(ups), epochs, late_share, replaced)
+
+
+def _at(xs: Sequence[int], points: Sequence[Point], x: float) -> float:
+    after = next(i for i in range(1, len(xs)) if xs[i] >= x)
+    share = (x - xs[after - 1]) / max(1, xs[after] - xs[after - 1])
+    return points[after - 1].size + share * (points[after].size - points[after - 1].size)

@@ -1,0 +1,120 @@
+"""Connects a path in the heap to the names and lines in the source."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from leakcb.diagnosis import objects, source, tree
+from leakcb.diagnosis.intent import Intent, read_intent
+from leakcb.diagnosis.line_watch import Line
+from leakcb.diagnosis.objects import is_a, of_class
+from leakcb.diagnosis.roots import Name
+from leakcb.diagnosis.source import identifier
+from leakcb.diagnosis.suspects import Look
+from leakcb.diagnosis.tree import Node, Path
+from leakcb.diagnosis.uses import Effect, Target, Use, find_uses, scope_at
+from leakcb.findings import Location
+
+
+def word(label: Any) -> str:
+    """The identifier in a label: `x` for `.x`, `.<closure>.x` and `module.x`; nothing for `[0]`."""
+    text = label.text if isinstance(label, Name) else label
+    return "" if text.startswith("[") else str(text.rpartition(".")[2])
+
+
+def short_name(path: Path, nodes: list[Node]) -> str:
+    """The last name on the path that the user chose."""
+    for label, node in reversed(list(zip(path, nodes, strict=True))):
+        if word(label) and (isinstance(label, Name) or tree.is_users(node.owner)):
+            return word(label)
+    return word(path[0])
+
+
+def owned_by_user(path: Path, nodes: list[Node]) -> bool:
+    """Whether the path's last name is one of the user's."""
+    label, node = next(pair for pair in reversed(list(zip(path, nodes, strict=True))) if word(pair[0]))
+    return not label.library if isinstance(label, Name) else tree.is_users(node.owner)
+
+
+def intent_of(look: Look, path: Path, nodes: list[Node], keys: set[str], seen_at: Line | None) -> Intent:
+    inner, outer, users_name_found = [], [], False
+    for label, node in reversed(list(zip(path, nodes, strict=True))):
+        if word(label):
+            found = [target for named in [(label, node.owner), *node.aliases] for target in _targets(*named)]
+            if users_name_found:
+                outer += found
+            else:
+                inner += [dataclasses.replace(target, keys=frozenset(keys)) for target in found]
+            users_name_found |= isinstance(label, Name) or tree.is_users(node.owner)
+    if seen_at:
+        inner += _targets_on_line(look, seen_at)
+    uses = find_uses(look.sources, inner)
+    # Replacing an object that owns the holder clears it too.
+    uses += [use for use in find_uses(look.sources, outer) if use.effect is Effect.RESETS and use.target in outer]
+    if not owned_by_user(path, nodes) or type(nodes[-1].example) is objects.LRU_CACHE:
+        # `metric(x)`, `cached(x)`: the library's object grows by being used.
+        calls = [Use(Effect.GROWS, use.place, use.target) for use in uses if use.effect is Effect.CALLS]
+        uses += [] if any(use.effect is Effect.GROWS for use in uses) else calls[:1] * (len(calls) == 1)
+    callers = look.roots.callers.get(path[0].scope, [])
+    return read_intent(look.sources, uses, lambda name: _number(look, nodes, name), callers)
+
+
+def choose_location(intent: Intent, seen_at: Line | None, *, sure: bool) -> Location | None:
+    """What the watch saw, unless that line stores nothing and the source has one that does."""
+    if seen_at:
+        seen = source.location(*seen_at)
+        if not intent.sites or seen in intent.sites or re.search(r"\]\s*=|\+=|\.(append|extend|add)\(", seen.source):
+            return seen
+    if not intent.sites:
+        return None
+    return dataclasses.replace(intent.sites[0], hint=not sure or len(intent.sites) > 1)
+
+
+def first_call(look: Look, pattern: str, *, keyword: str = "") -> Location | None:
+    """A hint: the call of a matching function that is likeliest to be repeated."""
+    calls = look.sources.calls(pattern)
+    if keyword:
+        calls = [call for call in calls if any(each.arg == keyword for each in getattr(call.node, "keywords", ()))]
+    calls.sort(key=lambda call: (not call.in_loop, call.function_name in ("", "__init__"), call.file.name, call.line))
+    return calls[0].location(hint=True) if calls else None
+
+
+def _targets(label: Any, owner: Any) -> Iterator[Target]:
+    name = word(label)
+    if isinstance(label, Name):
+        if not label.library:
+            yield Target(name, label.scope[:2] if label.scope else None)
+    elif label.startswith(".<"):
+        code = owner.gi_code if label.startswith(".<locals>") else owner.__code__
+        yield Target(name, (code.co_filename, 0 if label.startswith(".<closure>") else code.co_firstlineno))
+    elif name:
+        classes = of_class(owner if is_a(owner, type) else type(owner), "__mro__")
+        yield Target(name, classes=frozenset(of_class(cls, "__name__") for cls in classes), attribute=True)
+
+
+def _targets_on_line(look: Look, line: Line) -> Iterator[Target]:
+    """The name under which that line knows the holder."""
+    for place in look.sources.on_line(*line):
+        node = place.node
+        stores = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        if stores or (isinstance(node, ast.Attribute) and node.attr in ("append", "extend", "add")):
+            receiver = node.value  # type: ignore[attr-defined]
+            while isinstance(receiver, ast.Subscript):
+                receiver = receiver.value
+            cls = place.enclosing(ast.ClassDef)
+            if isinstance(receiver, ast.Attribute):
+                yield Target(receiver.attr, None, frozenset([getattr(cls and cls.node, "name", "")]), attribute=True)
+            elif identifier(receiver) not in ("", "self"):
+                yield Target(identifier(receiver), scope_at(place))
+
+
+def _number(look: Look, nodes: list[Node], name: str) -> float | None:
+    """The value of a limit such as `self.capacity` or `MAX_ITEMS`."""
+    tables = [look.walk.reader.variables(node.owner) for node in reversed(nodes) if node.owner is not None]
+    values = [dict.get(table, name) for table in tables]
+    values += [value for label, value in reversed(look.roots.first) if word(label) == name]
+    return next((float(value) for value in values if type(value) in (int, float)), None)  # type: ignore[arg-type]

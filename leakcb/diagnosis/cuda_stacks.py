@@ -1,0 +1,49 @@
+"""The CUDA allocator's own record of who allocated what, for memory that no Python object holds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from leakcb import torch_private
+from leakcb.diagnosis import source, user_code
+from leakcb.findings import Location
+
+# An entry costs kilobytes.
+_ENTRIES = 20_000
+
+
+class History:
+    """Records from the first suspicion until the stage ends, unless the user is recording already."""
+
+    def __init__(self) -> None:
+        self._ours = False
+
+    def begin(self) -> None:
+        if not self._ours and not torch_private.cuda_history_is_on():
+            self._ours = torch_private.set_cuda_history(_ENTRIES)
+
+    def end(self) -> None:
+        if self._ours:
+            self._ours = False
+            torch_private.set_cuda_history(0)
+
+    def largest_line(self, device: str) -> Location | None:
+        snapshot = torch_private.cuda_snapshot() if device.startswith("cuda") else None
+        lines = active_bytes_by_line(snapshot or {}, int(device.partition(":")[2] or 0))
+        return source.location(*lines.most_common(1)[0][0], hint=True) if lines else None
+
+
+def active_bytes_by_line(snapshot: Mapping[str, Any], device: int) -> Counter[tuple[str, int]]:
+    """By the innermost line of the user's. Blocks from before the recording began have no stack."""
+    lines: Counter[tuple[str, int]] = Counter()
+    for segment in snapshot.get("segments", ()):
+        for block in segment["blocks"] if segment["device"] == device else ():
+            frames = block.get("frames", ()) if block["state"].startswith("active") else ()
+            for frame in frames:
+                file = frame["filename"]
+                if file.endswith((".py", ">")) and user_code.is_user_file(file):
+                    lines[file, frame["line"]] += block["size"]
+                    break
+    return lines

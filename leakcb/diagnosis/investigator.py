@@ -1,0 +1,79 @@
+"""Runs one look at the heap: a walk, then each kind of explanation in turn."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from leakcb import torch_private
+from leakcb.detection.curves import Curves
+from leakcb.detection.series import Moment
+from leakcb.diagnosis import heap, holders, registries, tree
+from leakcb.diagnosis.census import largest_holders
+from leakcb.diagnosis.chains import Chains
+from leakcb.diagnosis.cuda_stacks import History
+from leakcb.diagnosis.footprint import Footprint
+from leakcb.diagnosis.roots import find_roots
+from leakcb.diagnosis.source import Sources
+from leakcb.diagnosis.suspects import Look, Plan, Suspect
+from leakcb.diagnosis.tracks import Tracks
+from leakcb.diagnosis.unheld import Unheld
+from leakcb.diagnosis.walk import Walk, paused
+from leakcb.diagnosis.watching import Watching
+from leakcb.diagnosis.workers import Workers
+
+
+class Investigator:
+    def __init__(self, ignore: Sequence[str]) -> None:
+        self.watching = Watching()
+        self.history = History()
+        self._tracks = Tracks()
+        self._holders = holders.Holders(ignore, self.watching)
+        self._chains = Chains(self._holders)
+        self._unheld = Unheld(self.watching, self.history)
+        self._footprint = Footprint(self._holders, self.watching)
+        self._workers = Workers(self._holders)
+        self._nameless = True
+        self.pending = False
+        """Whether a few more looks will settle something."""
+        self.present: set[str] = set()
+        """The keys of the holders that the last look could measure."""
+        self.largest: list[dict[str, object]] = []
+
+    def look(
+        self, at: Moment, plan: Plan, curves: Curves, seeds: Mapping[str, object], *, urgent: bool, final: bool = False
+    ) -> list[Suspect]:
+        with paused():
+            roots = find_roots(seeds)
+            named = len(roots.later)
+            roots.later += registries.as_roots(self._unheld.registries)
+            width = len(roots.later) - named + self._unheld.deep
+            if self._unheld.deep and self._nameless:
+                roots.later += (nameless := heap.nameless_iterators(heap.newest_objects()))
+                self._nameless = bool(nameless)
+            walk = Walk(roots)
+            at = dataclasses.replace(at, readings={**at.readings, **_own_readings(walk, curves), "roots": width})
+            look = Look(at, plan, curves, roots, walk, Sources(walk.files), urgent, final)
+            piles = holders.gather(self._tracks.update(walk, at, final=final))
+            found = self._holders.suspects(look, piles)
+            found += self._chains.suspects(look, piles)
+            found += self._unheld.suspects(look, list(found))
+            found += self._footprint.suspects(look, piles, list(found))
+            found += self._workers.suspects(look)
+            self.pending = look.pending
+            self.present = {repr(name) for name in walk.top.children}
+            self.largest = largest_holders(walk)
+        return found
+
+    def close(self) -> None:
+        self.watching.poll(0, stop=True)
+        self.history.end()
+
+
+def _own_readings(walk: Walk, curves: Curves) -> dict[str, float]:
+    total = walk.top.total
+    readings = {f"{memory}/walked": tree.data_bytes(total, memory) for memory in curves.memories()}
+    readings["host/walked"] = tree.data_bytes(total, "host") + total.get(tree.PYTHON, 0)
+    readings["graph_nodes"] = torch_private.next_sequence_number()
+    readings["compilations"] = torch_private.compilations()
+    return readings

@@ -1,0 +1,91 @@
+"""What one look concludes, and what it has to go on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from leakcb.detection.curves import Curves
+from leakcb.detection.series import Moment
+from leakcb.findings import Cause, Location
+
+if TYPE_CHECKING:
+    from leakcb.diagnosis.roots import Roots
+    from leakcb.diagnosis.source import Sources
+    from leakcb.diagnosis.walk import Walk
+
+Verdict = Literal["leak", "growing", "waiting", "expected", "harmless"]
+"""`waiting` has an excuse that wears off; `expected` matters only if it will not fit; `harmless` is never told."""
+
+
+@dataclass
+class Suspect:
+    """Plain data: it outlives the look. Steps are batches of all phases."""
+
+    keys: frozenset[str]
+    """Suspects that share a key are the same fault."""
+    verdict: Verdict
+    cause: Cause
+    memory: str
+    rate: float
+    size: float
+    since: Moment
+    holder: str | None = None
+    location: Location | None = None
+    contents: str = ""
+    explanation: str = ""
+    fix: str = ""
+    horizon: float | None = None
+    """Steps until the growth should end by itself, if that is known."""
+    leak_at_end: bool = False
+    """Whether it is a leak if it is still growing at the last step."""
+    trains: bool = True
+    unmeasured: bool = False
+    """It holds more than a walk can add up, so it accounts for whatever else grows in its memory."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is known of the run's length."""
+
+    has_epochs: bool = False
+    only_epoch: bool = False
+    steps_left: float | None = None
+    epoch_steps_left: float | None = None
+    phase_steps_left: float | None = None
+
+
+@dataclass
+class Look:
+    at: Moment
+    plan: Plan
+    curves: Curves
+    roots: Roots
+    walk: Walk
+    sources: Sources
+    urgent: bool = False
+    """Memory is about to run out, so less evidence will do."""
+    final: bool = False
+    pending: bool = field(default=False, init=False)
+    """Something was seen that a few more looks will settle."""
+
+    def moment_at(self, step: int) -> Moment:
+        """An estimate, for a step between looks."""
+        at = self.at
+        share = step / max(1, at.step)
+        train_step = round(at.train_step * share)
+        axis = at.axis - (at.train_step - train_step if at.train_step else at.step - step)
+        seconds = (at.step - step) * self.curves.seconds_per_step
+        return Moment(step, train_step, int(at.epoch * share), at.time - seconds, max(0, axis))
+
+    def awaits_boundary(self, epochs_outlived: int) -> bool:
+        return epochs_outlived < 1 and (self.plan.has_epochs or self.roots.marks_epochs or self.at.epoch > 0)
+
+
+def gauge_change(before: Moment, after: Moment, gauge: str) -> float:
+    known = gauge in before.readings and gauge in after.readings
+    return after.readings[gauge] - before.readings[gauge] if known else 0.0
+
+
+def live_gauges(memory: str) -> tuple[str, ...]:
+    return ("host/live_heap", "host/used") if memory == "host" else (f"{memory}/allocated",)

@@ -1,0 +1,202 @@
+"""Growth that the walks do not account for: widen the search, then tell garbage from native memory."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from leakcb.detection.series import Moment, Point, Rise, Series
+from leakcb.diagnosis import code_reading, cuda_stacks, heap, registries, source
+from leakcb.diagnosis.advice import advise
+from leakcb.diagnosis.heap import Orphans
+from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges
+from leakcb.diagnosis.watching import HEAP, Watching
+from leakcb.findings import Cause, Location
+from leakcb.probes import host
+from leakcb.sizes import KIB, MIB, format_bytes
+
+_SEARCH_FROM, _TELL_FROM = MIB, 8 * MIB
+_LEAST_RATE = 2 * KIB
+_MAX_SCANS = 5
+_SHAPED_OPS = re.compile(r"conv|lstm|gru|rnn", re.IGNORECASE)
+_FOREIGN = re.compile(r"alloc|_new\b|create|open|load|decode|lib\w*\.|ffi\.|ctypes\.", re.IGNORECASE)
+_ORPHANS: dict[str, tuple[Cause, str]] = {
+    "cycle": ("reference_cycle", "cycle"),
+    "ctx": ("reference_cycle", "ctx"),
+    "hook": ("reference_cycle", "hook_cycle"),
+    "grad": ("autograd_graph", "create_graph"),
+}
+
+
+class Unheld:
+    def __init__(self, watching: Watching, history: cuda_stacks.History) -> None:
+        self._watching, self._history = watching, history
+        self._series: dict[str, Series] = {}
+        self._previous: dict[str, tuple[Moment, float]] = {}
+        self.deep = False
+        """Whether walks should also start from iterators that have no name."""
+        self.registries: list[registries.Address] = []
+        self._lengths: dict[registries.Address, int] | None = None
+        self._scans = self._looks_since_scan = 0
+        self._scanned_at = 0.0
+        self._orphans: Orphans | None = None
+        self._atexit = False
+        self._locations: dict[str, Location | None] = {}
+
+    def suspects(self, look: Look, held: list[Suspect]) -> Iterator[Suspect]:
+        self._looks_since_scan += 1
+        for memory in look.curves.memories():
+            rise = self._residual(look, memory)
+            growth = next(filter(None, map(look.curves.growth, live_gauges(memory))), None)
+            if not (rise and growth) or rise.size < _SEARCH_FROM or rise.size / rise.steps < _LEAST_RATE:
+                continue
+            holders = [each for each in held if each.memory in (memory, "handles") or each.cause == "autograd_graph"]
+            explained = sum(each.rate for each in holders)
+            if any(each.unmeasured for each in holders) or rise.size / rise.steps < 0.7 * explained:
+                continue
+            if not look.final:
+                self._search(look, memory, rise)
+            suspect = self._explain(look, memory, rise)
+            look.pending |= suspect.verdict == "harmless"
+            yield suspect
+
+    def _residual(self, look: Look, memory: str) -> Rise | None:
+        """The rise of what the process keeps beyond what the walks add up."""
+        at = look.at
+        series = self._series.setdefault(memory, Series(tolerance=MIB))
+        if (at.phase == "train" or not at.train_step) and not look.final:
+            before, total = self._previous.get(memory, (at, 0.0))
+            if memory != "host" or ("host/live_heap" in before.readings) == ("host/live_heap" in at.readings):
+                # What a wider search newly finds was there before; it is no change.
+                wider = gauge_change(before, at, "roots")
+                total += _kept(before, at, memory) - gauge_change(before, at, f"{memory}/walked") * (not wider)
+            self._previous[memory] = (at, total)
+            # Series compares sizes by ratio too, so keep them well above zero.
+            series.add(Point(at, total + (1 << 44)))
+        return series.rise()
+
+    def _search(self, look: Look, memory: str, rise: Rise) -> None:
+        if memory.startswith("cuda"):
+            self._history.begin()
+        self.deep = True
+        if self._scans >= _MAX_SCANS or (self._scans and rise.last.size < self._scanned_at) or self._orphans:
+            return
+        self._scans += 1
+        self._scanned_at = rise.last.size + (_SEARCH_FROM if self._scans == 1 else rise.size * (self._scans - 1))
+        before, self._lengths = self._lengths, registries.lengths()
+        if before is None:
+            return
+        grown = registries.grown(before, self._lengths)
+        self._atexit = registries.ATEXIT in grown and self._lengths[registries.ATEXIT] > before[registries.ATEXIT] + 1
+        if new := [address for address in grown if address not in (*self.registries, registries.ATEXIT)]:
+            self.registries, self._looks_since_scan = self.registries + new, 0
+        if self._scans in (2, 4):
+            orphans = heap.find_orphans(look.walk.reached)
+            self._orphans = next((each for each in orphans if _accounts_for(each, memory, rise)), None)
+
+    def _explain(self, look: Look, memory: str, rise: Rise) -> Suspect:
+        size = rise.size
+        suspect = Suspect(frozenset([f"unheld {memory}"]), "harmless", "unknown", memory, 0, size, rise.first.at)
+        suspect.rate, suspect.trains = size / rise.steps, rise.trains
+        topic, name, by_kind, ready = "unknown", "it", False, self._scans > 1 and self._looks_since_scan > 4
+        compiled = gauge_change(rise.first.at, look.at, "compilations")
+        if self._orphans:
+            (suspect.cause, topic), by_kind, ready = _ORPHANS[self._orphans.kind], True, True
+            suspect.holder, suspect.location = _trace_orphans(look, self._orphans)
+            suspect.contents, name = f"about {format_bytes(size)} that no variable refers to", suspect.holder or name
+        elif compiled >= max(12, rise.rises):
+            suspect.cause, topic, by_kind, ready = "compile_cache", "recompiles", compiled >= 24, True
+            suspect.location = code_reading.first_call(look, "compile")
+            suspect.contents = f"{compiled:,.0f} compilations"
+        elif self._atexit:
+            suspect.cause, suspect.holder, topic = "python_objects", "atexit's callbacks", "registry"
+            suspect.location = code_reading.first_call(look, "register")
+        elif memory != "host":
+            topic = "device"
+            if ready and memory not in self._locations:
+                self._locations[memory] = self._history.largest_line(memory)
+            suspect.location = self._locations.get(memory)
+        elif "host/live_heap" in look.at.readings and not look.walk.cut_short:
+            if ready and size >= _TELL_FROM / 2:
+                self._watching.request(HEAP, host.malloc_bytes)
+            ready &= self._watching.settled(HEAP)
+            suspect.location, shapes = self._heap_hint()
+            suspect.cause, topic = ("compile_cache", "shape_cache") if shapes else ("native_heap", "native")
+            by_kind = shapes and rise.steps >= 200 and rise.late_share > 0.46 and not look.awaits_boundary(rise.epochs)
+        suspect.explanation, suspect.fix = advise(topic, name, suspect.location.source if suspect.location else "")
+        if look.urgent or (ready and size >= _TELL_FROM / (2 if by_kind else 1)):
+            steady, known = rise.late_share >= 0.42, suspect.cause != "unknown" or memory != "host"
+            if by_kind or (steady and known and rise.epochs >= 3):
+                suspect.verdict = "leak"
+            elif look.awaits_boundary(rise.epochs) or not steady:
+                suspect.verdict = "waiting"
+            else:
+                suspect.verdict, suspect.leak_at_end = "growing", known
+        return suspect
+
+    def _heap_hint(self) -> tuple[Location | None, bool]:
+        """The line whose net allocation is most like the leak's, and whether it feeds a kernel ever new shapes."""
+        watch = self._watching.heap
+        leaked = sum(watch.net[HEAP].values()) if watch else 0
+        if not watch or leaked <= 0:
+            return None, False
+        lines = {line: net / leaked for line, net in watch.inner_net(HEAP).items() if net > 0.4 * leaked}
+        for line in sorted(lines, key=lines.__getitem__, reverse=True):
+            where = source.location(*line, hint=True)
+            sizes = [size // 64 for size in watch.changes[HEAP][line] if size > 0]
+            runs_kernel = _SHAPED_OPS.search(" ".join([where.source, *watch.library_files.get(line, ())]))
+            if runs_kernel and len(set(sizes)) > 0.7 * len(sizes) > 3:
+                return where, True
+
+        def oddness(line: tuple[str, int]) -> float:
+            text = source.location(*line).source
+            return abs(lines[line] - 1) + 0.5 * (not _FOREIGN.search(text)) + bool(re.search(r"\b(torch|np|F)\.", text))
+
+        return (source.location(*min(lines, key=oddness), hint=True) if lines else None), False
+
+
+def _kept(before: Moment, after: Moment, memory: str) -> float:
+    """The change in live bytes."""
+    if memory != "host":
+        return gauge_change(before, after, f"{memory}/allocated")
+    used = gauge_change(before, after, "host/used")
+    if "host/address_space" not in after.readings:
+        return used
+    # Pages of a buffer allocated in advance raise `used` alone, and are no growth. What is mapped past malloc is.
+    mapped = min(used, gauge_change(before, after, "host/address_space"))
+    if "host/live_heap" not in after.readings:
+        return mapped
+    live = gauge_change(before, after, "host/live_heap")
+    beyond = mapped - live - gauge_change(before, after, "host/slack")
+    return live + (beyond if beyond > 4 * MIB else 0)
+
+
+def _accounts_for(orphans: Orphans, memory: str, rise: Rise) -> bool:
+    # A tensor in a cycle through its graph keeps that graph too, which cannot be added up.
+    share = 0.3 if orphans.kind == "cycle" else 0.02
+    return orphans.count >= 8 and orphans.size.get(memory, 0) >= share * rise.size
+
+
+def _trace_orphans(look: Look, orphans: Orphans) -> tuple[str | None, Location | None]:
+    if orphans.kind == "grad":
+        return None, code_reading.first_call(look, "backward|manual_backward", keyword="create_graph")
+    if orphans.kind == "hook":
+        return "a tensor's _backward_hooks", code_reading.first_call(look, "register_hook")
+    if not orphans.attribute:
+        return None, None
+    stores = [
+        place
+        for place in look.sources.named(orphans.attribute)
+        if isinstance(getattr(place.node, "ctx", None), ast.Store) or "append" in source.identifiers(place.parent.node)
+    ]
+    # The line that closes the cycle stores an object, not None or an empty list.
+    stores.sort(key=lambda place: bool(re.search(r"= (None|\[\]|\{\})$", place.location().source)))
+    inside = [place for place in stores if getattr((c := place.enclosing(ast.ClassDef)) and c.node, "name", "") == orphans.owner]
+    best = next((place for place in inside if not place.location().source.endswith(("None", "[]", "{}"))), None)
+    best = best or next(iter(stores), None)
+    where = best and dataclasses.replace(best.location(), hint=len(stores) > 1)
+    if orphans.kind == "ctx":
+        return f"ctx.{orphans.attribute} in {orphans.owner}", where
+    return f"{orphans.owner}.{orphans.attribute}", where

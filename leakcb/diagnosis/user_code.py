@@ -1,0 +1,116 @@
+"""Tells the user's code from libraries', and reads the locals of running frames without changing them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# Libraries even when they are installed from a checkout.
+_FRAMEWORKS = frozenset(
+    {
+        *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "transformers", "accelerate"),
+        *("hydra", "IPython", "ipykernel", "pytest", "_pytest", "pluggy", "xdist", "execnet", "debugpy", "coverage"),
+    }
+)
+_OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+_INLINE = ("<ipython-input", "<string>", "<stdin>", "<python-input", "<cell")
+_CO_OPTIMIZED = 1
+_adopted: set[str] = set()
+
+
+@functools.lru_cache(maxsize=16384)
+def is_user_file(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(_INLINE)
+    if file.startswith(_OWN):
+        return file == f"{_OWN}demo.py"
+    if any(file.startswith(folder) for folder in _adopted):
+        return True
+    if "site-packages" in file or "dist-packages" in file or file.startswith((_STDLIB, _SCRIPTS)):
+        return False
+    homes = (_module_file(sys.modules.get(name)) for name in _FRAMEWORKS)
+    return not any(home.endswith("__init__.py") and file.startswith(home[: -len("__init__.py")]) for home in homes)
+
+
+def is_own_file(file: str) -> bool:
+    return file.startswith(_OWN) and not is_user_file(file)
+
+
+def adopt(module_name: object) -> None:
+    """Count an installed package as the user's: it defines their model, or runs their loop."""
+    top = str(module_name).partition(".")[0]
+    file = _module_file(sys.modules.get(top))
+    if not file or top in _FRAMEWORKS or top in sys.stdlib_module_names or file.startswith((_OWN, _SCRIPTS)):
+        return
+    if not is_user_file(file):
+        _adopted.add(file.removesuffix("__init__.py"))
+        is_user_file.cache_clear()
+
+
+def namespace(module: object) -> dict[str, Any]:
+    """A module's globals. `vars()` would wake a lazy module."""
+    if not issubclass(type(module), types.ModuleType):
+        return {}
+    found: dict[str, Any] = types.ModuleType.__dict__["__dict__"].__get__(module)
+    return found
+
+
+def is_user_module(name: object) -> bool:
+    """Also true for code that is no module's, such as a notebook's or one run by `exec`."""
+    if type(name) is not str or name == "builtins":
+        return False
+    if file := _module_file(sys.modules.get(name)):
+        return is_user_file(file)
+    top = name.partition(".")[0]
+    return name == "__main__" or not (top in sys.modules or top in sys.stdlib_module_names or top.startswith("pybind"))
+
+
+def _module_file(module: object) -> str:
+    file = namespace(module).get("__file__")
+    return file if type(file) is str else ""
+
+
+def stack(frame: types.FrameType | None) -> list[types.FrameType]:
+    """Outermost first, without leakcb's own frames."""
+    return [each for each in _outwards(frame) if not is_own_file(each.f_code.co_filename)][::-1]
+
+
+def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def locals_of(frame: types.FrameType) -> list[tuple[str, Any]]:
+    """A function's variables. Empty for a module or class body, whose `f_locals` is the namespace itself."""
+    code = frame.f_code
+    if not code.co_flags & _CO_OPTIMIZED:
+        return []
+    view = frame.f_locals
+    items = list(view.items())
+    # Before 3.13 `view` is a copy that the frame keeps, so `del x` would no longer free x: empty it again. But not
+    # if the user holds it too, nor under a Python tracer, which writes it back and would unbind the variables.
+    if sys.version_info < (3, 13) and sys.getrefcount(view) <= 3 and not _written_back(frame):
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
+            view.pop(name, None)
+    return items
+
+
+def _written_back(frame: types.FrameType) -> bool:
+    """Whether a trace or profile function is running on behalf of `frame` right now."""
+    if frame.f_trace is None and sys.getprofile() is None:
+        return False
+    for top in sys._current_frames().values():
+        for callee in _outwards(top):
+            if callee.f_back is frame:
+                # Such a function takes (frame, event, arg); an ordinary call of that shape only costs the clearing.
+                code = callee.f_code
+                return not is_own_file(code.co_filename) and (code.co_argcount >= 3 or bool(code.co_flags & 4))
+    return False
