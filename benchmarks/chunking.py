@@ -1,9 +1,11 @@
 """Peak memory and CPU time of the chunk helpers beside the usual ways. Linux only.
 
-    python benchmarks/chunking.py [--rows 2000000] [--repeats 3] [--only REGEX]
+    python benchmarks/chunking.py [--rows 2000000] [--repeats 3] [--only REGEX] [--one-process]
 
 Each run is a fresh one-thread process, and the variants take turns. The peak is resident memory above what
 the process had once its inputs were made. Unsplit and split-and-cat training need up to 6 GiB at the default size.
+Times of separate processes vary by tens of percent with the heap's layout and the machine's load; to compare
+them closely, use --one-process with few rows and many repeats.
 """
 
 import argparse
@@ -117,6 +119,7 @@ def main():
     parser.add_argument("--rows", type=int, default=2_000_000, help="iteration takes 1.5 times as many floats")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="run the variants whose names match this")
+    parser.add_argument("--one-process", action="store_true", help="for times only: the peaks then mean little")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -126,7 +129,9 @@ def main():
     for _ in range(args.repeats):
         for name, results in runs.items():
             command = [sys.executable, __file__, "--child", name, "--rows", str(args.rows)]
-            results.append(json.loads(subprocess.check_output(command)))
+            results.append(
+                measure(name, args.rows) if args.one_process else json.loads(subprocess.check_output(command))
+            )
     print(f"torch {torch.__version__}, {args.rows:,} rows, output {args.rows * 64 * 4 / MIB:,.0f} MiB")
     print(f"{'variant':46}{'peak MiB':>16}{'CPU s':>8}{'ratio':>8}")
     references = {}

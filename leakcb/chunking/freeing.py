@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 from typing import Any, NoReturn
 
@@ -66,6 +67,8 @@ def _check_sole_owner(tensor: Tensor) -> None:
     if None in counts:
         raise RuntimeError(f"torch {torch.__version__} does not say what uses a storage; delete the names instead")
     if counts != alone:
+        gc.collect()  # what shares it may be garbage in a cycle
+    if _reference_counts(tensor) != alone:
         holders = ""
         with contextlib.suppress(Exception):  # a search that fails must not hide the refusal
             from leakcb.diagnosis.why_alive import sharers

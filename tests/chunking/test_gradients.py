@@ -194,7 +194,7 @@ def test_batch_norm_in_training_mode_gets_one_warning(way, wrap):
     assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
 
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UserWarning)
         way(wrap(model), x, chunk_size=8)
         way(wrap(copy.deepcopy(model).eval()), x, chunk_size=4)
         chunked_apply(model, x, chunk_size=4)

@@ -153,6 +153,14 @@ def test_a_saved_output_can_go_after_backward_and_an_unsaved_one_before():
     assert_close(x.grad, torch.full((6,), 2.0))
 
 
+def test_a_view_that_is_garbage_does_not_stand_in_the_way():
+    tensor = torch.ones(6)
+    cycle = [tensor[1:]]
+    cycle.append(cycle)
+    del cycle
+    assert release(tensor) == 24
+
+
 def test_the_error_names_the_holder():
     model, tensor = nn.Module(), torch.ones(6)
     model.first_rows = tensor[:2]
