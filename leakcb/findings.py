@@ -93,10 +93,14 @@ def place(memory: str) -> str:
     return _PLACES.get(memory, f"on {memory}")
 
 
+def prefix(rank: int, ranks: int) -> str:
+    return f"leakcb [rank {rank}]" if ranks > 1 or rank else "leakcb"
+
+
 def describe(finding: Finding, *, ranks: int = 1) -> str:
-    prefix = f"leakcb [rank {finding.rank}]" if ranks > 1 or finding.rank else "leakcb"
+    who = prefix(finding.rank, ranks)
     if finding.status == "resolved":
-        return f"{prefix}: resolved: {finding.holder or 'memory ' + place(finding.memory)} no longer grows"
+        return f"{who}: resolved: {finding.holder or 'memory ' + place(finding.memory)} no longer grows"
     rows = [
         ("Held by", "   ".join(filter(None, (finding.holder, finding.contents))) if finding.holder else ""),
         ("What", "" if finding.holder else finding.contents),
@@ -104,7 +108,7 @@ def describe(finding: Finding, *, ranks: int = 1) -> str:
         ("Why", finding.explanation),
         ("Fix", finding.fix),
     ]
-    return "\n".join([f"{prefix}: {_headline(finding)}", *(f"  {label:8} {text}" for label, text in rows if text)])
+    return "\n".join([f"{who}: {_headline(finding)}", *(f"  {label:8} {text}" for label, text in rows if text)])
 
 
 def _headline(finding: Finding) -> str:

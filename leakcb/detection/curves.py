@@ -16,7 +16,9 @@ _MAX_PHASES = 8
 
 
 class Curves:
-    def __init__(self) -> None:
+    def __init__(self, scale: float = 1.0) -> None:
+        """`scale` shrinks the least rise that counts, for a run that is short on purpose."""
+        self._scale = scale
         self.latest: dict[str, float] = {}
         self._trends: dict[str, dict[str, Trend]] = {}
         self._surges: dict[str, Surge] = {}
@@ -39,7 +41,7 @@ class Curves:
                 self.worker_generation += 1
             phases = self._trends.setdefault(gauge, {})
             if moment.phase not in phases and len(phases) < _MAX_PHASES:
-                phases[moment.phase] = Trend(_LEAST[kind])
+                phases[moment.phase] = Trend(_LEAST[kind] * self._scale)
             if trend := phases.get(moment.phase):
                 trend.add(moment.step, value)
             if kind == "used":
@@ -58,8 +60,8 @@ class Curves:
             return growth
         return self._across_epochs(gauge)
 
-    def growing(self) -> list[str]:
-        return [gauge for gauge in self._trends if self.growth(gauge)]
+    def growing(self) -> dict[str, Growth]:
+        return {gauge: growth for gauge in self._trends if (growth := self.growth(gauge))}
 
     def stalled(self, gauge: str) -> bool:
         """Whether the gauge has been seen to grow and has levelled off."""
@@ -75,6 +77,11 @@ class Curves:
 
     def footprint_growth(self, memory: str) -> Growth | None:
         return self._surge(memory, Surge.RISES) or self.growth(f"{memory}/used")
+
+    def recent_growth(self, memory: str) -> Growth | None:
+        """On any evidence at all, for when memory has run out."""
+        surge = self._surges.get(f"{memory}/used")
+        return self.growth(f"{memory}/used") or (surge and (surge.growth() or surge.growth(2)))
 
     def forecast(self, memory: str, others_rate: float = 0.0) -> Forecast | None:
         """`others_rate` is the growth per step of other ranks that share the host."""

@@ -58,7 +58,10 @@ class Census:
 
     def _repr_html_(self) -> str:
         head, *body = ([html.escape(cell) for cell in row] for row in self._table())
-        rows = [f"<tr><th>{'</th><th>'.join(head)}</th></tr>", *(f"<tr><td>{'</td><td>'.join(r)}</td></tr>" for r in body)]
+        rows = [
+            f"<tr><th>{'</th><th>'.join(head)}</th></tr>",
+            *(f"<tr><td>{'</td><td>'.join(r)}</td></tr>" for r in body),
+        ]
         return f"<table>{''.join(rows)}</table>" + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
 
     def _table(self) -> list[tuple[str, ...]]:

@@ -49,7 +49,11 @@ class Chains:
             self._known = {path: chain for path, chain in self._known.items() if path in present}
         growing = {path: found for path, tensor in present.items() if (found := _growth(look, tensor))}
         # Graphs are touched only under suspicion, and a chain that is known is not touched again.
-        if previous and not look.final and not any(chain.carries for chain in self._known.values() if chain.reach.spent):
+        if (
+            previous
+            and not look.final
+            and not any(chain.carries for chain in self._known.values() if chain.reach.spent)
+        ):
             nodes = look.at.readings["graph_nodes"] - previous.readings["graph_nodes"]
             per_step = nodes / max(1, look.at.step - previous.step)
             for path in [path for path in growing if path not in self._known][:_MAX_PROBES]:

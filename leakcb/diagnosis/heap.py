@@ -165,7 +165,6 @@ def _garbage(among: list[Any]) -> list[Any]:
 def _name_cycle(garbage: list[Any], reader: Reader) -> Orphans:
     """Size the garbage, and name the commonest attribute that leads from one of its objects back to the same."""
 
-
     inside = set(map(id, garbage))
     shapes = [(each, reader.shape(each)) for each in garbage[-5000:]]
     users = [(each, shape) for each, shape in shapes if shape.user or type(each) is types.FunctionType]

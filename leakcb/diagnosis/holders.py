@@ -107,7 +107,7 @@ class Holders:
         size = pile.size if memory == "host" else tree.data_bytes(pile.change, memory)
         holder = pile.holder()
         suspect = Suspect(pile.keys, "harmless", cause, memory, size / rise.steps, size, rise.first.at, holder)
-        suspect.trains = rise.trains
+        suspect.trains, suspect.root = rise.trains, lead.path[0]
         suspect.unmeasured = _is_unmeasured(pile)
         if self.ignores(holder, "".join([lead.path[0].text, *lead.path[1:]])) or _is_model_state(pile):
             return suspect
@@ -141,7 +141,7 @@ class Holders:
         if look.walk.cut_short or lead.node.items > 64:
             suspect.contents += " (estimated from a sample)" * (cause not in ("handles", "hook_accumulation"))
         enough = rise.rises >= 3 or look.urgent
-        if not (enough and _confirmed_by_gauges(look, pile, suspect) and _is_enough(pile, suspect)):
+        if not (enough and _confirmed_by_gauges(look, pile, suspect) and _is_enough(pile, suspect, look.scale)):
             look.pending |= suspect.verdict != "expected"
             suspect.verdict, suspect.leak_at_end = "harmless", False
         return suspect
@@ -209,7 +209,12 @@ def declared_bound(reader: Reader, grower: Grower) -> float | None:
         return holder.cache_info().maxsize  # type: ignore[no-any-return]
     # queue.Queue, cachetools and their like.
     for name, value in [] if tree.is_users(owner) else list(dict.items(reader.variables(owner))):
-        if type(name) is str and re.search("max_?(size|len|queue)$|capacity$", name) and type(value) is int and value > 0:
+        if (
+            type(name) is str
+            and re.search("max_?(size|len|queue)$|capacity$", name)
+            and type(value) is int
+            and value > 0
+        ):
             return value
     return None
 
@@ -262,7 +267,9 @@ def _cause(look: Look, pile: Pile) -> tuple[Cause, str]:
         return "autograd_graph", "graph_list"
     if in_tensors and data > 4 * max(1.0, change.get(tree.VIEWED, 0)):
         return "view_pins_storage", "views" if count else "array_views"
-    return kept, _container_topic(pile, words) or ("joined" if rise.replaced else "tensors" if in_tensors else "objects")
+    return kept, _container_topic(pile, words) or (
+        "joined" if rise.replaced else "tensors" if in_tensors else "objects"
+    )
 
 
 def _container_topic(pile: Pile, words: list[str]) -> str:
@@ -317,16 +324,16 @@ def _matters(look: Look, pile: Pile, suspect: Suspect) -> bool:
             return True
     # Many short lists of logged numbers are no worse than one.
     heaviest = _weight(pile.lead.change()) / pile.lead.node.count if suspect.cause == "python_objects" else suspect.size
-    return heaviest / rise.steps >= LEAST_RATE and suspect.size >= LEAST_SIZE / 8
+    return heaviest / rise.steps >= LEAST_RATE and suspect.size >= LEAST_SIZE * look.scale / 8
 
 
-def _is_enough(pile: Pile, suspect: Suspect) -> bool:
+def _is_enough(pile: Pile, suspect: Suspect, scale: float) -> bool:
     rise = pile.lead.rise
     if suspect.cause == "hook_accumulation":
         return rise.size / rise.last.count >= (_LEAST_HOOKS if rise.epochs < 4 else 4)
     if suspect.cause == "handles":
         return pile.change[tree.HANDLES] >= _LEAST_HANDLES * (1 if rise.epochs > 2 else 2)
-    return suspect.size >= LEAST_SIZE
+    return suspect.size >= LEAST_SIZE * scale
 
 
 def _confirmed_by_gauges(look: Look, pile: Pile, suspect: Suspect) -> bool:

@@ -144,7 +144,11 @@ def _size_limit(test: ast.expr, names: set[str]) -> ast.expr | None:
     """`n` in a test like `len(holder) > n`."""
     for left, _, right in _comparisons(test):
         for size, limit in ((left, right), (right, left)):
-            if _measures(size, names) and not isinstance(size, ast.BinOp) and getattr(limit, "value", 1) not in (0, 0.0):
+            if (
+                _measures(size, names)
+                and not isinstance(size, ast.BinOp)
+                and getattr(limit, "value", 1) not in (0, 0.0)
+            ):
                 return limit
     return None
 

@@ -24,7 +24,8 @@ from leakcb.diagnosis.workers import Workers
 
 
 class Investigator:
-    def __init__(self, ignore: Sequence[str]) -> None:
+    def __init__(self, ignore: Sequence[str], scale: float = 1.0) -> None:
+        self._scale = scale
         self.watching = Watching()
         self.history = History()
         self._tracks = Tracks()
@@ -36,8 +37,7 @@ class Investigator:
         self._nameless = True
         self.pending = False
         """Whether a few more looks will settle something."""
-        self.present: set[str] = set()
-        """The keys of the holders that the last look could measure."""
+        self._roots: list[str] = []
         self.largest: list[dict[str, object]] = []
 
     def look(
@@ -53,7 +53,7 @@ class Investigator:
                 self._nameless = bool(nameless)
             walk = Walk(roots)
             at = dataclasses.replace(at, readings={**at.readings, **_own_readings(walk, curves), "roots": width})
-            look = Look(at, plan, curves, roots, walk, Sources(walk.files), urgent, final)
+            look = Look(at, plan, curves, roots, walk, Sources(walk.files), urgent, final, self._scale)
             piles = holders.gather(self._tracks.update(walk, at, final=final))
             found = self._holders.suspects(look, piles)
             found += self._chains.suspects(look, piles)
@@ -61,9 +61,15 @@ class Investigator:
             found += self._footprint.suspects(look, piles, list(found))
             found += self._workers.suspects(look)
             self.pending = look.pending
-            self.present = {repr(name) for name in walk.top.children}
+            self._roots = [repr(name) for name, _ in roots.first + roots.later if name.scope] if final else []
             self.largest = largest_holders(walk)
         return found
+
+    def could_see(self, suspect: Suspect) -> bool:
+        """Whether the final look could still measure it."""
+        if suspect.root is None:
+            return False
+        return suspect.root.scope is None or repr(suspect.root) in self._roots
 
     def close(self) -> None:
         self.watching.poll(0, stop=True)

@@ -59,7 +59,15 @@ _KINDS: tuple[tuple[Any, Kind], ...] = (
 )
 # Their objects lead everywhere and hold nothing of a run's.
 _UNWALKED = ("leakcb.", "IPython.", "ipykernel.", "_pytest.", "pluggy.", "typing", "importlib", "_frozen_importlib")
-_HANDLES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.TextIOWrapper, socket.socket, mmap.mmap, threading.Thread)
+_HANDLES = (
+    io.FileIO,
+    io.BufferedReader,
+    io.BufferedWriter,
+    io.TextIOWrapper,
+    socket.socket,
+    mmap.mmap,
+    threading.Thread,
+)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _SLOT_TYPES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9

@@ -100,7 +100,8 @@ class Place:
                 found += [
                     (earlier.test, False)
                     for earlier in body[: body.index(child)]
-                    if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], (ast.Return, ast.Continue, ast.Break))
+                    if isinstance(earlier, ast.If)
+                    and isinstance(earlier.body[-1], (ast.Return, ast.Continue, ast.Break))
                 ]
         return found
 

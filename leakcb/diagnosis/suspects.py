@@ -10,7 +10,7 @@ from leakcb.detection.series import Moment
 from leakcb.findings import Cause, Location
 
 if TYPE_CHECKING:
-    from leakcb.diagnosis.roots import Roots
+    from leakcb.diagnosis.roots import Name, Roots
     from leakcb.diagnosis.source import Sources
     from leakcb.diagnosis.walk import Walk
 
@@ -40,6 +40,7 @@ class Suspect:
     leak_at_end: bool = False
     """Whether it is a leak if it is still growing at the last step."""
     trains: bool = True
+    root: Name | None = None
     unmeasured: bool = False
     """It holds more than a walk can add up, so it accounts for whatever else grows in its memory."""
 
@@ -66,6 +67,8 @@ class Look:
     urgent: bool = False
     """Memory is about to run out, so less evidence will do."""
     final: bool = False
+    scale: float = 1.0
+    """Shrinks the least amount that is worth telling, for a run that is short on purpose."""
     pending: bool = field(default=False, init=False)
     """Something was seen that a few more looks will settle."""
 

@@ -119,14 +119,14 @@ class Unheld:
                 self._locations[memory] = self._history.largest_line(memory)
             suspect.location = self._locations.get(memory)
         elif "host/live_heap" in look.at.readings and not look.walk.cut_short:
-            if ready and size >= _TELL_FROM / 2:
+            if ready and size >= _TELL_FROM * look.scale / 2:
                 self._watching.request(HEAP, host.malloc_bytes)
             ready &= self._watching.settled(HEAP)
             suspect.location, shapes = self._heap_hint()
             suspect.cause, topic = ("compile_cache", "shape_cache") if shapes else ("native_heap", "native")
             by_kind = shapes and rise.steps >= 200 and rise.late_share > 0.46 and not look.awaits_boundary(rise.epochs)
         suspect.explanation, suspect.fix = advise(topic, name, suspect.location.source if suspect.location else "")
-        if look.urgent or (ready and size >= _TELL_FROM / (2 if by_kind else 1)):
+        if look.urgent or (ready and size >= _TELL_FROM * (look.scale / 2 if by_kind else look.scale**0.5)):
             steady, known = rise.late_share >= 0.42, suspect.cause != "unknown" or memory != "host"
             if by_kind or (steady and known and rise.epochs >= 3):
                 suspect.verdict = "leak"
@@ -193,7 +193,11 @@ def _trace_orphans(look: Look, orphans: Orphans) -> tuple[str | None, Location |
     ]
     # The line that closes the cycle stores an object, not None or an empty list.
     stores.sort(key=lambda place: bool(re.search(r"= (None|\[\]|\{\})$", place.location().source)))
-    inside = [place for place in stores if getattr((c := place.enclosing(ast.ClassDef)) and c.node, "name", "") == orphans.owner]
+    inside = [
+        place
+        for place in stores
+        if getattr((c := place.enclosing(ast.ClassDef)) and c.node, "name", "") == orphans.owner
+    ]
     best = next((place for place in inside if not place.location().source.endswith(("None", "[]", "{}"))), None)
     best = best or next(iter(stores), None)
     where = best and dataclasses.replace(best.location(), hint=len(stores) > 1)

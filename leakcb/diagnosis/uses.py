@@ -65,7 +65,9 @@ def find_uses(sources: Sources, targets: list[Target]) -> list[Use]:
     for target in pending:
         for place in _references(sources, target):
             effect, acted_on = _classify(place, target.name)
-            fields = {n.slice.value for n in ast.walk(acted_on.node) if isinstance(n, ast.Subscript) and _is_key(n.slice)}  # type: ignore[attr-defined]
+            fields = {
+                n.slice.value for n in ast.walk(acted_on.node) if isinstance(n, ast.Subscript) and _is_key(n.slice)
+            }  # type: ignore[attr-defined]
             if target.keys and fields and not fields & target.keys:
                 continue
             uses.append(Use(effect, acted_on, target))

@@ -73,12 +73,18 @@ def _by_bound(evidence: Evidence, intent: Intent) -> Ruling | None:
         return None
     rise = evidence.rise
     per_step = rise.size / rise.last.count / rise.steps
-    return Ruling("expected", "bounded", max(0.0, bound - evidence.items) / per_step if bound and evidence.items else None)
+    return Ruling(
+        "expected", "bounded", max(0.0, bound - evidence.items) / per_step if bound and evidence.items else None
+    )
 
 
 def _as_results(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
     """What one pass of inference gathers for its caller, or a library for itself, such as a key-value cache."""
-    if evidence.rise.trains or evidence.rise.epochs > 1 or evidence.topic not in ("tensors", "objects", "joined", "metric"):
+    if (
+        evidence.rise.trains
+        or evidence.rise.epochs > 1
+        or evidence.topic not in ("tensors", "objects", "joined", "metric")
+    ):
         return None
     if intent.read_whole or not evidence.users:
         return Ruling("expected", "results", look.plan.phase_steps_left)

@@ -95,7 +95,11 @@ class Walk:
                     parent.children[label] = Node()
             return
         # A linked list is one holder, not a path for each link.
-        if not label or depth >= _MAX_DEPTH or (label == parent_label and type(value) is type(owner) and _links(source)):
+        if (
+            not label
+            or depth >= _MAX_DEPTH
+            or (label == parent_label and type(value) is type(owner) and _links(source))
+        ):
             node, label = parent, parent_label
         else:
             node = parent.children.get(label) or parent.children.setdefault(label, Node())

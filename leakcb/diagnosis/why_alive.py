@@ -120,7 +120,10 @@ class _Search:
                 if id(self._goal) in map(id, values):
                     yield tree.EVERY, self._goal
             for key, value in objects.elements(obj, shape, _MAX_ELEMENTS):
-                plain = (type(key) is int or (type(key) is str and len(key) <= 40)) and shape.container not in (set, frozenset)
+                plain = (type(key) is int or (type(key) is str and len(key) <= 40)) and shape.container not in (
+                    set,
+                    frozenset,
+                )
                 yield f"[{key!r}]" if plain else tree.EVERY, value
                 if not plain:
                     yield ".<key>", key

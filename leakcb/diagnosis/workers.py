@@ -54,7 +54,9 @@ class Workers:
             return
         self._reason = reason = self._reason or _find_reason(look)
         since = self._last.since if self._last else look.moment_at(growth.since)
-        suspect = Suspect(frozenset(["workers"]), "waiting", "worker_growth", "workers", growth.rate, growth.size, since)
+        suspect = Suspect(
+            frozenset(["workers"]), "waiting", "worker_growth", "workers", growth.rate, growth.size, since
+        )
         suspect.holder, suspect.location, suspect.trains = reason.holder, reason.location, look.at.train_step > 0
         suspect.contents = f"{format_bytes(growth.size)} more private memory in the workers"
         suspect.explanation, suspect.fix = advise(reason.topic, reason.name)
@@ -81,7 +83,9 @@ def _find_reason(look: Look) -> _Reason:
     loaders = [each for each in heap.loader_iterators(heap.newest_objects()) if each.get("_num_workers")]
     persistent = any(each.get("_persistent_workers") for each in loaders)
     datasets = [each.get("_dataset") for each in loaders]
-    walk = Walk(Roots(first=[(Name(tree.class_name(each), library=not tree.is_users(each)), each) for each in datasets]))
+    walk = Walk(
+        Roots(first=[(Name(tree.class_name(each), library=not tree.is_users(each)), each) for each in datasets])
+    )
     paths = list(walk.top.descendants())
     for path, node in paths:
         if tree.is_users(node.example) and (is_a(node.example, Dataset) or len(path) == 1):

@@ -64,6 +64,12 @@ class Sampler:
         self._workers_bytes = readings.get("workers/private", self._workers_bytes)
         return readings
 
+    def read_all(self) -> Readings:
+        """The slow gauges, whatever they cost."""
+        return {
+            gauge: value for name, (probe, _) in self._slow.items() for gauge, value in self._try(name, probe).items()
+        }
+
     def close(self) -> None:
         self._resident.close()
 

@@ -41,6 +41,7 @@ class Journal:
         self._charged = self._flushed_at = self._recorded_at = 0.0
         self._first_step: int | None = None
         self._drawn_step = -1
+        self._next_epoch = 0
 
     def wants_sample(self, step: int, now: float) -> bool:
         return now - self._recorded_at >= _FLUSH_SECONDS or self._draws(step, now)
@@ -64,6 +65,15 @@ class Journal:
         if now - self._flushed_at >= _FLUSH_SECONDS:
             self.flush()
         return draw
+
+    def epoch(self, step: int, count: int) -> None:
+        if count >= self._next_epoch:  # a million short epochs need no million lines
+            self._next_epoch = count + 1 + count // 200
+            self.note("epoch", step, epoch=count)
+
+    def stage(self, name: str, step: int) -> None:
+        self._next_epoch = 0
+        self.note("stage", step, name=name)
 
     def note(self, kind: str, step: int, **fields: Any) -> None:
         self._entries.append(self._entry(kind, step=step, **fields))

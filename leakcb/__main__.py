@@ -1,0 +1,5 @@
+import sys
+
+from leakcb.cli import main
+
+sys.exit(main())

@@ -1,0 +1,73 @@
+"""What a monitor needs from whatever runs the loop. This base class serves a plain loop."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from leakcb.diagnosis.suspects import Plan
+from leakcb.findings import LeakError
+
+
+class Driver:
+    repeats = False
+    """Whether stages come one after another, so that growth between them is worth a look."""
+    saves_together = False
+    """Whether saving is a collective that needs every rank of the job."""
+
+    def __init__(self, checkpoint: Callable[[], object] | None = None) -> None:
+        self._checkpoint = checkpoint
+        self.pass_end: tuple[str, int] | None = None
+        """The phase of the iterable that is being watched, and how many of its items are still to come."""
+        self.has_epochs = False
+
+    def ranks(self) -> tuple[int, int]:
+        """This process's rank, and how many there are."""
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        return (int(rank), int(ranks)) if rank.isdigit() and ranks.isdigit() else (0, 1)
+
+    def default_log_dir(self, run: str) -> Path:
+        return Path("leakcb_logs", run)
+
+    def continues(self, last_axis: int) -> bool:
+        """Whether this stage's curves belong with the last stage's. A new fit has an axis of its own."""
+        axis = self.axis()
+        return axis is None or axis >= last_axis
+
+    def axis(self) -> int | None:
+        """The step that the user's own logs show, if the loop has one."""
+        return None
+
+    def seeds(self) -> Mapping[str, object]:
+        """Objects to walk first, by the name to give them."""
+        return {}
+
+    def plan(self, phase: str) -> Plan:
+        """In batches of `phase`."""
+        left = self.pass_end[1] if self.pass_end and self.pass_end[0] == phase else None
+        return Plan(self.has_epochs, False, None, left if phase == "train" else None, left)
+
+    def log(self, scalars: dict[str, float], step: int) -> None:
+        """Hand the curves to the loop's other loggers."""
+
+    def can_save(self) -> bool:
+        return self._checkpoint is not None
+
+    def is_resumable(self, phase: str) -> bool:
+        """Whether a checkpoint made at this step would lose nothing, such as half-accumulated gradients."""
+        return True
+
+    def save(self, log_dir: Path) -> str:
+        """Return what to tell the user."""
+        assert self._checkpoint is not None
+        self._checkpoint()
+        return "saved a checkpoint"
+
+    def stop(self, finish: Callable[[], LeakError]) -> None:
+        """End the run. `finish` flushes everything and gives the error to raise."""
+        raise finish()

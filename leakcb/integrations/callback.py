@@ -1,0 +1,45 @@
+"""`LeakCallback`: one class for Lightning's Trainer and Hugging Face's."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from leakcb.findings import Finding
+from leakcb.integrations.lightning import LightningHooks
+from leakcb.integrations.transformers import TransformersHooks
+from leakcb.monitor import LeakMonitor
+from leakcb.policy.loading import PolicySource
+
+
+class LeakCallback(LightningHooks, TransformersHooks):
+    """Watches a Lightning or Hugging Face Trainer. One instance serves `fit`, then `test`, then `predict`.
+
+    It adds nothing to checkpoints, so they load where leakcb is not installed.
+
+    Args:
+        policy: A preset's name, a YAML file's path, a mapping or a `DictConfig`.
+        log_dir: Where the curves and the run record go; by default the Trainer's own log folder.
+        **overrides: Policy keys, which go on top of `policy`.
+    """
+
+    def __init__(
+        self, policy: PolicySource = "warn", *, log_dir: str | os.PathLike[str] | None = None, **overrides: Any
+    ) -> None:
+        if "checkpoint" in overrides:
+            raise TypeError("checkpoint is for LeakMonitor; LeakCallback saves through the Trainer")
+        self.monitor = LeakMonitor(policy, log_dir=log_dir, **overrides)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What has been told so far: standing findings first, the weightiest first."""
+        return self.monitor.findings
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        """The one hook that both Trainers have."""
+        if getattr(self._driver, "after_save", None):
+            self._driver.saved()
+        self._finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_driver": None}

@@ -1,0 +1,186 @@
+"""Lightning's hooks, for both `lightning.pytorch` and `pytorch_lightning`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch
+
+from leakcb.diagnosis.suspects import Plan
+from leakcb.driver import Driver
+from leakcb.monitor import LeakMonitor
+
+if TYPE_CHECKING:
+    _Base = lightning.pytorch.Callback
+else:
+    # Older releases accept only their own namespace's callbacks.
+    _bases = [lightning.pytorch.Callback]
+    with contextlib.suppress(ImportError):
+        import pytorch_lightning
+
+        _bases.append(pytorch_lightning.Callback)
+    _Base = type("_Base", tuple(_bases), {})
+
+_BATCH_COUNTS = {"val": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
+
+
+class LightningDriver(Driver):
+    repeats = saves_together = True
+
+    def __init__(self, trainer: Any, stage: str) -> None:
+        super().__init__()
+        self._trainer, self._fits = weakref.ref(trainer), stage == "fit"
+        self.position = (0, 0)
+        """The last batch's index, and its loader's."""
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer()
+
+    def ranks(self) -> tuple[int, int]:
+        return self.trainer.global_rank, self.trainer.world_size
+
+    def default_log_dir(self, run: str) -> Path:
+        # Not `trainer.log_dir`, which is a collective.
+        loggers = sorted(self.trainer.loggers, key=lambda logger: not _is_tensorboard(logger))
+        folders = [getattr(logger, "log_dir", None) for logger in loggers if self.trainer.is_global_zero]
+        local = [str(folder) for folder in folders if folder and "://" not in str(folder)]
+        root = str(self.trainer.default_root_dir)
+        return Path(local[0]) if local else Path("" if "://" in root else root, "leakcb_logs", run)
+
+    def axis(self) -> int | None:
+        trainer = self.trainer
+        if not self._fits or trainer is None:
+            return None
+        return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+
+    def continues(self, last_axis: int) -> bool:
+        return not self._fits or super().continues(last_axis)
+
+    def seeds(self) -> Mapping[str, object]:
+        trainer = self.trainer
+        if trainer is None:
+            return {}
+        return {"model": trainer.lightning_module, "datamodule": trainer.datamodule, "trainer": trainer}
+
+    def plan(self, phase: str) -> Plan:
+        trainer, (batch, loader) = self.trainer, self.position
+        if trainer is None:
+            return Plan()
+        if phase != "train":
+            counts = getattr(trainer, _BATCH_COUNTS[phase])
+            left = _finite(sum(counts[loader:] if isinstance(counts, list) else [counts]) - batch - 1)
+            return Plan(self._fits, False, None if self._fits else left, None, left)
+        batches = trainer.num_training_batches
+        in_epoch = batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+        later = epochs - trainer.current_epoch - 1
+        left = in_epoch + (later * batches if later > 0 else 0)
+        if trainer.max_steps >= 0:
+            left = min(left, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+        only = trainer.current_epoch == 0 and left <= in_epoch and math.isfinite(left)
+        return Plan(math.isfinite(batches) or epochs > 1, only, _finite(left), _finite(in_epoch), _finite(in_epoch))
+
+    def log(self, scalars: dict[str, float], step: int) -> None:
+        for logger in self.trainer.loggers if self.trainer is not None and self.trainer.is_global_zero else ():
+            if not _is_tensorboard(logger):  # that one's folder has leakcb's own events
+                logger.log_metrics(dict(scalars), step=step)
+
+    def can_save(self) -> bool:
+        return self._fits
+
+    def is_resumable(self, phase: str) -> bool:
+        accumulating = getattr(self.trainer.fit_loop, "_should_accumulate", lambda: False)
+        return phase != "train" or not accumulating()
+
+    def save(self, log_dir: Path) -> str:
+        path = log_dir / "checkpoints" / f"leakcb-step={self.trainer.global_step}.ckpt"
+        self.trainer.save_checkpoint(path)
+        return f"saved {path}"
+
+
+class LightningHooks(_Base):
+    monitor: LeakMonitor
+    _driver: Any = None
+
+    # Lightning skips a hook that cannot be called, and spends microseconds on each of the others.
+    if not TYPE_CHECKING:
+        on_train_batch_start = on_before_zero_grad = on_before_backward = None
+        on_after_backward = on_before_optimizer_step = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # Not before: a resumed run's step is restored only now.
+        self._start(trainer, "fit")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            self._start(trainer, "validate")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "predict")
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.monitor.step()
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if not trainer.sanity_checking:
+            self._evaluated("val", batch_idx, dataloader_idx)
+
+    def on_test_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._evaluated("test", batch_idx, dataloader_idx)
+
+    def on_predict_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._evaluated("predict", batch_idx, dataloader_idx)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        # The module clears its lists after this; the monitor measures them at the next step.
+        self.monitor.epoch_end()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            self._finish()
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.monitor._fail(exception)
+        self._finish()
+
+    def _start(self, trainer: Any, stage: str) -> None:
+        self._driver = LightningDriver(trainer, stage)
+        self.monitor._begin(stage, self._driver)
+
+    def _evaluated(self, phase: str, batch: int, loader: int) -> None:
+        if self._driver:
+            self._driver.position = (batch, loader)
+        self.monitor.step(phase)
+
+    def _finish(self) -> None:
+        self._driver = None
+        self.monitor.close()
+
+
+def _is_tensorboard(logger: object) -> bool:
+    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+
+
+def _finite(value: float) -> float | None:
+    return max(0, value) if math.isfinite(value) else None

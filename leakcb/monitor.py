@@ -1,0 +1,191 @@
+"""`LeakMonitor`: the public face of the loop, and the part of it that runs at every step."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from pathlib import Path
+from time import perf_counter
+from types import TracebackType
+from typing import Any, Generic, TypeVar
+
+from torch.compiler import is_compiling
+
+from leakcb import crashes, distributed
+from leakcb.driver import Driver
+from leakcb.faults import Faults
+from leakcb.findings import Finding
+from leakcb.oom import is_out_of_memory
+from leakcb.policy.loading import PolicySource, load_policy
+from leakcb.run import Run
+from leakcb.session import Session
+
+T = TypeVar("T")
+_PHASES = ("train", "val", "test", "predict")
+
+
+def is_disabled() -> bool:
+    return os.environ.get("LEAKCB_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+class LeakMonitor:
+    """Watches a plain loop. Call `step()` after each batch and `epoch_end()` after each epoch, or use `watch()`.
+
+    Args:
+        policy: A preset's name, a YAML file's path, a mapping or a `DictConfig`.
+        log_dir: Where the curves and the run record go; by default `leakcb_logs/<run id>`.
+        checkpoint: Saves the loop's state, for the `checkpoint` action. It takes no arguments, and runs on every rank.
+        **overrides: Policy keys, which go on top of `policy`.
+    """
+
+    def __init__(
+        self,
+        policy: PolicySource = "warn",
+        *,
+        log_dir: str | os.PathLike[str] | None = None,
+        checkpoint: Callable[[], object] | None = None,
+        **overrides: Any,
+    ) -> None:
+        if checkpoint is not None and not callable(checkpoint):
+            raise TypeError(f"checkpoint is {checkpoint!r}; pass a function that saves the loop's state")
+        self._policy = load_policy(policy, **overrides)
+        self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        self._checkpoint = checkpoint
+        self._inherited: list[Finding] = []
+        self._reset()
+        if not self._disabled:
+            crashes.listen(self)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What has been told so far: standing findings first, the weightiest first."""
+        return list(self._run.ledger.findings if self._run else self._inherited)
+
+    def step(self, phase: str = "train") -> None:
+        """Mark the end of one batch of `train`, `val`, `test` or `predict`. Raises `LeakError` on `abort`."""
+        if is_compiling():  # inside a compiled function, anything more would break its graph
+            return
+        session = self._session
+        if session is None or session.ended:
+            session = self._begin("loop", self._loop)
+            if session is None:
+                return
+        if phase == "train":
+            session.train_steps += 1
+        elif phase not in _PHASES:
+            raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
+        session.steps += 1
+        if session.steps >= session.due_step or perf_counter() >= session.due_time:
+            if os.getpid() == session.run.pid:
+                session.advance(phase)
+            else:  # a forked child must not write to its parent's files
+                self._reset()
+
+    def epoch_end(self) -> None:
+        """Mark the end of a training epoch."""
+        if self._session:
+            self._session.epoch_end()
+
+    def watch(self, iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
+        """Iterate, calling `step(phase)` after each item and, for `train`, `epoch_end()` at the end. Keeps `len()`."""
+        if phase not in _PHASES:
+            raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
+        return (_SizedWatch if isinstance(iterable, Sized) else _Watch)(self, iterable, phase)
+
+    def close(self) -> None:
+        """Give the final verdict and flush the files. `with` does this, and so does the interpreter's exit."""
+        self._end("finished")
+
+    def __enter__(self) -> LeakMonitor:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._fail(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the policy and the findings so far, and watches on its own."""
+        return {
+            "_policy": self._policy,
+            "_log_dir": self._log_dir,
+            "_checkpoint": self._checkpoint,
+            "_inherited": self.findings,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._disabled = is_disabled()
+        self._faults = Faults()
+        self._loop = Driver(self._checkpoint)
+        self._run: Run | None = None
+        self._session: Session | None = None
+        self._at_exit: Any = None
+
+    def _begin(self, name: str, driver: Driver) -> Session | None:
+        if self._run and self._run.pid != os.getpid():
+            self._reset()
+        if self._disabled:
+            return None
+        self._end("error")  # a stage that is still open was left by an error that someone caught
+        self._disabled = True
+        with self._faults.contained("starting"):
+            rank, ranks = driver.ranks()
+            channel = distributed.Channel(rank, ranks) if ranks > 1 and distributed.is_connected() else None
+            run = self._run or Run(self._policy, driver, self._faults)
+            if self._run is None or not driver.continues(run.axis):
+                run.open_folder(self._log_dir, driver, channel)
+            self._run, self._session = run, Session(name, run, driver, channel)
+            self._at_exit = weakref.finalize(self, self._session.end, "finished", walk=False)
+            crashes.listen(self)
+            self._disabled = False
+        return self._session
+
+    def _end(self, outcome: str) -> None:
+        session, self._session = self._session, None
+        crashes.forget(self)
+        if session:
+            self._at_exit.detach()
+            session.end(outcome)
+
+    def _fail(self, error: BaseException) -> None:
+        """An error is passing through. It is never changed, kept or swallowed."""
+        oom = is_out_of_memory(error)
+        session = self._session or (self._begin("loop", self._loop) if oom and self._run is None else None)
+        if oom and session and not session.ended and session.run.pid == os.getpid():
+            session.explain_oom(error)
+        self._end("oom" if oom else "error")
+
+
+class _Watch(Generic[T]):
+    def __init__(self, monitor: LeakMonitor, iterable: Iterable[T], phase: str) -> None:
+        self._monitor, self._iterable, self._phase = monitor, iterable, phase
+
+    def __iter__(self) -> Iterator[T]:
+        monitor, phase = self._monitor, self._phase
+        monitor._loop.has_epochs |= phase == "train"
+        try:
+            left = len(self._iterable)  # type: ignore[arg-type]
+        except TypeError:  # a DataLoader over a stream has the method but no length
+            left = None
+        for item in self._iterable:
+            # Handed over, not kept: `del batch` in the user's loop must free it.
+            box = [item]
+            del item
+            yield box.pop()
+            if left is not None:
+                left -= 1
+                monitor._loop.pass_end = (phase, left)
+            monitor.step(phase)
+        if phase == "train":
+            monitor.epoch_end()
+
+
+class _SizedWatch(_Watch[T]):
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]

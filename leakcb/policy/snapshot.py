@@ -1,0 +1,58 @@
+"""The `snapshot` action's files. See docs/files.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+from leakcb import torch_private
+from leakcb.diagnosis.census import take_census
+from leakcb.findings import Event
+from leakcb.reporting import writer
+from leakcb.reporting.journal import Journal
+
+FORMAT = 1
+_MAX_ROWS = 500
+
+
+class Snapshots:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._count = 0
+
+    def take(self, event: Event, keep: int, seeds: Mapping[str, object], devices: list[str]) -> str | None:
+        census = take_census(seeds)
+        content = {
+            "format": FORMAT,
+            "trigger": event.trigger,
+            "step": event.step,
+            "rank": self._journal.rank,
+            "findings": [dataclasses.asdict(finding) for finding in event.findings],
+            "curves": self._journal.curve,
+            "tensors": [dataclasses.asdict(row) for row in census.rows[:_MAX_ROWS]],
+            "notes": census.notes,
+        }
+        files = {".json": json.dumps(content, indent=1).encode()}
+        if any(name.startswith("cuda") for name in devices) and (allocator := torch_private.cuda_snapshot()):
+            files[".pickle"] = pickle.dumps(allocator, protocol=4)  # the viewer reads no later protocol
+        self._count += 1
+        stem = f"{self._count:04}-step{event.step}-{event.trigger}"
+        written: list[Path] = []
+        self._journal.save(lambda folder: written.append(_write(folder / "snapshots", stem, files, keep)))
+        self._journal.flush(wait=True)
+        return f"wrote {written[0]}" if written else None
+
+
+def _write(folder: Path, stem: str, files: dict[str, bytes], keep: int) -> Path:
+    folder.mkdir(exist_ok=True)
+    for suffix, data in files.items():
+        writer.replace(folder / f"{stem}{suffix}", data)
+    # The first shows how it began, and the latest how it ended.
+    all_ = sorted(folder.glob("[0-9]*-step*.json"))
+    for old in all_[keep > 1 : len(all_) - max(1, keep - 1)]:
+        old.unlink()
+        old.with_suffix(".pickle").unlink(missing_ok=True)
+    return folder / f"{stem}.json"
