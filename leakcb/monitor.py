@@ -19,7 +19,7 @@ from leakcb.findings import Finding
 from leakcb.oom import is_out_of_memory
 from leakcb.policy.loading import PolicySource, load_policy
 from leakcb.run import Run
-from leakcb.session import Session
+from leakcb.supervisor import Supervisor
 
 T = TypeVar("T")
 _PHASES = ("train", "val", "test", "predict")
@@ -66,26 +66,26 @@ class LeakMonitor:
         """Mark the end of one batch of `train`, `val`, `test` or `predict`. Raises `LeakError` on `abort`."""
         if is_compiling():  # inside a compiled function, anything more would break its graph
             return
-        session = self._session
-        if session is None or session.ended:
-            session = self._begin("loop", self._loop)
-            if session is None:
+        supervisor = self._supervisor
+        if supervisor is None or supervisor.ended:
+            supervisor = self._begin("loop", self._loop)
+            if supervisor is None:
                 return
         if phase == "train":
-            session.train_steps += 1
+            supervisor.train_steps += 1
         elif phase not in _PHASES:
             raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
-        session.steps += 1
-        if session.steps >= session.due_step or perf_counter() >= session.due_time:
-            if os.getpid() == session.run.pid:
-                session.advance(phase)
+        supervisor.steps += 1
+        if supervisor.steps >= supervisor.due_step or perf_counter() >= supervisor.due_time:
+            if os.getpid() == supervisor.run.pid:
+                supervisor.advance(phase)
             else:  # a forked child must not write to its parent's files
                 self._reset()
 
     def epoch_end(self) -> None:
         """Mark the end of a training epoch."""
-        if self._session:
-            self._session.epoch_end()
+        if self._supervisor:
+            self._supervisor.epoch_end()
 
     def watch(self, iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
         """Iterate, calling `step(phase)` after each item and, for `train`, `epoch_end()` at the end. Keeps `len()`."""
@@ -124,10 +124,10 @@ class LeakMonitor:
         self._faults = Faults()
         self._loop = Driver(self._checkpoint)
         self._run: Run | None = None
-        self._session: Session | None = None
+        self._supervisor: Supervisor | None = None
         self._at_exit: Any = None
 
-    def _begin(self, name: str, driver: Driver) -> Session | None:
+    def _begin(self, name: str, driver: Driver) -> Supervisor | None:
         if self._run and self._run.pid != os.getpid():
             self._reset()
         if self._disabled:
@@ -140,25 +140,25 @@ class LeakMonitor:
             run = self._run or Run(self._policy, driver, self._faults)
             if self._run is None or not driver.continues(run.axis):
                 run.open_folder(self._log_dir, driver, channel)
-            self._run, self._session = run, Session(name, run, driver, channel)
-            self._at_exit = weakref.finalize(self, self._session.end, "finished", walk=False)
+            self._run, self._supervisor = run, Supervisor(name, run, driver, channel)
+            self._at_exit = weakref.finalize(self, self._supervisor.end, "finished", walk=False)
             crashes.listen(self)
             self._disabled = False
-        return self._session
+        return self._supervisor
 
     def _end(self, outcome: str) -> None:
-        session, self._session = self._session, None
+        supervisor, self._supervisor = self._supervisor, None
         crashes.forget(self)
-        if session:
+        if supervisor:
             self._at_exit.detach()
-            session.end(outcome)
+            supervisor.end(outcome)
 
     def _fail(self, error: BaseException) -> None:
         """An error is passing through. It is never changed, kept or swallowed."""
         oom = is_out_of_memory(error)
-        session = self._session or (self._begin("loop", self._loop) if oom and self._run is None else None)
-        if oom and session and not session.ended and session.run.pid == os.getpid():
-            session.explain_oom(error)
+        supervisor = self._supervisor or (self._begin("loop", self._loop) if oom and self._run is None else None)
+        if oom and supervisor and not supervisor.ended and supervisor.run.pid == os.getpid():
+            supervisor.explain_oom(error)
         self._end("oom" if oom else "error")
 
 

@@ -119,8 +119,8 @@ class TransformersHooks:
         self.monitor.epoch_end()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **_: Any) -> None:
-        driver, session = self._driver, self.monitor._session
-        if not self.monitor._disabled and (session is None or session.ended or session.driver is not driver):
+        driver, supervisor = self._driver, self.monitor._supervisor
+        if not self.monitor._disabled and (supervisor is None or supervisor.ended or supervisor.driver is not driver):
             # No event marks the start of `evaluate()` or `predict()`.
             driver = self._driver = TransformersDriver(args, state, control, trains=False)
             self.monitor._begin("evaluate", driver)

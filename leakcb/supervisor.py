@@ -22,7 +22,7 @@ _OOM_QUIET_SECONDS = 30.0
 _MAX_FAILURES = 3
 
 
-class Session(Stage):
+class Supervisor(Stage):
     def __init__(self, name: str, run: Run, driver: Driver, channel: Channel | None) -> None:
         super().__init__(run, driver)
         self.name, self.ended = name, False
