@@ -12,21 +12,19 @@ from typing import Any, Generic, TypeVar
 
 from torch.compiler import is_compiling
 
-from leakcb import crashes, distributed
+from leakcb import crashes
 from leakcb.driver import Driver
 from leakcb.faults import Faults
 from leakcb.findings import Finding
 from leakcb.oom import is_out_of_memory
 from leakcb.policy.loading import PolicySource, load_policy
+from leakcb.relay import Relay
 from leakcb.run import Run
 from leakcb.supervisor import Supervisor
 
 T = TypeVar("T")
 _PHASES = ("train", "val", "test", "predict")
-
-
-def is_disabled() -> bool:
-    return os.environ.get("LEAKCB_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+_OOM_QUIET_SECONDS, _OOM_TRIAL_STEPS = 30.0, 5
 
 
 class LeakMonitor:
@@ -53,6 +51,7 @@ class LeakMonitor:
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
         self._checkpoint = checkpoint
         self._inherited: list[Finding] = []
+        self._relay: Relay | None = None
         self._reset()
         if not self._disabled:
             crashes.listen(self)
@@ -60,7 +59,8 @@ class LeakMonitor:
     @property
     def findings(self) -> list[Finding]:
         """What has been told so far: standing findings first, the weightiest first."""
-        return list(self._run.ledger.findings if self._run else self._inherited)
+        own = self._run.ledger.findings if self._run else self._inherited
+        return self._relay.merged(own) if self._relay and self._supervisor is None else list(own)
 
     def step(self, phase: str = "train") -> None:
         """Mark the end of one batch of `train`, `val`, `test` or `predict`. Raises `LeakError` on `abort`."""
@@ -71,12 +71,13 @@ class LeakMonitor:
             supervisor = self._begin("loop", self._loop)
             if supervisor is None:
                 return
+        stage = supervisor.stage
         if phase == "train":
-            supervisor.train_steps += 1
+            stage.train_steps += 1
         elif phase not in _PHASES:
             raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
-        supervisor.steps += 1
-        if supervisor.steps >= supervisor.due_step or perf_counter() >= supervisor.due_time:
+        stage.steps += 1
+        if stage.steps >= stage.due_step or perf_counter() >= stage.due_time:
             if os.getpid() == supervisor.run.pid:
                 supervisor.advance(phase)
             else:  # a forked child must not write to its parent's files
@@ -84,7 +85,7 @@ class LeakMonitor:
 
     def epoch_end(self) -> None:
         """Mark the end of a training epoch."""
-        if self._supervisor:
+        if not is_compiling() and self._supervisor:
             self._supervisor.epoch_end()
 
     def watch(self, iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
@@ -105,15 +106,12 @@ class LeakMonitor:
             self.close()
         else:
             self._fail(error)
+            self._end("error")
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the policy and the findings so far, and watches on its own."""
-        return {
-            "_policy": self._policy,
-            "_log_dir": self._log_dir,
-            "_checkpoint": self._checkpoint,
-            "_inherited": self.findings,
-        }
+        kept = {name: vars(self)[name] for name in ("_policy", "_log_dir", "_checkpoint", "_relay")}
+        return {**kept, "_inherited": self.findings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -123,43 +121,66 @@ class LeakMonitor:
         self._disabled = is_disabled()
         self._faults = Faults()
         self._loop = Driver(self._checkpoint)
+        self._standby: tuple[str, Driver] = ("loop", self._loop)
+        """The stage to open for an out-of-memory error that comes before any step."""
         self._run: Run | None = None
         self._supervisor: Supervisor | None = None
         self._at_exit: Any = None
+        self._explained = (0, float("-inf"))
+        """The identity and the time of the last out-of-memory error."""
 
-    def _begin(self, name: str, driver: Driver) -> Supervisor | None:
+    def _begin(self, name: str, driver: Driver, *, alone: bool = False) -> Supervisor | None:
+        """Open a stage. `alone` is for one that the other ranks may not be opening."""
         if self._run and self._run.pid != os.getpid():
             self._reset()
         if self._disabled:
             return None
-        self._end("error")  # a stage that is still open was left by an error that someone caught
-        self._disabled = True
+        # A Trainer's stage that is still open was left by an error that someone caught.
+        self._end("finished" if self._supervisor and self._supervisor.driver is self._loop else "error")
         with self._faults.contained("starting"):
-            rank, ranks = driver.ranks()
-            channel = distributed.Channel(rank, ranks) if ranks > 1 and distributed.is_connected() else None
-            run = self._run or Run(self._policy, driver, self._faults)
-            if self._run is None or not driver.continues(run.axis):
-                run.open_folder(self._log_dir, driver, channel)
-            self._run, self._supervisor = run, Supervisor(name, run, driver, channel)
+            self._run = self._run or Run(self._policy, self._log_dir, driver, self._faults)
+            self._supervisor = Supervisor(name, self._run, driver, alone=alone)
             self._at_exit = weakref.finalize(self, self._supervisor.end, "finished", walk=False)
             crashes.listen(self)
-            self._disabled = False
+        self._disabled = self._supervisor is None  # a start that failed would fail at every step
         return self._supervisor
 
     def _end(self, outcome: str) -> None:
         supervisor, self._supervisor = self._supervisor, None
-        crashes.forget(self)
+        if self._standby[1] is self._loop:
+            crashes.forget(self)
         if supervisor:
             self._at_exit.detach()
             supervisor.end(outcome)
+            if self._relay and supervisor.run.pid == os.getpid():
+                with self._faults.contained("passing the findings to the parent process"):
+                    self._relay.send(supervisor.run.rank, supervisor.run.ledger.findings)
 
-    def _fail(self, error: BaseException) -> None:
+    def _is_watching(self) -> bool:
+        return self._supervisor is not None and not self._supervisor.ended and self._supervisor.run.pid == os.getpid()
+
+    def _fail(self, error: BaseException, stage: tuple[str, Driver] | None = None) -> None:
         """An error is passing through. It is never changed, kept or swallowed."""
-        oom = is_out_of_memory(error)
-        supervisor = self._supervisor or (self._begin("loop", self._loop) if oom and self._run is None else None)
-        if oom and supervisor and not supervisor.ended and supervisor.run.pid == os.getpid():
+        crashes.release_reserve()
+        with self._faults.contained("closing"):
+            oom = is_out_of_memory(error)
+            if oom:
+                self._explain(error, stage or self._standby)
+            if self._supervisor:
+                self._end("oom" if oom else "error")
+
+    def _explain(self, error: BaseException, stage: tuple[str, Driver]) -> None:
+        supervisor = self._supervisor if self._is_watching() else None
+        (last, then), now = self._explained, perf_counter()
+        self._explained = (id(error), then)
+        # One error passes through several hooks, and a batch-size finder causes many in a stage's first steps.
+        if supervisor is None and id(error) == last:
+            return
+        if now < then + _OOM_QUIET_SECONDS and (supervisor is None or supervisor.stage.steps < _OOM_TRIAL_STEPS):
+            return
+        if supervisor := supervisor or self._begin(*stage, alone=True):
+            self._explained = (id(error), now)
             supervisor.explain_oom(error)
-        self._end("oom" if oom else "error")
 
 
 class _Watch(Generic[T]):

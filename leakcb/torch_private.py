@@ -192,3 +192,12 @@ def observing_operators(observe: Callable[[Any, Any], None]) -> contextlib.Abstr
 @_or_else(None)
 def loader_iterator_class() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def frame_compiler_switch() -> Callable[[Any], Any]:
+    """A function that sets what torch.compile does with this thread's new frames, and returns what it did before.
+
+    None turns it off. Unlike `torch.compiler.disable`, this neither imports the compiler nor breaks a graph.
+    """
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    return getattr(frames, "set_eval_frame", lambda _: None)
