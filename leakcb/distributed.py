@@ -1,8 +1,8 @@
 """How ranks agree without a collective: through the process group's store, on a thread, always with a timeout.
 
-To stop at one step, a rank posts a request. Each rank's thread answers with the first step that its loop has not
+To stop at one step, a rank posts a request. Each rank's thread answers with the first position that its loop has not
 yet reached, and the loop waits there until the highest answer is known. The answers never depend on a loop, which
-may be inside an all-reduce, so this cannot deadlock. Ranks then meet at that step, and save only if all have come.
+may be inside an all-reduce, so this cannot deadlock. Ranks then meet at that position, and save only if all have come.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ import queue
 import socket
 import threading
 import time
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,57 +25,75 @@ import torch
 from leakcb import torch_private
 from leakcb.findings import finding_from_dict
 from leakcb.policy.actions import Request
+from leakcb.sizes import MIB
 
 TIMEOUT_SECONDS = 30.0
-_BRIEF_SECONDS = 5.0
+BRIEF_SECONDS = 5.0
+_SAVING_SECONDS = 1800.0
 _PRINTS = 2
-_RETRY_SECONDS = 0.01
+_CPU_SHARE = 0.001
+# One counter sums a host's ranks: MiB in use above this, and bytes per step below.
+_RATES = 1 << 36
 
 T = TypeVar("T")
+_inherited_groups: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _group() -> Any:
+    return torch.distributed.group.WORLD if torch.distributed.is_available() else None
 
 
 def is_connected() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    """False in a rank's forked child, where the store's socket is still the parent's."""
+    return (group := _group()) is not None and group not in _inherited_groups
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited_groups.update(filter(None, [_group()])))
+
+
+@dataclasses.dataclass
+class Round:
+    """One request, from this rank's vote to the meeting."""
+
+    request: Request
+    since: float = dataclasses.field(default_factory=time.monotonic)
+    target: int = 0
+    """The agreed position; 0 if some rank did not answer."""
+    decided: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
 class Channel:
-    def __init__(self, rank: int, ranks: int) -> None:
+    def __init__(self, stage: str, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
         self.position: Callable[[], int] = lambda: 0
         """The last step that the loop has reached. Calling it also makes the loop check in at its next one."""
-        self.holding = False
+        self.round: Round | None = None
+        self.saving = False
+        """While true, the ranks that have already stopped wait for this one."""
         self.own = (0.0, 0.0)
         """This rank's host bytes and their growth per step."""
         self.neighbours = (0.0, 0.0)
         """The same, summed over the other ranks on this host."""
-        self._published = [0, 0]
-        self._prefix = ""
-        self._round = 1
-        self._request: Request | None = None
-        self._target: int | None = None
-        self._voted_at = 0.0
-        self._decided = threading.Event()
+        self._host = socket.gethostname()
+        self._published, self._number, self._prefix = 0, 1, ""
+        self._raised: Counter[str] = Counter()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._broken = False
-        # About a thousand polls a second reach the store, however many ranks there are.
-        self._interval = max(0.2, ranks / 1000)
+        self._broken = self._left = False
+        # However many ranks there are, the store gets about a thousand polls a second, and ten times that in a round.
+        self._interval, self._retry = max(0.2, ranks / 1000), max(0.01, ranks / 10_000)
         self._thread = threading.Thread(target=self._serve, name="leakcb-ranks", daemon=True)
         self._thread.start()
-        self._ask(self._join, _BRIEF_SECONDS, None)
+        self._ask(lambda: self._join(stage), BRIEF_SECONDS, None)
 
-    def rank_zeros(self, value: list[str]) -> list[str]:
-        """Rank 0's value, or this rank's own if that does not come."""
-
-        def fetch() -> list[str] | None:
-            if self._rank == 0:
-                self._store().set(self._key("run"), json.dumps(value))
-            return json.loads(text) if (text := self._get("run")) else None
-
-        return self._until(fetch, _BRIEF_SECONDS) or value
+    def first(self, name: str, value: str | None) -> str | None:
+        """The value that was offered first. A rank without one waits for it."""
+        if value is None:
+            return self._until(lambda: self._get(name), TIMEOUT_SECONDS)
+        return self._ask(lambda: self._settle(name, value), BRIEF_SECONDS, value)
 
     def may_print(self, about: str) -> bool:
-        name = f"said/{hashlib.sha256(about.encode(errors='replace')).hexdigest()[:16]}"
-        return self._ask(lambda: self._add(name, 1), 1.0, 1) <= _PRINTS
+        return self._ask(lambda: self._turn(about), 1.0, 1) <= _PRINTS
 
     def count(self, name: str, amount: int = 0) -> int:
         return self._ask(lambda: self._add(name, amount), 1.0, 0)
@@ -82,104 +102,143 @@ class Channel:
         """Return false if the store cannot be reached, so that this rank must act alone."""
 
         def post() -> bool:
-            text = json.dumps(dataclasses.asdict(request))
-            self._store().set(self._key(f"request/{self._add('requests', 1)}"), text)
+            if self._turn(f"request {request.about}") == 1:  # one leak on a thousand ranks is one checkpoint
+                text = json.dumps(dataclasses.asdict(request))
+                self._store().set(self._key(f"request/{self._add('requests', 1)}"), text)
             self._poll()
             return True
 
-        return self._ask(post, _BRIEF_SECONDS, False)
+        return self._ask(post, BRIEF_SECONDS, False)
 
-    def due(self, position: int) -> Request | None:
-        """While `holding`: wait for the agreed step to be known, and return the request if it has come."""
-        self._decided.wait(TIMEOUT_SECONDS + _BRIEF_SECONDS)
-        return self._request if self._target is None or position >= self._target else None
+    def target(self, round_: Round) -> int:
+        if not self._broken and not round_.decided.wait(TIMEOUT_SECONDS + BRIEF_SECONDS):
+            self._broken = True
+        return round_.target
 
     def meet(self, *, everyone: bool, seconds: float) -> bool:
-        """Wait for the others at the agreed step. All get the same answer: whether all came."""
-        name, deadline = f"met/{self._round}", time.monotonic() + max(TIMEOUT_SECONDS, seconds)
+        """End the round: wait for the others at the agreed position. All get the same answer, whether all came."""
+        name, deadline = f"met/{self._number}", time.monotonic() + seconds
 
         def outcome() -> str | None:
             joined = self._add("joined", 0)
             came = self._add(name, 0) >= (self._ranks if everyone else joined)
             hopeless = self._add("left", 0) or (everyone and joined < self._ranks) or time.monotonic() > deadline
-            if came or hopeless:
-                return str(self._store().compare_set(self._key(f"{name}/all"), "", "yes" if came else "no").decode())
-            return self._get(f"{name}/all")
+            return (
+                self._settle(f"{name}/all", "yes" if came else "no") if came or hopeless else self._get(f"{name}/all")
+            )
 
-        self.count(name, 1)
-        answer = self._until(outcome, deadline - time.monotonic() + _BRIEF_SECONDS)
-        self._round, self._request, self._target = self._round + 1, None, None
-        self._decided.clear()
-        self.holding = False
+        self.count(name, int(seconds > 0))
+        answer = self._until(outcome, seconds + BRIEF_SECONDS)
+        self._number += 1
+        self.round = None
         return answer == "yes"
 
     def close(self, *, linger: bool = False) -> None:
-        """`linger` gives the others time to finish their files: a launcher kills them once one rank has failed."""
-        self.own = (0.0, 0.0)
-        self._ask(lambda: (self._publish(), self._add("left", 1)), 1.0, None)
-        if linger:
-            self._until(lambda: self._add("left", 0) >= self._add("joined", 0) or None, _BRIEF_SECONDS)
-        self._jobs.put(None)
+        """`linger` waits for the others' files and checkpoint: a launcher kills them once one rank has failed."""
+        if threading.current_thread() is self._thread:  # a collection on it has finalised the monitor
+            self._jobs.put(self._leave)
+            self._jobs.put(None)
+            return
+        try:
+            self._ask(self._leave, 1.0, None)
+            if linger:
+                self._linger()
+        finally:
+            self._jobs.put(None)
         self._thread.join(0 if self._broken else 1.0)
 
-    def _serve(self) -> None:
-        polled = time.monotonic()
-        while True:
-            interval = _RETRY_SECONDS if self.holding and not self._decided.is_set() else self._interval
-            try:
-                job = self._jobs.get(timeout=max(0.0, polled + interval - time.monotonic()))
-            except queue.Empty:
-                job, polled = self._poll, time.monotonic()
-            if job is None:
-                return
-            try:
-                job()
-            except Exception:  # the store's host has gone, or the group was destroyed
-                self._broken = True
-                self._decided.set()
+    def _linger(self) -> None:
+        def all_left() -> bool | None:
+            return self._add("left", 0) >= self._add("joined", 0) or None
+
+        # A save that holds the interpreter's lock can miss a few beats.
+        beats, seconds, deadline = 0, BRIEF_SECONDS, time.monotonic() + _SAVING_SECONDS
+        while not self._until(all_left, seconds) and time.monotonic() < deadline:
+            before, beats, seconds = beats, self.count("saving"), TIMEOUT_SECONDS
+            if beats <= before:
                 return
 
-    def _join(self) -> None:
+    def _serve(self) -> None:
+        next_poll = time.monotonic() + self._interval
+        try:
+            while True:
+                try:
+                    job = self._jobs.get(timeout=max(0.0, next_poll - time.monotonic()))
+                except queue.Empty:
+                    start = time.thread_time()
+                    self._poll()
+                    earned = min(2.0, (time.thread_time() - start) / _CPU_SHARE)
+                    next_poll = time.monotonic() + max(self._interval, earned)
+                else:
+                    if job is None:
+                        return
+                    job()
+                if (round_ := self.round) and not round_.decided.is_set():
+                    next_poll = min(next_poll, time.monotonic() + self._retry)
+        except Exception:  # the store's host has gone, or the group was destroyed
+            self._broken = True
+            if round_ := self.round:
+                round_.decided.set()
+
+    def _join(self, stage: str) -> None:
         # A store outlives restarts and stages; the n-th channel of each rank talks to the n-th of the others.
-        base = f"leakcb/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        base = f"leakcb/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{stage}"
         self._prefix = f"{base}/{self._store().add(f'{base}/channels/{self._rank}', 1)}"
         self._add("joined", 1)
+        self._poll()
+
+    def _leave(self) -> None:
+        self.own, self.saving, self._left = (0.0, 0.0), False, True
+        self.position = lambda: 0
+        self._publish()
+        self._add("left", 1)
 
     def _poll(self) -> None:
-        name = f"request/{self._round}"
-        if not self.holding:
+        if self._left:
+            return
+        if self.saving:
+            self._add("saving", 1)
+        # In this order, since `meet` changes them in the other.
+        round_, name = self.round, f"request/{self._number}"
+        if round_ is None:
             self._publish()
             if text := self._get(name):
                 fields = json.loads(text)
-                findings = tuple(map(finding_from_dict, fields["findings"]))
-                self._request = Request(fields["checkpoint"], fields["abort"], findings)
-                self.holding = True
+                findings = tuple(map(finding_from_dict, fields.pop("findings")))
+                round_ = self.round = Round(Request(**fields, findings=findings))
                 self._vote(name, self.position() + 1)
-        if self.holding and not self._decided.is_set() and self._request:
-            expected = self._add("joined", 0) - self._add("left", 0)
-            if self._add(f"{name}/votes", 0) >= expected or time.monotonic() > self._voted_at + TIMEOUT_SECONDS:
-                self._target = int(self._get(f"{name}/step") or 0)
-                self._decided.set()
+        if round_ and not round_.decided.is_set():
+            joined = self._add("joined", 0)  # 0 in the store of a group that has replaced ours
+            answered = joined and self._add(f"{name}/votes", 0) >= joined - self._add("left", 0)
+            if answered or not joined or time.monotonic() > round_.since + TIMEOUT_SECONDS:
+                highest = self._get(f"{name}/highest") if answered else None
+                round_.target, round_.since = int(self._settle(f"{name}/target", highest or "0")), time.monotonic()
+                round_.decided.set()
 
-    def _vote(self, name: str, step: int) -> None:
+    def _vote(self, name: str, position: int) -> None:
         highest = ""
-        while int(highest or -1) < step:
-            highest = self._store().compare_set(self._key(f"{name}/step"), highest, str(step)).decode()
+        while int(highest or -1) < position:
+            highest = self._store().compare_set(self._key(f"{name}/highest"), highest, str(position)).decode()
         self._add(f"{name}/votes", 1)
-        self._voted_at = time.monotonic()
 
     def _publish(self) -> None:
-        totals = []
-        for index, value in enumerate(map(round, self.own)):
-            total = self._add(f"host/{socket.gethostname()}/{index}", value - self._published[index])
-            self._published[index] = value
-            totals.append(float(max(0, total - value)))
-        self.neighbours = (totals[0], totals[1])
+        used, rate = self.own
+        own = round(used / MIB) * _RATES + min(max(0, round(rate)), _RATES >> 6)
+        total, self._published = self._add(f"host/{self._host}", own - self._published), own
+        mebibytes, rates = divmod(max(0, total - own), _RATES)
+        self.neighbours = (mebibytes * MIB, rates)
+
+    def _turn(self, about: str) -> int:
+        """How many ranks, this one included, have raised this matter as often as this one now has."""
+        digest = hashlib.sha256(about.encode(errors="replace")).hexdigest()[:16]
+        self._raised[digest] += 1
+        return self._add(f"raised/{digest}/{self._raised[digest]}", 1)
 
     def _ask(self, question: Callable[[], T], seconds: float, default: T) -> T:
         """Run on the channel's thread: a store whose host has hung would block its caller for many minutes."""
         answers: queue.SimpleQueue[T] = queue.SimpleQueue()
-        self._jobs.put(lambda: answers.put(question()))
+        if not self._broken:
+            self._jobs.put(lambda: answers.put(question()))
         deadline = time.monotonic() + seconds
         while not self._broken and time.monotonic() < deadline:
             try:
@@ -193,7 +252,7 @@ class Channel:
         while not self._broken and (left := deadline - time.monotonic()) > 0:
             if (answer := self._ask(question, left, None)) is not None:
                 return answer
-            time.sleep(max(_RETRY_SECONDS, self._ranks / 10_000))
+            time.sleep(self._retry)
         return None
 
     @staticmethod
@@ -210,3 +269,6 @@ class Channel:
     def _get(self, name: str) -> str | None:
         store, key = self._store(), self._key(name)
         return store.get(key).decode() if store.check([key]) else None
+
+    def _settle(self, name: str, value: str) -> str:
+        return str(self._store().compare_set(self._key(name), "", value).decode())

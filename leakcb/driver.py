@@ -16,6 +16,8 @@ class Driver:
     """Whether stages come one after another, so that growth between them is worth a look."""
     saves_together = False
     """Whether saving is a collective that needs every rank of the job."""
+    owner: Callable[[], object] | None = None
+    """A weak reference to the Trainer."""
 
     def __init__(self, checkpoint: Callable[[], object] | None = None) -> None:
         self._checkpoint = checkpoint
@@ -33,6 +35,10 @@ class Driver:
 
     def default_log_dir(self, run: str) -> Path:
         return Path("leakcb_logs", run)
+
+    def knows_log_dir(self) -> bool:
+        """False on a rank that must learn the default folder from another."""
+        return True
 
     def continues(self, last_axis: int) -> bool:
         """Whether this stage's curves belong with the last stage's. A new fit has an axis of its own."""

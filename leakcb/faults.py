@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from leakcb.reporting import console
 
@@ -12,18 +12,26 @@ from leakcb.reporting import console
 class Faults:
     def __init__(self) -> None:
         self._told: set[str] = set()
+        self.prefix = "leakcb"
+        self.may_print: Callable[[str], bool] = lambda _: True
+        """Given what a message is about; false if enough other ranks have printed the same."""
 
     def report(self, kind: str, message: str) -> None:
         """Warn, unless a fault of this kind has been told already."""
         if kind not in self._told:
             self._told.add(kind)
-            console.warn(f"leakcb: {message}. The run goes on.")
+            if self.may_print(kind):
+                console.warn(f"{self.prefix}: {message}. The run goes on.")
 
     @contextlib.contextmanager
     def contained(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            self.caught(what, error)
+
+    def caught(self, what: str, error: Exception) -> None:
+        with contextlib.suppress(Exception):  # there may be no memory left to say it with
             # As text: a log record with the exception would keep the run's frames alive.
-            console.LOG.debug("%s", traceback.format_exc())
+            console.LOG.debug("%s", "".join(traceback.format_exception(error)))
             self.report(what, f"{what} failed ({type(error).__name__}: {error})")

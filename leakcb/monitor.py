@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.compiler import is_compiling
 
-from leakcb import crashes
+from leakcb import crashes, switches
 from leakcb.driver import Driver
 from leakcb.faults import Faults
 from leakcb.findings import Finding
@@ -55,6 +55,7 @@ class LeakMonitor:
         self._reset()
         if not self._disabled:
             crashes.listen(self)
+            switches.announce(self)
 
     @property
     def findings(self) -> list[Finding]:
@@ -118,7 +119,7 @@ class LeakMonitor:
         self._reset()
 
     def _reset(self) -> None:
-        self._disabled = is_disabled()
+        self._disabled = switches.is_disabled()
         self._faults = Faults()
         self._loop = Driver(self._checkpoint)
         self._standby: tuple[str, Driver] = ("loop", self._loop)
@@ -142,6 +143,7 @@ class LeakMonitor:
             self._supervisor = Supervisor(name, self._run, driver, alone=alone)
             self._at_exit = weakref.finalize(self, self._supervisor.end, "finished", walk=False)
             crashes.listen(self)
+            switches.announce(self)
         self._disabled = self._supervisor is None  # a start that failed would fail at every step
         return self._supervisor
 

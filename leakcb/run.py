@@ -10,6 +10,7 @@ from leakcb.diagnosis.rounds import Rounds
 from leakcb.distributed import Channel
 from leakcb.driver import Driver
 from leakcb.faults import Faults
+from leakcb.findings import prefix
 from leakcb.ledger import Ledger
 from leakcb.policy.actions import Actions
 from leakcb.policy.schema import Policy
@@ -19,27 +20,34 @@ from leakcb.schedule import Rations
 
 
 class Run:
-    def __init__(self, policy: Policy, driver: Driver, faults: Faults) -> None:
-        self.policy, self.faults = policy, faults
+    def __init__(self, policy: Policy, log_dir: Path | None, driver: Driver, faults: Faults) -> None:
+        self.policy, self.faults, self._chosen_dir = policy, faults, log_dir
         self.pid = os.getpid()
         self.rank, self.ranks = driver.ranks()
+        faults.prefix = prefix(self.rank, self.ranks)
         self.sampler = Sampler(policy.memory_limit, faults)
         self.ledger = Ledger(self.rank)
         self.rations = Rations()
         self.rounds = Rounds(policy.ignore)
         self.policy_snapshots = any(each.name == "snapshot" for group in policy.actions.values() for each in group)
+        self._opened = False
+        self._owner = driver.owner
         self.axis = 0
         """Where the last stage's curves ended."""
         self.neighbours_rate = 0.0
         """The growth per step of the other ranks on this host."""
-        self.oom_explained_at = float("-inf")
 
-    def open_folder(self, log_dir: Path | None, driver: Driver, channel: Channel | None) -> None:
-        """At the first stage, and whenever the step axis starts again."""
+    def open_folder(self, driver: Driver, channel: Channel | None) -> None:
+        """At the first stage, when the step axis starts again, and for each Trainer that has a folder of its own."""
+        moved = self._chosen_dir is None and driver.owner is not None and driver.owner is not self._owner
+        if self._opened and not moved and driver.continues(self.axis):
+            return
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        default = str(log_dir or driver.default_log_dir(name).absolute())
-        if channel:
-            name, default = channel.rank_zeros([name, default])
-        self.log_dir, self.axis = log_dir or Path(default), 0
+        name = (channel and channel.first("run", name)) or name
+        self.log_dir = self._chosen_dir or driver.default_log_dir(name).absolute()
+        if channel and not self._chosen_dir:
+            shared = channel.first("folder", str(self.log_dir) if driver.knows_log_dir() else None)
+            self.log_dir = Path(shared or self.log_dir)
         self.journal = Journal(self.log_dir, name, self.rank, self.ranks, self.faults)
         self.actions = Actions(self.policy, self.journal, self.sampler, self.faults)
+        self._opened, self._owner, self.axis = True, driver.owner, 0

@@ -10,6 +10,7 @@ from leakcb.integrations.lightning import LightningHooks
 from leakcb.integrations.transformers import TransformersHooks
 from leakcb.monitor import LeakMonitor
 from leakcb.policy.loading import PolicySource
+from leakcb.relay import Relay
 
 
 class LeakCallback(LightningHooks, TransformersHooks):
@@ -29,10 +30,14 @@ class LeakCallback(LightningHooks, TransformersHooks):
         if "checkpoint" in overrides:
             raise TypeError("checkpoint is for LeakMonitor; LeakCallback saves through the Trainer")
         self.monitor = LeakMonitor(policy, log_dir=log_dir, **overrides)
+        self.monitor._relay = Relay()
 
     @property
     def findings(self) -> list[Finding]:
-        """What has been told so far: standing findings first, the weightiest first."""
+        """What has been told so far: standing findings first, the weightiest first.
+
+        Each rank has its own. The process that spawned or forked the ranks has those of all, once the stage is over.
+        """
         return self.monitor.findings
 
     def on_train_end(self, *_: Any, **__: Any) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import importlib.util
 import math
+import multiprocessing
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,16 +17,14 @@ from leakcb.diagnosis.suspects import Plan
 from leakcb.driver import Driver
 from leakcb.monitor import LeakMonitor
 
-if TYPE_CHECKING:
-    _Base = lightning.pytorch.Callback
+# Older releases accept only their own namespace's callbacks.
+if not TYPE_CHECKING and importlib.util.find_spec("pytorch_lightning"):
+    from pytorch_lightning import Callback as _LegacyCallback
 else:
-    # Older releases accept only their own namespace's callbacks.
-    _bases = [lightning.pytorch.Callback]
-    with contextlib.suppress(ImportError):
-        import pytorch_lightning
 
-        _bases.append(pytorch_lightning.Callback)
-    _Base = type("_Base", tuple(_bases), {})
+    class _LegacyCallback:
+        pass
+
 
 _BATCH_COUNTS = {"val": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
 
@@ -32,9 +32,11 @@ _BATCH_COUNTS = {"val": "num_val_batches", "test": "num_test_batches", "predict"
 class LightningDriver(Driver):
     repeats = saves_together = True
 
-    def __init__(self, trainer: Any, stage: str) -> None:
+    def __init__(self, trainer: Any) -> None:
         super().__init__()
-        self._trainer, self._fits = weakref.ref(trainer), stage == "fit"
+        self.stage = str(getattr(trainer.state.fn, "value", "fit"))
+        self.owner = self._trainer = weakref.ref(trainer)
+        self._fits = self.stage == "fit"
         self.position = (0, 0)
         """The last batch's index, and its loader's."""
 
@@ -52,6 +54,9 @@ class LightningDriver(Driver):
         local = [str(folder) for folder in folders if folder and "://" not in str(folder)]
         root = str(self.trainer.default_root_dir)
         return Path(local[0]) if local else Path("" if "://" in root else root, "leakcb_logs", run)
+
+    def knows_log_dir(self) -> bool:
+        return bool(self.trainer.is_global_zero)
 
     def axis(self) -> int | None:
         trainer = self.trainer
@@ -100,11 +105,16 @@ class LightningDriver(Driver):
 
     def save(self, log_dir: Path) -> str:
         path = log_dir / "checkpoints" / f"leakcb-step={self.trainer.global_step}.ckpt"
-        self.trainer.save_checkpoint(path)
+        try:
+            self.trainer.save_checkpoint(path)
+        except Exception:
+            # Only rank 0 writes, so the others are waiting at the barrier that it has skipped.
+            self.trainer.strategy.barrier("Trainer.save_checkpoint")
+            raise
         return f"saved {path}"
 
 
-class LightningHooks(_Base):
+class LightningHooks(lightning.pytorch.Callback, _LegacyCallback):
     monitor: LeakMonitor
     _driver: Any = None
 
@@ -113,19 +123,16 @@ class LightningHooks(_Base):
         on_train_batch_start = on_before_zero_grad = on_before_backward = None
         on_after_backward = on_before_optimizer_step = None
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        # Not before: a resumed run's step is restored only now.
-        self._start(trainer, "fit")
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._driver = LightningDriver(trainer)
+        self.monitor._begin(self._driver.stage, self._driver)
+        # Under ddp_spawn and ddp_fork only the parent gets `on_exception`, and of the error only its text.
+        if multiprocessing.parent_process() and trainer.strategy.launcher and hasattr(trainer, "_run_stage"):
+            trainer._run_stage = functools.partial(_run_stage, self, trainer, trainer._run_stage)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn == "validate":
-            self._start(trainer, "validate")
-
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start(trainer, "test")
-
-    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start(trainer, "predict")
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """A stage that had nothing to do, or that the Tuner ran, reaches no other end."""
+        self._finish()
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self.monitor.step()
@@ -161,12 +168,8 @@ class LightningHooks(_Base):
         self._finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.monitor._fail(exception)
+        self.monitor._fail(exception, ((driver := LightningDriver(trainer)).stage, driver))
         self._finish()
-
-    def _start(self, trainer: Any, stage: str) -> None:
-        self._driver = LightningDriver(trainer, stage)
-        self.monitor._begin(stage, self._driver)
 
     def _evaluated(self, phase: str, batch: int, loader: int) -> None:
         if self._driver:
@@ -176,6 +179,15 @@ class LightningHooks(_Base):
     def _finish(self) -> None:
         self._driver = None
         self.monitor.close()
+
+
+def _run_stage(hooks: LightningHooks, trainer: Any, run: Callable[[], object]) -> object:
+    vars(trainer).pop("_run_stage", None)
+    try:
+        return run()
+    except BaseException as error:
+        hooks.on_exception(trainer, None, error)
+        raise
 
 
 def _is_tensorboard(logger: object) -> bool:

@@ -25,8 +25,7 @@ class TransformersDriver(Driver):
     def __init__(self, args: Any, state: Any, control: Any, *, trains: bool) -> None:
         super().__init__()
         self.args, self.state, self.control, self.trains = args, state, control, trains
-        self._trainer = _calling_trainer()
-        self._first_step = state.global_step
+        self.owner = self._trainer = _calling_trainer()
         self.evaluated = 0
         self.eval_batches: int | None = None
         self.after_save: Callable[[], LeakError] | None = None
@@ -95,12 +94,20 @@ def _calling_trainer() -> Callable[[], Any]:
             for name, value in user_code.locals_of(frame):
                 if name == "self" and isinstance(value, base):
                     return weakref.ref(value)
-    return lambda: None
+    return _no_trainer
+
+
+def _no_trainer() -> None:
+    return None
 
 
 class TransformersHooks:
     monitor: LeakMonitor
     _driver: Any = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # No event comes before the optimizer is made, or before the first batch of `evaluate()`.
+        self.monitor._standby = ("evaluate", TransformersDriver(args, state, control, trains=False))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._driver = TransformersDriver(args, state, control, trains=True)

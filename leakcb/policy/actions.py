@@ -39,6 +39,9 @@ class Alarm:
 class Request:
     checkpoint: bool
     abort: bool
+    trigger: str
+    about: str
+    """The same on all ranks that ask for the same reason."""
     findings: tuple[Finding, ...]
 
 
@@ -48,8 +51,6 @@ class Actions:
         self._snapshots = Snapshots(journal)
         self._empty_at = 0.0
         self._backoff = 1
-        self.may_print: Callable[[str], bool] = lambda _: True
-        """Given what a message is about; false if enough other ranks have printed the same."""
 
     @property
     def warns(self) -> bool:
@@ -64,7 +65,7 @@ class Actions:
         """A built-in runs once, however many triggers fire at this step."""
         done: set[str] = set()
         printed: set[str] = set()
-        stops: list[Finding] = []
+        stops: list[Event] = []
         for alarm in alarms:
             if alarm.trigger == "resolved":
                 if self._lists("growing", "warn") or self._lists("leak", "warn"):
@@ -77,19 +78,21 @@ class Actions:
                     continue
                 done.add(built_in or "warn")
                 if built_in in ("checkpoint", "abort"):
-                    stops += event.findings
+                    stops.append(event)
                     continue
                 with self._faults.contained(f"the action {action.name}"):
                     result = self._warn(alarm, printed) if built_in == "warn" else self._act(action, event, seeds)
                     if result is not None:
                         self._journal.note("action", step, trigger=alarm.trigger, action=action.name, result=result)
         self._journal.flush()
-        if not done & {"checkpoint", "abort"}:
+        if not stops:
             return None
-        return Request("checkpoint" in done, "abort" in done, tuple(standing or dict.fromkeys(stops)))
+        about = " ".join(sorted({f"{e.trigger} {[f.holder for f in e.findings[:1]]}" for e in stops}))
+        findings = tuple(standing or stops[-1].findings)
+        return Request("checkpoint" in done, "abort" in done, stops[-1].trigger, about, findings)
 
     def tell(self, text: str, about: str = "") -> None:
-        if self.may_print(about or text):
+        if self._faults.may_print(about or text):
             console.warn(f"{prefix(self._journal.rank, self._journal.ranks)}: {text}")
 
     def _lists(self, trigger: str, name: str) -> bool:
@@ -103,7 +106,7 @@ class Actions:
             result = self._empty_cache(action.options["cooldown"])
         else:
             result = self._snapshots.take(event, action.options["keep"], seeds(), list(self._sampler.devices))
-        if result and self.may_print(action.name + event.trigger):
+        if result and self._faults.may_print(action.name + event.trigger):
             console.inform(f"{prefix(self._journal.rank, self._journal.ranks)}: {result}")
         return result
 
@@ -114,7 +117,7 @@ class Actions:
             self.tell(alarm.message, "oom")
         elif alarm.trigger == "oom_soon" and (first := alarm.findings[0]).memory not in printed:
             if self._lists(first.status, "warn"):
-                left = f"{first.steps_to_oom:,} steps ({format_duration(first.seconds_to_oom or 0)})"
+                left = f"{first.steps_to_oom or 0:,} steps ({format_duration(first.seconds_to_oom or 0)})"
                 what = "file descriptors" if alarm.memory == "handles" else f"memory {place(alarm.memory)}"
                 blame = f"; held by {first.holder}" if first.holder else ""
                 self.tell(f"{what} will run out in about {left}{blame}", f"soon {first.holder}")
@@ -126,7 +129,7 @@ class Actions:
 
     def _print(self, finding: Finding, printed: set[str]) -> None:
         printed.add(finding.memory)
-        if self.may_print(f"{finding.status} {finding.cause} {finding.holder} {finding.location}"):
+        if self._faults.may_print(f"{finding.status} {finding.cause} {finding.holder} {finding.location}"):
             console.warn(describe(finding, ranks=self._journal.ranks))
 
     def _empty_cache(self, cooldown: float) -> str | None:

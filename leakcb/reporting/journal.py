@@ -33,7 +33,10 @@ class Journal:
         self._header = self._entry(
             "start", format=record.FORMAT, run=run, rank=rank, ranks=ranks, host=socket.gethostname(), pid=os.getpid()
         )
+        self.recorded: dict[int, Finding] = {}
+        """The last word on each finding, by its number."""
         self._folder: Path | None = None
+        self._headed = False
         self._events_name = f"events.out.tfevents.{int(time.time())}.leakcb.{os.getpid()}"
         self._entries: list[record.Entry] = []
         self._drawn: list[record.Entry] = []
@@ -80,6 +83,7 @@ class Journal:
 
     def finding(self, number: int, finding: Finding, step: int, *, news: bool) -> None:
         """`news` is false for a finding whose figures have changed and whose status has not."""
+        self.recorded[number] = finding
         context = []
         if where := finding.location:
             lines = range(max(1, where.line - _CONTEXT_LINES), where.line + _CONTEXT_LINES + 1)
@@ -136,9 +140,11 @@ class Journal:
                     break
                 except FileExistsError:
                     continue
-            self._folder = folder
-            record.add(folder / record.FILE_NAME, [{**self._header, "attempt": attempt}])
-            writer.append(folder / self._events_name, tensorboard.opening(time.time()))
+            self._folder, self._header["attempt"] = folder, attempt
+        if not self._headed:  # the disk may have been full at first
+            record.add(self._folder / record.FILE_NAME, [self._header])
+            self._headed = True
+            writer.append(self._folder / self._events_name, tensorboard.opening(time.time()))
         return self._folder
 
     @staticmethod

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import os
 import threading
 import time
@@ -13,6 +15,7 @@ from leakcb.faults import Faults
 
 PATIENCE_SECONDS = 10.0
 _BACKLOG = 256
+_STALLED = "the log folder does not respond, so its files may be incomplete"
 
 
 class Writer:
@@ -21,52 +24,57 @@ class Writer:
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
         self._jobs: deque[Callable[[], object]] = deque()
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
+        # Re-entrant, since a collection on any thread may finalise the monitor.
+        self._changed = threading.Condition(threading.RLock())
         self._running = self._stalled = False
+        self._worker: int | None = None
+        self._failure = ""
         self.cpu_seconds = 0.0
 
     def submit(self, job: Callable[[], object]) -> None:
-        with self._lock:
-            if len(self._jobs) >= _BACKLOG:
-                self._report_stall()
-                return
-            self._jobs.append(job)
-            if self._running:
-                return
-            self._thread = threading.Thread(target=self._drain, name="leakcb-writer", daemon=True)
-            self._running = True
+        with self._changed:
+            if len(self._jobs) < _BACKLOG:
+                self._jobs.append(job)
+            else:
+                self._failure = _STALLED
+            idle, self._running = not self._running, True
+        if idle:
             try:
-                self._thread.start()
-                return
-            except RuntimeError:  # at interpreter exit, or out of memory for a stack
-                self._thread = None
-        self._drain()
+                # `Thread.start` waits for the thread, and for ever if it dies for lack of memory.
+                _thread.start_new_thread(self._drain, ())
+            except (RuntimeError, MemoryError):  # at interpreter exit, or with no room for a stack
+                self._drain()
+        self._report()
 
     def wait(self) -> None:
         """Until all is written. A folder that has stalled is waited for only once."""
-        if self._thread is not None:
-            self._thread.join(0 if self._stalled else PATIENCE_SECONDS)
-            self._stalled = self._thread.is_alive()
-            if self._stalled:
-                self._report_stall()
+        if self._worker == threading.get_ident():
+            return
+        with self._changed:
+            patience = 0 if self._stalled else PATIENCE_SECONDS
+            self._stalled = not self._changed.wait_for(lambda: not self._running, patience)
+        if self._stalled:
+            self._failure = _STALLED
+        self._report()
 
-    def _report_stall(self) -> None:
-        self._faults.report("files", "the log folder does not respond, so its files may be incomplete")
+    def _report(self) -> None:
+        if self._failure:
+            self._faults.report("files", self._failure)
 
     def _drain(self) -> None:
-        start = time.thread_time()
+        start, self._worker = time.thread_time(), threading.get_ident()
         while True:
-            with self._lock:
+            with self._changed:
                 if not self._jobs:
-                    self._running = False
+                    self._running, self._worker = False, None
+                    self._changed.notify_all()
                     self.cpu_seconds += time.thread_time() - start
                     return
                 job = self._jobs.popleft()
             try:
                 job()
             except Exception as error:
-                self._faults.report("files", f"cannot write to the log folder ({error})")
+                self._failure = f"cannot write to the log folder ({error})"
 
 
 def append(path: Path, data: bytes) -> int:
@@ -77,7 +85,8 @@ def append(path: Path, data: bytes) -> int:
             if file.write(data) != len(data):
                 raise OSError(f"no space left for {path}")
         except OSError:
-            file.truncate(size)
+            with contextlib.suppress(OSError):
+                file.truncate(size)
             raise
         return size + len(data)
 

@@ -1,0 +1,116 @@
+"""Carries out `checkpoint` and `abort`, at a step that can be resumed from and that all ranks have agreed on."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+from leakcb import distributed
+from leakcb.findings import LeakError, describe, prefix
+from leakcb.policy.actions import Request
+from leakcb.reporting import console
+from leakcb.stage import Stage
+
+# Positions count steps within an epoch, so that ranks with uneven inputs line up again at the next one.
+_EPOCH = 1 << 32
+
+
+class Halting:
+    def __init__(self, name: str, stage: Stage, channel: distributed.Channel | None) -> None:
+        self._stage, self._fits, self._channel = stage, name == "fit", channel
+        self._alone: Request | None = None
+        self._stopping = False
+        self._offset = _EPOCH
+        if channel:
+            channel.position = self._check_in
+
+    @property
+    def pending(self) -> bool:
+        return not self._stopping and bool(self._alone or (self._channel and self._channel.round))
+
+    def epoch_end(self) -> None:
+        self._offset = ((self._offset + self._stage.train_steps) // _EPOCH + 1) * _EPOCH - self._stage.train_steps
+
+    def ask(self, request: Request) -> None:
+        if not self._stopping and not (self._channel and self._channel.propose(request)):
+            earlier = self._alone or request
+            self._alone = dataclasses.replace(
+                request, checkpoint=request.checkpoint or earlier.checkpoint, abort=request.abort or earlier.abort
+            )
+
+    def carry_out(self, phase: str, end: Callable[[str], None]) -> None:
+        """If this is the step for it. `end` closes the stage with an outcome. Raises nothing but `LeakError`."""
+        run, driver = self._stage.run, self._stage.driver
+        request = None
+        with run.faults.contained("stopping"):
+            request, all_here = self._due(phase)
+        if request is None:
+            return
+        step = self._stage.moment(phase).axis
+        if request.checkpoint and driver.can_save():
+            self._save(step, request.trigger, all_here=all_here)
+
+        def finish() -> LeakError:
+            run.journal.note("action", step, trigger=request.trigger, action="abort", result="")
+            end("aborted")
+            details = [describe(finding, ranks=run.ranks) for finding in request.findings]
+            return LeakError("\n".join([f"the policy stopped the run at step {step:,}", *details]), request.findings)
+
+        if request.abort:
+            self._stopping = True
+            driver.stop(finish)
+        elif self._channel:
+            self._channel.saving = False
+
+    @property
+    def _trains(self) -> bool:
+        return self._fits or self._stage.train_steps > 0
+
+    def _check_in(self) -> int:
+        """Called from the channel's thread."""
+        self._stage.due_step = 0
+        return self._position()
+
+    def _position(self) -> int:
+        # Ranks take the same training steps, but not always as many validation batches.
+        return self._offset + self._stage.train_steps if self._trains else self._stage.steps
+
+    def _due(self, phase: str) -> tuple[Request | None, bool]:
+        """The request whose step has come, and whether every rank that a checkpoint needs is at it."""
+        stage, driver, channel = self._stage, self._stage.driver, self._channel
+        round_ = channel and channel.round
+        request = round_.request if round_ else self._alone
+        if request is None or (round_ and self._trains and phase != "train"):
+            return None, False
+        seconds = 0.0
+        if channel and round_ and (target := channel.target(round_)):
+            least = distributed.TIMEOUT_SECONDS if self._trains else distributed.BRIEF_SECONDS
+            seconds = max(least, 3 * stage.curves.seconds_per_step)
+            if self._position() < target:
+                # A rank that has run out of inputs votes for the next epoch, which may be further off than the limit.
+                if target // _EPOCH == self._position() // _EPOCH or time.monotonic() < round_.since + seconds:
+                    return None, False
+                seconds = 0.0
+        if request.checkpoint and driver.can_save() and not driver.is_resumable(phase):
+            return None, False
+        if channel and round_:
+            return request, channel.meet(everyone=driver.saves_together, seconds=seconds)
+        self._alone = None
+        return request, not channel and (stage.run.ranks == 1 or not driver.saves_together)
+
+    def _save(self, step: int, trigger: str, *, all_here: bool) -> None:
+        run = self._stage.run
+        if not all_here:
+            result = "not all ranks reached the same step, so no checkpoint was saved"
+            run.actions.tell(result)
+        else:
+            result = "failed"
+            if self._channel:
+                self._channel.saving = True
+            with run.faults.contained("the action checkpoint"):
+                result = self._stage.driver.save(run.log_dir)
+                if run.rank == 0:
+                    console.inform(f"{prefix(run.rank, run.ranks)}: {result}")
+        run.journal.note("action", step, trigger=trigger, action="checkpoint", result=result)
+        run.journal.flush()
