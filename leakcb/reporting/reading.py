@@ -33,8 +33,8 @@ class Told:
     finding: Finding
     context: list[tuple[int, str]]
     step: int
-    changes: dict[str, int]
-    """The step at which it first had each status."""
+    changes: list[tuple[int, str]]
+    """The latest few changes of status, each with its step."""
 
 
 @dataclass
@@ -47,6 +47,8 @@ class Rank:
     time: float = 0.0
     state: str = "unknown"
     told: dict[int, Told] = field(default_factory=dict)
+    actions: dict[tuple[str, str], tuple[Entry, int]] = field(default_factory=dict)
+    """By action and trigger: its first entry, and how many there are."""
     last: dict[str, Entry] = field(default_factory=dict)
     """The latest entry of each type."""
 
@@ -69,10 +71,14 @@ class Rank:
 
 @dataclass(frozen=True)
 class Group:
-    """The same finding on several ranks. `worst` is that of `ranks[0]`."""
+    """The same finding on several ranks, in two parallel lists, the worst first."""
 
-    worst: Told
-    ranks: list[Rank]
+    told: list[Told] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+
+    @property
+    def worst(self) -> Told:
+        return self.told[0]
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,9 @@ class Attempt:
             # Each rank has a device of its own, and may have its own copy of the code.
             line = each.location and (os.path.basename(each.location.file), each.location.line)
             key = (each.status, each.cause, each.memory.partition(":")[0], each.holder, line)
-            groups.setdefault(key, Group(told, [])).ranks.append(rank)
+            group = groups.setdefault(key, Group())
+            group.told.append(told)
+            group.ranks.append(rank)
         return list(groups.values())
 
     @property
@@ -188,9 +196,14 @@ def _read_rank(path: Path) -> Rank:
         rank.last[kind], rank.step, rank.time = entry, max(rank.step, entry["step"]), entry["time"]
         if kind in ("stage", "end"):
             outcome = entry.get("outcome")
+        elif kind == "action":
+            first, times = rank.actions.get(key := (entry["action"], entry["trigger"]), (entry, 0))
+            rank.actions[key] = (first, times + 1)
         elif kind == "finding":
             finding, before = finding_from_dict(entry["finding"]), rank.told.get(entry["id"])
-            changes = {finding.status: entry["step"], **(before.changes if before else {})}
+            changes = before.changes if before else []
+            if not before or before.finding.status != finding.status:
+                changes = [*changes[-3:], (entry["step"], finding.status)]
             context = [(pair[0], str(pair[1])) for pair in entry["context"][:15] if len(pair) == 2]
             rank.told[entry["id"]] = Told(finding, context, entry["step"], changes)
     if "killed" in rank.last and outcome != "oom":

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from leakcb.findings import Location, describe, format_duration
 from leakcb.reporting.entries import printable
-from leakcb.reporting.reading import VERDICTS, Attempt, Group, Rank, RunData, numbers
+from leakcb.reporting.reading import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
 from leakcb.sizes import format_bytes
 
 MOST_ATTEMPTS = 5
@@ -23,9 +23,15 @@ _ENDINGS = {
     "aborted": "aborted by the policy at step {step:,}",
     "oom": "out of memory at step {step:,}",
     "error": "ended by an error at step {step:,}",
-    "killed": "killed at step {step:,} or soon after",
+    "killed": "killed at or after step {step:,}",
     "running": "still running at step {step:,}, last heard from {age} ago",
     "unknown": "killed or stalled on {host} after step {step:,}, last heard from {age} ago",
+}
+_CAVEATS = {
+    "running": " so far",
+    "unknown": " so far",
+    "oom": ", but the run ran out of memory",
+    "killed": ", but the run was killed",
 }
 
 
@@ -55,19 +61,20 @@ def headline(run: RunData) -> str:
 def verdict(attempt: Attempt) -> str:
     statuses = [group.worst.finding.status for group in attempt.groups]
     if leaks := statuses.count("leak"):
-        first = count(leaks, "leak")
+        text = count(leaks, "leak")
     elif attempt.verdict == "leak":
-        return "a leak: memory was still growing when the run ended near its limit"
+        return "a leak: growing memory ended the run"
     else:
-        first = "no leak so far" if attempt.state == "running" else "no leak"
-    others = [f"{statuses.count(status):,} {status}" for status in ("growing", "resolved") if status in statuses]
-    ending = {"oom": "but the run ran out of memory", "killed": "but the run was killed"}.get(attempt.state)
-    return ", ".join([first, *others, *([ending] if ending and not leaks else [])])
+        had_one = any(status == "leak" for group in attempt.groups for _, status in group.worst.changes)
+        text = ("no standing leak" if had_one else "no leak") + _CAVEATS.get(attempt.state, "")
+    noun = "other finding" if leaks else "finding"
+    others = [f"{count(statuses.count(status), noun)} {status}" for status in VERDICTS[1:] if status in statuses]
+    return "; ".join([text, *others])
 
 
 def shown(run: RunData) -> list[Attempt]:
     """The worst first, and among equals the newest."""
-    return sorted(run.attempts[::-1], key=lambda each: VERDICTS.index(each.verdict))[:MOST_ATTEMPTS]
+    return sorted(run.attempts, key=lambda each: (VERDICTS.index(each.verdict), -each.start["time"]))[:MOST_ATTEMPTS]
 
 
 def notes(run: RunData) -> list[str]:
@@ -93,13 +100,13 @@ def facts(attempt: Attempt) -> list[str]:
     """How far it came and how it ended."""
     expected, present = attempt.start["ranks"], numbers(attempt.ranks)
     lines = []
-    for state in dict.fromkeys(rank.state for rank in attempt.ranks):
+    for state in sorted({rank.state for rank in attempt.ranks}, key=STATES.index):
         ranks = [rank for rank in attempt.ranks if rank.state == state]
         last = max(ranks, key=lambda rank: rank.time)
         age = format_duration(time.time() - last.time)
         text = _ENDINGS[state].format(step=max(rank.step for rank in ranks), age=age, host=last.start["host"])
         if state not in ("running", "unknown"):
-            text += f", after {format_duration(last.time - last.start['time'])}"
+            text += f", {format_duration(last.time - last.start['time'])} into the run"
         lines.append(_on(ranks, attempt) + text)
     if len(present) < expected:
         lines.append(f"this covers only {len(present):,} of {expected:,} ranks; the others' records were not read")
@@ -130,11 +137,8 @@ def message(group: Group, attempt: Attempt) -> str:
 
 def history(group: Group) -> str:
     told = group.worst
-    changes = dict(told.changes)
-    if told.finding.status == "resolved":  # it may have come back and stopped again
-        changes["resolved"] = told.step
-    text = ", ".join(f"{status} at step {step:,}" for status, step in sorted(changes.items(), key=lambda x: x[1]))
-    if told.step > max(changes.values()):
+    text = ", ".join(f"{status} at step {step:,}" for step, status in told.changes)
+    if told.step > told.changes[-1][0]:
         text += f"; figures as of step {told.step:,}"
     return text + f" (rank {group.ranks[0].number}, the worst)" * (len(numbers(group.ranks)) > 1)
 

@@ -1,0 +1,130 @@
+import random
+import re
+from html.parser import HTMLParser
+
+import pytest
+from report.records import STORED, end, entry, finding, hostile, killed, sample, write
+
+from leakcb.reporting.charts import charts, thin
+from leakcb.reporting.page import page
+from leakcb.reporting.reading import read_run
+from leakcb.sizes import GIB, MIB
+
+
+class Page(HTMLParser):
+    def __init__(self, log_dir):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.source = page(read_run(log_dir))
+        self.feed(re.sub(r"<style>.*?</style>", "", self.source, flags=re.DOTALL))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data + "\n"
+
+
+def test_the_page_tells_the_story_in_order():
+    parts = ["1 leak", "Curves", "Limit, 751 MiB", "Forecast: runs out near step 407", "Epoch end", "Growing", "Action"]
+    parts += [
+        "Findings",
+        "optimizer.zero_grad()",
+        "previews.append",
+        "saved a checkpoint",
+        "Largest holders",
+        "previews",
+    ]
+    assert re.search(".*".join(map(re.escape, parts)), Page(STORED).text, re.DOTALL)
+
+
+def test_every_mark_is_at_its_step():
+    [chart] = charts(read_run(STORED).attempts[0])
+    assert chart.findings == [(47, 1, "growing"), (141, 1, "leak")]
+    assert (chart.actions, chart.epochs) == ([47, 141], [41, 81, 121])
+    assert chart.forecast == (chart.main[-1], (407, chart.limit))
+
+
+def test_the_page_fetches_nothing_and_its_ids_are_unique():
+    parsed = Page(STORED)
+    ids = [value for name, value in parsed.attributes if name == "id"]
+    links = [value for name, value in parsed.attributes if name.endswith(("href", "src"))]
+    assert len(ids) == len(set(ids))
+    assert {*links, *re.findall(r"url\((.*?)\)", parsed.source)} <= {f"#{each}" for each in ids}
+    assert "://" not in parsed.source
+
+
+def test_every_colour_of_the_drawings_has_a_light_and_a_dark_value():
+    source = Page(STORED).source
+    drawings = "".join(re.findall(r"<svg.*?</svg>", source))
+    names = set(re.findall(r"var\((--\w+)\)", drawings))
+    assert {source.count(f"{name}: #") for name in names} == {2}
+    assert not re.search(r"(fill|stroke): #", drawings)
+
+
+def test_text_from_a_record_stays_text(tmp_path):
+    hostile(tmp_path / "<img>")
+    parsed = Page(tmp_path)
+    assert not parsed.tags & {"script", "img"}
+    assert parsed.text.count("<script>alert(1)</script>") >= 12
+    assert not re.search("[\x1b\u202e\ud800]", parsed.source)
+
+
+def test_the_page_stays_small_after_a_million_steps_on_many_ranks(tmp_path):
+    noise = random.Random(0)
+    entries = [sample(step, (500 + step // 5000) * MIB + noise.randrange(50 * MIB)) for step in range(0, 10**6, 500)]
+    entries += [entry("epoch", step, epoch=step // 2000) for step in range(2000, 10**6, 2000)]
+    entries += [entry("action", step, trigger="pressure", action="empty_cache", result="") for step in range(500)]
+    for rank in range(24):
+        write(tmp_path, *entries, finding(10**6, steps_to_oom=10**7), end(10**6), rank=rank, ranks=24)
+    parsed = Page(tmp_path)
+    assert len(parsed.source.encode()) < 100_000
+    assert "Other ranks (6 of 23)" in parsed.text
+    assert "500 times, ranks 0-23" in parsed.text
+
+
+def test_thinning_keeps_a_spike_and_both_ends():
+    points = [(step, 9 if step == 54_321 else 1) for step in range(100_000)]
+    kept = thin(points, 100)
+    assert len(kept) <= 204
+    assert {(0, 1), (54_321, 9), (99_999, 1)} <= set(kept)
+
+
+def test_the_leaking_rank_and_its_device_come_first(tmp_path):
+    for rank in range(3):
+        samples = [sample(step, **{f"cuda:{rank}/allocated": GIB, "workers/private": MIB}) for step in (1, 20)]
+        write(tmp_path, *samples, *[finding(9, memory="cuda:1")] * (rank == 1), end(), rank=rank, ranks=3)
+    device, host = charts(read_run(tmp_path).attempts[0])
+    assert (device.rank.number, device.memory, len(device.others)) == (1, "cuda:1", 2)
+    assert host.main == [(1, 502 * MIB), (20, 521 * MIB)]
+
+
+def test_a_distant_limit_gets_a_view_of_its_own(tmp_path):
+    write(tmp_path, *(sample(step, **{"host/limit": 64 * GIB}) for step in (1, 9)), finding(9, steps_to_oom=60_000))
+    near, far = charts(read_run(tmp_path).attempts[0])[0].views()
+    assert (near.limit, near.forecast) == (None, None)
+    assert far.forecast[1] == (60_009, 64 * GIB)
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [
+        ([], "No memory reading"),
+        ([killed(0)], "for item in big:"),
+        ([sample(0), killed(0)], "Killed"),
+        ([sample(1, **{"host/used": float("nan"), "host/limit": "x"}), sample(2)], "In use, peak 502 MiB"),
+        ([sample(10**25, 1e29), sample(-5, -1), finding(3, steps_to_oom=-4)], "Forecast"),
+        ([sample(1, **{"handles/files": 70}), finding(1, memory="handles")], "Open files, peak 70"),
+    ],
+)
+def test_sparse_and_odd_records_make_a_page(tmp_path, entries, expected):
+    write(tmp_path, *entries)
+    assert expected in Page(tmp_path).text
+
+
+def test_several_runs_are_shown_the_leaking_one_first(tmp_path):
+    write(tmp_path, sample(1), finding(1), end())
+    write(tmp_path, sample(1), end(), attempt=2)
+    assert re.search(r"A leak in 1 of 2 runs.*run run1.*No leak.*run run2", Page(tmp_path).text, re.DOTALL)
