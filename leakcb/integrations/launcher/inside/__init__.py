@@ -1,0 +1,1 @@
+"""What runs in each Python process of the job. `attach` starts it."""

@@ -1,0 +1,39 @@
+"""Which names the script's code uses: a clue to what kind of loop is still to come."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import warnings
+from pathlib import Path
+
+from leakcb.diagnosis import user_code
+
+
+def names(frame: types.FrameType | None) -> set[str]:
+    """Those of the main file, and of the user's files on the stack of `frame`."""
+    files = {file for each in user_code.stack(frame) if user_code.is_user_file(file := each.f_code.co_filename)}
+    files.add(user_code.namespace(sys.modules.get("__main__")).get("__file__") or "")
+    return set().union(*map(_names_in, files))
+
+
+def has_optimizer(used: set[str]) -> bool:
+    return any("optim" in name.lower() for name in used)
+
+
+def has_gradients(used: set[str]) -> bool:
+    return "backward" in used or "grad" in used
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(file: str) -> frozenset[str]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the interpreter has given them already
+            codes = [compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)]
+    except (OSError, SyntaxError, ValueError):
+        return frozenset()
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return frozenset(name for code in codes for name in code.co_names)

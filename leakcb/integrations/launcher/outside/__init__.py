@@ -1,0 +1,1 @@
+"""What runs in the launcher's own process. `command` starts it."""

@@ -1,0 +1,29 @@
+"""What the launcher and the job's processes agree on."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import NamedTuple
+
+VARIABLE = "LEAKCB_RUN"
+SOCKET_NAME = "socket"
+# The launcher's questions, one byte each. Each answer is a line of JSON.
+ASK_STATE, ASK_STACKS = b"s", b"w"
+
+
+class Settings(NamedTuple):
+    policy: str
+    log_dir: str | None
+    default_log_dir: str
+    """For plain loops: one for all ranks, whether or not they can talk to each other."""
+    scratch: str
+    """A private folder, for the launcher's socket and the stack dumps."""
+
+    @classmethod
+    def inherited(cls) -> Settings:
+        return cls(*json.loads(os.environ[VARIABLE]))
+
+
+def dump_path(scratch: str, pid: int) -> str:
+    return os.path.join(scratch, f"{pid}.stacks")
