@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from leakcb.reporting.record import FORMAT, Entry
-from leakcb.sizes import MIB, format_bytes
+from leakcb.sizes import KIB, MIB, format_bytes
 
 MAX_FILE_BYTES = 16 * MIB
+MAX_LINES = 100_000
+MAX_LINE_BYTES = 256 * KIB
 MAX_DEPTH = 16
 _MAX_TEXT = 1000
 _MAX_NUMBER = 1e30
@@ -73,6 +75,8 @@ def read_entries(path: Path) -> Iterator[Entry]:
         lines[-1:] = lines[-1][: killed.start()], lines[-1][killed.start() :]
     may_be_torn = len(lines) - bool(killed)
     for number, line in enumerate(lines, 1):
+        if len(line) > MAX_LINE_BYTES:
+            raise RecordError(f"{name}, line {number}, is over {format_bytes(MAX_LINE_BYTES)}; leakcb did not write it")
         if _is_too_deep(line):
             raise RecordError(f"{name}, line {number}, is nested more than {MAX_DEPTH} deep; leakcb did not write it")
         try:
@@ -103,6 +107,8 @@ def _read(path: Path, name: str) -> bytes:
         raise RecordError(f"cannot read {name}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise RecordError(f"{name} is over {format_bytes(MAX_FILE_BYTES)}, which no run record is; pass a log folder")
+    if data.count(b"\n") > MAX_LINES:
+        raise RecordError(f"{name} has over {MAX_LINES:,} lines, which no run record has; pass a log folder")
     if not data:
         raise RecordError(f"{name} is empty; its process has only just started, or died before it could write")
     return data

@@ -104,7 +104,7 @@ def _legend(chart: Chart, attempt: Attempt) -> Iterable[tuple[str, str]]:
     if chart.forecast:
         yield "forecast", f"Forecast: runs out near step {float(f'{chart.forecast[1][0]:.3g}'):,.0f}"
     if chart.epochs:
-        some = f" ({len(chart.epochs)} of {chart.epoch_count:,})" * (len(chart.epochs) < chart.epoch_count)
+        some = f" ({len(chart.epochs)} of {chart.epoch_count:,} or more)" * (len(chart.epochs) < chart.epoch_count)
         yield "epoch", f"Epoch end{some}"
     for status in dict.fromkeys(status for _, _, status in chart.findings):
         yield f"dot {status}", _capital(status)

@@ -105,7 +105,9 @@ def facts(attempt: Attempt) -> list[str]:
         last = max(ranks, key=lambda rank: rank.time)
         age = format_duration(time.time() - last.time)
         text = _ENDINGS[state].format(step=max(rank.step for rank in ranks), age=age, host=last.start["host"])
-        if state not in ("running", "unknown"):
+        if state == "killed" and not any(rank.step for rank in ranks):
+            text = "killed before any step was recorded"
+        elif state not in ("running", "unknown"):
             text += f", {format_duration(last.time - last.start['time'])} into the run"
         lines.append(_on(ranks, attempt) + text)
     if len(present) < expected:

@@ -58,10 +58,12 @@ def test_unknown_types_and_fields_are_skipped(tmp_path):
         (json.dumps(finding(1, bytes_per_step="many")).encode(), "bytes_per_step is missing or has a wrong value"),
         (json.dumps(finding(1, steps_to_oom=float("inf"))).encode(), "steps_to_oom is missing or has a wrong value"),
         (json.dumps(finding(1, "odd")).encode(), "status is missing or has a wrong value"),
-        (b"[" * 4_000_000, f"nested more than {MAX_DEPTH} deep"),
+        (b"[]" * 4_000_000, "line 3, is over 256 KiB"),
+        (b"\n" * 4_000_000, "over 100,000 lines"),
+        (b"[" * 200_000, f"nested more than {MAX_DEPTH} deep"),
         (b'{"a\\\\":' * 100, f"nested more than {MAX_DEPTH} deep"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_line_in_the_middle_is_refused(tmp_path, line, message):
     append(write(tmp_path), line + b"\n" + json.dumps(end()).encode())
