@@ -55,5 +55,5 @@ class Cadence:
     def due(self, step: int, now: float) -> bool:
         return now >= self.ration.rested_at or (step >= self.next_step and self.ration.balance(now) > 0)
 
-    def done(self, step: int) -> None:
-        self.next_step = step + max(self._gap, round(step / self._thinning * jitter()))
+    def done(self, step: int, since: int = 0) -> None:
+        self.next_step = step + max(self._gap, round((step - since) / self._thinning * jitter()))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from leakcb.detection.curves import Curves
 from leakcb.detection.series import Moment
 from leakcb.diagnosis.suspects import Suspect
@@ -36,7 +38,8 @@ class Schedule:
 
     @property
     def ration(self) -> Ration:
-        return self._rations.alert if self._busy else self._rations.calm
+        alert = self._rations.alert
+        return alert if self._busy and alert.balance(time.perf_counter()) > 0 else self._rations.calm
 
     def notice(self, at: Moment, curves: Curves) -> None:
         """Growth that is new, or much faster than before, starts a run of looks."""
@@ -66,7 +69,7 @@ class Schedule:
             self._since = min((each.since.step for each in suspects), default=at.step // 2)
         age = at.step - self._since
         if self._busy:
-            gap = max(3, age // (12 if pending or self._owed else 6))
+            gap = max(4, age // (9 if pending or self._owed else 6))
         else:
             gap = max(8, age // 2) if any(each.verdict == "leak" for each in suspects) else at.step
         self.next_step = at.step + gap

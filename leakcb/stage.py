@@ -18,6 +18,7 @@ from leakcb.ration import Cadence
 from leakcb.reporting import tensorboard
 from leakcb.run import Run
 from leakcb.schedule import Schedule
+from leakcb.sizes import MIB
 
 # Shorter epochs are counted together: outliving two of them would prove nothing.
 _LEAST_EPOCH_STEPS = 8
@@ -42,6 +43,7 @@ class Stage:
         self._warned_soon: set[str] = set()
         self._pressed: set[str] = set()
         self._holders_at = 0.0
+        self._looked: tuple[int, dict[str, float]] = (0, {})
         self._first_axis = run.axis
 
     def epoch_end(self) -> None:
@@ -52,6 +54,8 @@ class Stage:
     def sample(self, phase: str) -> list[Alarm]:
         run, curves, step, now = self.run, self.curves, self.steps, time.perf_counter()
         boundary = step == self._boundary_at
+        if boundary:
+            run.journal.epoch(self.moment(phase).axis, self._epochs)
         if self.investigator.watching.running:
             run.rations.alert.charge(self.investigator.watching.poll(step))
         if (
@@ -74,8 +78,6 @@ class Stage:
             alarms += self.look(readings, urgent=bool(urgent and curves.surging()))
         with self._cadence.ration.spending():
             alarms += self._oom_soon()
-            if boundary:
-                run.journal.epoch(at.axis, self._epochs)
             if alarms or run.journal.wants_sample(at.axis, now):
                 self.report(forced=bool(alarms))
         self._cadence.done(step)
@@ -104,16 +106,13 @@ class Stage:
         self.at = self.moment(self.at.phase)
         self.investigator.watching.poll(self.steps, stop=True)
         still = [each for each in self._suspects if each.leak_at_end]
-        if walk and (still or self.investigator.pending):
+        still = [each for each in still if self._grew_since_look(each)]
+        if walk and (self.investigator.pending or any(each.leak_at_end for each in self._suspects)):
             last = self._investigate({}, final=True)
             # A function that has returned took its variables with it; for those, the last look stands.
-            gone = [each for each in still if not self.investigator.could_see(each)]
-            still = [each for each in last if each.leak_at_end or each.verdict == "leak"] + gone
-        news = []
-        for suspect in still:
-            levelled = all(map(self.curves.stalled, self._gauges(suspect)))
-            if not levelled and (entry := ledger.enter(suspect, "leak", self.at, Plan(), None)):
-                news.append(entry)
+            still = [each for each in still if not self.investigator.could_see(each)]
+            still += [each for each in last if each.root and (each.leak_at_end or each.verdict == "leak")]
+        news = [entry for suspect in still if (entry := ledger.enter(suspect, "leak", self.at, Plan(), None))]
         self.record_state(news)
         return [Alarm("leak", (entry.finding,)) for entry in news]
 
@@ -152,14 +151,16 @@ class Stage:
         )
 
     def _investigate(self, fresh: dict[str, float], *, urgent: bool = False, final: bool = False) -> list[Suspect]:
-        if "host/live_heap" not in fresh:
-            more = self.run.sampler.read_slow(self.steps, time.perf_counter(), forced=("heap", "handles"))
-            fresh = {**fresh, **more}
-            if not final:
-                self.curves.add(dataclasses.replace(self.at, boundary=False), more)
+        unread = (("heap", "host/live_heap"), ("handles", "handles/files"))
+        forced = tuple(probe for probe, gauge in unread if gauge not in fresh)
+        more = self.run.sampler.read_slow(self.steps, time.perf_counter(), forced=forced)
+        fresh = {**fresh, **more}
+        if not final:
+            self.curves.add(dataclasses.replace(self.at, boundary=False), more)
         stale = () if "host/live_heap" in fresh else ("host/live_heap", "host/slack")
         readings = {gauge: value for gauge, value in {**self.curves.latest, **fresh}.items() if gauge not in stale}
         at = dataclasses.replace(self.at, readings=readings)
+        self._looked = (at.step, readings)
         return self.investigator.look(at, self.plan(), self.curves, self.driver.seeds(), urgent=urgent, final=final)
 
     def _forecast(self, suspect: Suspect) -> Forecast | None:
@@ -233,10 +234,18 @@ class Stage:
                     self._pressed.discard(memory)
         return alarms
 
-    def _gauges(self, suspect: Suspect) -> list[str]:
-        if suspect.memory in ("workers", "handles"):
-            return ["workers/largest" if suspect.memory == "workers" else "handles/files"]
-        return [next((each for each in live_gauges(suspect.memory) if each in self.curves.latest), "")]
+    def _grew_since_look(self, suspect: Suspect) -> bool:
+        """By the gauges, unless too little time has passed for them to show it."""
+        step, before = self._looked
+        expected = suspect.rate * (self.curves.step - step)
+        if (
+            expected < 2 * MIB
+            or suspect.memory in ("workers", "handles")
+            or (suspect.trains and self.at.phase != "train")
+        ):
+            return True
+        gauges = [gauge for gauge in live_gauges(suspect.memory) if gauge in before]
+        return any(self.curves.latest[gauge] - before[gauge] > 0.4 * expected for gauge in gauges)
 
     def _batches_per_train_step(self) -> float:
         return self.steps / self.train_steps if self.train_steps else 1.0

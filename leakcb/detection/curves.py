@@ -24,13 +24,13 @@ class Curves:
         self._surges: dict[str, Surge] = {}
         self._epoch_floors: dict[str, list[tuple[int, float]]] = {}
         self._phase = "train"
-        self._step = 0
+        self.step = 0
         self._pace_marks: list[Moment] = []
         self.seconds_per_step = 0.0
         self.worker_generation = 0
 
     def add(self, moment: Moment, readings: Mapping[str, float]) -> None:
-        self._phase, self._step = moment.phase, moment.step
+        self._phase, self.step = moment.phase, moment.step
         self._time(moment)
         for gauge, value in readings.items():
             kind = gauge.rpartition("/")[2]
@@ -41,7 +41,7 @@ class Curves:
                 self.worker_generation += 1
             phases = self._trends.setdefault(gauge, {})
             if moment.phase not in phases and len(phases) < _MAX_PHASES:
-                phases[moment.phase] = Trend(_LEAST[kind] * self._scale)
+                phases[moment.phase] = Trend(_LEAST[kind] * self._scale, smooth=kind == "largest")
             if trend := phases.get(moment.phase):
                 trend.add(moment.step, value)
             if kind == "used":
@@ -62,11 +62,6 @@ class Curves:
 
     def growing(self) -> dict[str, Growth]:
         return {gauge: growth for gauge in self._trends if (growth := self.growth(gauge))}
-
-    def stalled(self, gauge: str) -> bool:
-        """Whether the gauge has been seen to grow and has levelled off."""
-        trend = self._trends.get(gauge, {}).get("train") or self._trends.get(gauge, {}).get(self._phase)
-        return trend is not None and trend.levelled_off and not self._across_epochs(gauge)
 
     def memories(self) -> list[str]:
         return [gauge.rpartition("/")[0] for gauge in self._surges]
@@ -124,7 +119,7 @@ class Curves:
             return None
         rises = [floors[i + 1][1] - floors[i][1] for i in range(len(floors) - 1)]
         size, span = sum(rises), floors[-1][0] - floors[0][0]
-        stale = self._step - floors[-1][0] > span
+        stale = self.step - floors[-1][0] > span
         if stale or size < (len(rises) if gauge.startswith("handles") else MIB) or min(rises) < size / len(rises) / 2:
             return None
         return Growth(size / span, floors[0][0], size)

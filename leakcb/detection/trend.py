@@ -35,10 +35,10 @@ class _Level:
 
 
 class Trend:
-    """`least` is the smallest rise that counts, in the gauge's unit."""
+    """`least` is the smallest rise that counts, in the gauge's unit. A `smooth` gauge has no noise to fold away."""
 
-    def __init__(self, least: float) -> None:
-        self._least = least
+    def __init__(self, least: float, *, smooth: bool = False) -> None:
+        self._least, self._smooth = least, smooth
         self._levels: list[_Level] = []
         self._origin: Point | None = None
         self._record: Point = (0, float("-inf"))
@@ -60,8 +60,7 @@ class Trend:
                 level.before = max(level.before, level.floors[0][1])
             level.floors.append(point)
             had = level.growth
-            # Single readings are too noisy to judge.
-            level.growth = self._judge(level) if depth else None
+            level.growth = self._judge(level) if depth or self._smooth else None
             changed |= had is not level.growth
             if level.pending is None:
                 level.pending = point
@@ -73,10 +72,6 @@ class Trend:
     @property
     def growth(self) -> Growth | None:
         return None if self.stalled else self._growth
-
-    @property
-    def levelled_off(self) -> bool:
-        return self._longest_pause > 0 and self.stalled
 
     @property
     def stalled(self) -> bool:

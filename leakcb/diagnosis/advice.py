@@ -54,6 +54,10 @@ _ADVICE = {
         "A stored exception keeps its traceback, and with it every variable of the failed call.",
         "Keep repr(error) or traceback.format_exc(), not the exception.",
     ),
+    "reraised": (
+        "Each time the same exception object is raised, its traceback grows and keeps that call's variables.",
+        "Raise a new exception each time.",
+    ),
     "decorator": (
         "The cache keeps every argument (self too) and every result, and the keys do not repeat.",
         "Give it a maxsize; on a method, use functools.cached_property.",

@@ -96,8 +96,10 @@ def take_census(
         return Census(_summed(_rows(walk)), tuple(notes))
 
 
-def largest_holders(walk: Walk) -> list[dict[str, object]]:
-    return [asdict(row) for row in _summed(_rows(walk, least=tree.data_bytes(walk.top.total) / 2000))[:12]]
+def largest_holders(walk: Walk, in_graphs: list[tuple[str, str, float]]) -> list[dict[str, object]]:
+    """`in_graphs` has the holder, device and bytes of graphs that are known to grow; a walk does not follow those."""
+    rows = [Row(holder, device, tree.GRAPH, 0, round(size)) for holder, device, size in in_graphs]
+    return [asdict(row) for row in _summed([*rows, *_rows(walk, least=tree.data_bytes(walk.top.total) / 2000)])[:12]]
 
 
 def _add_graphs(walk: Walk) -> bool:
@@ -126,7 +128,8 @@ def _add_loose(walk: Walk) -> None:
 
 
 def _rows(walk: Walk, least: float = 0) -> Iterator[Row]:
-    def visit(path: Path, nodes: list[Node]) -> Iterator[Row]:
+    pending: list[tuple[Path, list[Node]]] = [((name,), [root]) for name, root in walk.top.children.items()]
+    for path, nodes in pending:
         node = nodes[-1]
         for key, size in node.own.items():
             if type(key) is tuple and len(key) == 2 and key[1] != tree.ARRAYS and size:
@@ -136,12 +139,8 @@ def _rows(walk: Walk, least: float = 0) -> Iterator[Row]:
                 cut = next(cuts, len(nodes))
                 count = node.own[(*key, tree.TENSORS)]
                 yield Row(tree.render(path[:cut], nodes[:cut]), key[0], key[1], round(count), round(size))
-        for label, child in node.children.items():
-            if not least or tree.data_bytes(child.total) >= least:
-                yield from visit((*path, label), [*nodes, child])
-
-    for name, root in walk.top.children.items():
-        yield from visit((name,), [root])
+        large = (item for item in node.children.items() if not least or tree.data_bytes(item[1].total) >= least)
+        pending += [((*path, label), [*nodes, child]) for label, child in large]
 
 
 def _summed(rows: Iterable[Row]) -> tuple[Row, ...]:

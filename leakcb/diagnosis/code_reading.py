@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,6 +54,12 @@ def intent_of(look: Look, path: Path, nodes: list[Node], keys: set[str], seen_at
     if seen_at:
         inner += _targets_on_line(look, seen_at)
     uses = find_uses(look.sources, inner)
+    if is_a(nodes[-1].example, (list, deque)):  # `x[i] = y` makes no list longer
+        uses = [
+            use
+            for use in uses
+            if not isinstance(getattr(use.place.node, "ctx", None), ast.Store) or use.effect is not Effect.GROWS
+        ]
     # Replacing an object that owns the holder clears it too.
     uses += [use for use in find_uses(look.sources, outer) if use.effect is Effect.RESETS and use.target in outer]
     if not owned_by_user(path, nodes) or type(nodes[-1].example) is objects.LRU_CACHE:
@@ -81,6 +88,14 @@ def first_call(look: Look, pattern: str, *, keyword: str = "") -> Location | Non
         calls = [call for call in calls if any(each.arg == keyword for each in getattr(call.node, "keywords", ()))]
     calls.sort(key=lambda call: (not call.in_loop, call.function_name in ("", "__init__"), call.file.name, call.line))
     return calls[0].location(hint=True) if calls else None
+
+
+def returned_by(look: Look, function: str) -> Location | None:
+    for place in look.sources.named(function):
+        for node in ast.walk(place.node):
+            if isinstance(node, ast.Return) and node.value:
+                return source.location(place.file.name, node.lineno, hint=True)
+    return None
 
 
 def _targets(label: Any, owner: Any) -> Iterator[Target]:

@@ -1,4 +1,4 @@
-"""Growth that shows in a gauge and not in live bytes: a fragmenting heap, and handles that no variable holds."""
+"""Growth that has a gauge of its own: a fragmenting heap, recompilation, and handles that no variable holds."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from leakcb.detection.series import Point, Series
 from leakcb.diagnosis import code_reading, source, tree
 from leakcb.diagnosis.advice import advise
 from leakcb.diagnosis.holders import Holders, Pile
-from leakcb.diagnosis.suspects import Look, Suspect, gauge_change
+from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges
 from leakcb.diagnosis.watching import Watching
 from leakcb.probes import handles
 from leakcb.sizes import MIB, format_bytes
 
 _LEAST_SLACK = 48 * MIB
 _AMPLIFICATION = 8
+_LEAST_COMPILATIONS = 12  # torch gives up on one function after 8
 _HANDLES = {
     "files": (handles.open_files, "file descriptors", "open|mkstemp|socket|pipe|dup|NamedTemporaryFile"),
     "threads": (threading.active_count, "threads", "Thread|ThreadPoolExecutor|Timer|SummaryWriter"),
@@ -26,6 +27,7 @@ class Footprint:
     def __init__(self, holders: Holders, watching: Watching) -> None:
         self._holders, self._watching = holders, watching
         self._slack = Series(tolerance=16 * MIB)
+        self._compilations = Series()
         self._handles = {kind: Series(tolerance=4) for kind in _HANDLES}
 
     def suspects(self, look: Look, piles: list[Pile], found: list[Suspect]) -> Iterator[Suspect]:
@@ -33,6 +35,8 @@ class Footprint:
         slack = self._fragmentation(look, piles)
         if slack and not any(each.memory == "host" for each in told):
             yield slack
+        if recompiles := self._recompiles(look):
+            yield recompiles
         piling = [suspect for kind in _HANDLES if (suspect := self._piling(look, kind))]
         if piling and not any(each.cause == "handles" for each in found):
             yield piling[-1]  # a thread that opens files is one fault
@@ -65,17 +69,41 @@ class Footprint:
             suspect.explanation, suspect.fix = advise("pinned_heap")
         return suspect
 
+    def _recompiles(self, look: Look) -> Suspect | None:
+        self._compilations.add(Point(look.at, look.at.readings["compilations"]))
+        rise = self._compilations.rise()
+        if rise is None or rise.late_share < 0.4:
+            return None
+        size = max(gauge_change(rise.first.at, rise.last.at, gauge) for gauge in live_gauges("host"))
+        if rise.size < _LEAST_COMPILATIONS or rise.rises < 5 or size < MIB:
+            look.pending = True
+            return None
+        suspect = Suspect(
+            frozenset(["compile"]), "leak", "compile_cache", "host", size / rise.steps, size, rise.first.at
+        )
+        if look.awaits_boundary(rise.epochs):  # the first epoch may bring every shape there is
+            suspect.verdict = "waiting"
+        elif rise.size < 2 * _LEAST_COMPILATIONS and rise.epochs < 2:
+            suspect.verdict, suspect.leak_at_end = "growing", True
+        suspect.location, suspect.trains = code_reading.first_call(look, "compile"), rise.trains
+        suspect.contents = f"{rise.size:,.0f} compilations so far"
+        suspect.explanation, suspect.fix = advise("recompiles")
+        return suspect
+
     def _piling(self, look: Look, kind: str) -> Suspect | None:
         gauge, (measure, noun, calls) = f"handles/{kind}", _HANDLES[kind]
         series = self._handles[kind]
         if gauge in look.at.readings and not look.final:
             series.add(Point(look.at, look.at.readings[gauge] + 1e6))
         rise = series.rise()
-        if not (rise and look.curves.growth(gauge)):
+        if rise is None or rise.size < 12:
             return None
         self._watching.request(gauge, measure)
         # Pools and open shards fill up to a few dozen and stop.
-        if rise.size < (16 if rise.epochs > 2 else 64) or rise.late_share < 0.4:
+        if (
+            rise.size < (16 if rise.epochs > 2 else 256 if look.awaits_boundary(rise.epochs) else 64)
+            or rise.late_share < 0.4
+        ):
             look.pending = True
             return None
         suspect = Suspect(frozenset([gauge]), "leak", "handles", "handles", 0, 0, rise.first.at, trains=rise.trains)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from leakcb.diagnosis import tensors
 from leakcb.diagnosis.objects import Reader, is_a
 
 MAX_TOUCHED = 2000
+_KEPT_FOR_MARKS = 400
 _FIRST_LOOK, _FULL_LOOK, _SIDE_LOOK = 48, 160, 24
 _NEVER_RUNS = 1 << 63  # the sequence number of a leaf's accumulator
 
@@ -49,14 +51,14 @@ class _Walk:
     """Visits the oldest known node first, which leads straight down a chain."""
 
     def __init__(self, tensor: torch.Tensor, allowance: int) -> None:
-        self._allowance = min(allowance, MAX_TOUCHED - _Lease.touched)
+        self._allowance = min(allowance, MAX_TOUCHED - _KEPT_FOR_MARKS - _Lease.touched)
         self._heap: list[tuple[int, int, Any]] = []
         self._seen: dict[int, Any] = {}
         self._order = itertools.count()
         self._floor = -1
         self._oldest: tuple[int, Any] = (_NEVER_RUNS, None)
         if self._allowance > 0:
-            self._push(torch.Tensor.grad_fn.__get__(tensors.graph_owner(tensor)))  # type: ignore[union-attr]
+            self._push(_head(tensor))
 
     def __enter__(self) -> _Walk:
         return self
@@ -96,15 +98,26 @@ class _Walk:
             heapq.heappush(self._heap, (number, next(self._order), node))
 
 
-def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach | None:
-    """How far back the tensor's graph goes. None if the budget is used up."""
-    if MAX_TOUCHED - _Lease.touched < _FIRST_LOOK or nodes_per_step <= 0:
+def mark(tensor: torch.Tensor) -> Callable[[], object] | None:
+    """Touch the newest node alone, and return what tells whether it is still alive. None if it has a mark already."""
+    node = _head(tensor) if _Lease.touched < MAX_TOUCHED else None
+    if node is None or "leakcb mark" in node.metadata:
         return None
+    lease = node.metadata["leakcb mark"] = _Lease(1)
+    return weakref.ref(lease)
+
+
+def _head(tensor: torch.Tensor) -> Any:
+    return torch.Tensor.grad_fn.__get__(tensors.graph_owner(tensor))  # type: ignore[union-attr]
+
+
+def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach:
+    """How far back the tensor's graph goes, as far as the budget shows."""
     now = torch_private.next_sequence_number()
     with _Walk(tensor, _FULL_LOOK + _SIDE_LOOK) as walk:
         visited = list(walk.nodes(_FIRST_LOOK))
         if not any(number < now - nodes_per_step for number, _ in visited):
-            return Reach(1, len(visited), spent=False)
+            return Reach(1, max(1, len(visited)), spent=False)
         visited += walk.nodes(_FULL_LOOK)
         steps = len({(now - number) // nodes_per_step for number, _ in visited})
         before = int(now - 2 * nodes_per_step)

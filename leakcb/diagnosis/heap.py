@@ -21,6 +21,7 @@ from leakcb.diagnosis.roots import Name, Roots, scope_of
 from leakcb.diagnosis.walk import Walk
 
 MAX_OBJECTS = 700_000
+_MAX_SUSPECTS = 120_000
 # Listing the oldest generation takes 9 bytes an object, however few of them are used.
 _MAX_LISTED_BLOCKS = 11_000_000
 _MAX_REFERENCES = 3_000_000
@@ -49,7 +50,7 @@ def instances(among: list[Any], *classes: type) -> list[Any]:
 def nameless_iterators(among: list[Any]) -> list[tuple[Name, Any]]:
     """Roots for what only a `for` statement holds: a generator's locals, `cycle(...)`, a DataLoader's data set."""
     found: list[tuple[Name, Any]] = []
-    tee = type(itertools.tee(())[0])
+    tee = objects.TEE
     for each in instances(among, types.GeneratorType, itertools.cycle, tee)[:200]:
         if type(each) is not types.GeneratorType:
             found.append((Name("itertools.tee" if type(each) is tee else "itertools.cycle", library=True), each))
@@ -78,7 +79,7 @@ class Orphans:
 
 def find_orphans(reached: Any) -> list[Orphans]:
     """`reached` says whether the last walk saw an object. The largest group comes first."""
-    among = newest_objects()
+    among = newest_objects()[-_MAX_SUSPECTS:]
     garbage = _garbage(among)
     reader = Reader()
     loose = [each for each in instances(among, torch.Tensor)[-_MAX_TENSORS:] if not reached(each)]

@@ -34,6 +34,7 @@ _LIBRARY_CALLS = {
     "cycle_iterator": "cycle|tee",
     "queue": "put|put_nowait|submit|apply_async",
     "decorator": "lru_cache|cache",
+    "files": "addHandler|open",
 }
 
 
@@ -99,6 +100,8 @@ class Holders:
         where = code_reading.choose_location(intent, seen_at, sure=sure)
         if not seen_at and topic in _LIBRARY_CALLS and (where is None or topic == "hooks"):
             where = code_reading.first_call(look, _LIBRARY_CALLS[topic])
+        if where is None and "._predictions" in lead.path:  # Lightning keeps what this returns
+            where = code_reading.returned_by(look, "predict_step")
         return intent, where
 
     def _suspect(self, look: Look, pile: Pile) -> Suspect | None:
@@ -111,10 +114,13 @@ class Holders:
         suspect.unmeasured = _is_unmeasured(pile)
         if self.ignores(holder, "".join([lead.path[0].text, *lead.path[1:]])) or _is_model_state(pile):
             return suspect
+        if _is_compilers(look, pile):
+            return None
         if not _matters(look, pile, suspect):
-            suspect.unmeasured &= cause == "autograd_graph"
+            suspect.unmeasured = False
             return suspect
         intent, suspect.location = self.locate(look, pile, topic)
+        source = suspect.location.source if suspect.location else ""
         users = code_reading.owned_by_user(lead.path, lead.nodes)
         if users and not intent.joins and not _accumulates(lead):
             return suspect  # each step's own data, which gets larger as images or sequences do
@@ -123,9 +129,10 @@ class Holders:
             rising_floors=sum(point.at.step > rise.first.at.step for point in lead.series.floors),
             size=size,
             topic=topic,
-            items=lead.node.items / lead.node.count,
+            items=lead.by_items * lead.node.items / lead.node.count,
             bound=declared_bound(look.walk.reader, lead),
             users=users,
+            discards_handle=re.match(r"(?!return|with)[\w.\[\]-]+\.register_\w+\(", source) is not None,
             in_dataset=any(is_a(node.owner, Dataset) for node in lead.nodes),
         )
         suspect.verdict, topic, suspect.horizon, suspect.leak_at_end = judge(look, evidence, intent)
@@ -136,7 +143,7 @@ class Holders:
         if cause == "handles":
             suspect.memory = "handles"
         name = code_reading.short_name(lead.path, lead.nodes)
-        suspect.explanation, suspect.fix = advise(topic, name, suspect.location.source if suspect.location else "")
+        suspect.explanation, suspect.fix = advise(topic, name, source)
         suspect.contents = contents(pile, cause)
         if look.walk.cut_short or lead.node.items > 64:
             suspect.contents += " (estimated from a sample)" * (cause not in ("handles", "hook_accumulation"))
@@ -149,7 +156,7 @@ class Holders:
 
 def gather(growers: list[Grower]) -> list[Pile]:
     """Heaviest first. A grower inside another one is part of that."""
-    paths = {grower.path for grower in growers if grower.node.items}
+    paths = {grower.path for grower in growers}
     groups: dict[Hashable, list[Grower]] = {}
     for grower in growers:
         path = grower.path
@@ -171,13 +178,13 @@ def merge(suspects: list[Suspect]) -> list[Suspect]:
     """One line, or two neighbours that do the same (predictions and targets), is one fault."""
     order = ["leak", "growing", "waiting", "expected", "harmless"]
     merged: list[Suspect] = []
-    for suspect in sorted(suspects, key=lambda each: (order.index(each.verdict), -each.rate)):
+    for suspect in sorted(suspects, key=lambda each: (order.index(each.verdict), not each.holder, -each.rate)):
         same = next((other for other in merged if _same_fault(other, suspect)), None)
         if same is None:
             merged.append(dataclasses.replace(suspect))
         else:
             same.keys |= suspect.keys
-            if same.memory == suspect.memory:
+            if same.memory == suspect.memory and bool(same.holder) == bool(suspect.holder):
                 same.rate, same.size = same.rate + suspect.rate, same.size + suspect.size
             if same.location != suspect.location and suspect.holder:
                 same.explanation += f" The same goes for {suspect.holder}."
@@ -186,7 +193,7 @@ def merge(suspects: list[Suspect]) -> list[Suspect]:
 
 def contents(pile: Pile, cause: Cause) -> str:
     nodes = [grower.node for grower in pile.growers]
-    items = sum(node.items for node in nodes)
+    items = sum(grower.node.items for grower in pile.growers if grower.by_items)
     count = sum(node.total.get(tree.TENSORS, 0) for node in nodes)
     if cause in ("hook_accumulation", "handles"):
         return f"{items:,.0f} {'hooks' if cause == 'hook_accumulation' else 'items, each with a handle'}"
@@ -262,7 +269,7 @@ def _cause(look: Look, pile: Pile) -> tuple[Cause, str]:
     in_tensors = data + 400 * count >= pile.size * (0.5 if count else 0.8)
     kept: Cause = "tensor_accumulation" if in_tensors else "python_objects"
     if change.get(tree.ERRORS, 0) > 0:
-        return kept, "errors"
+        return kept, "reraised" if is_a(node.example, BaseException) else "errors"
     if change.get(tree.GRAPHS, 0) >= 0.5 * max(2, min(count, rise.size) / 4):
         return "autograd_graph", "graph_list"
     if in_tensors and data > 4 * max(1.0, change.get(tree.VIEWED, 0)):
@@ -296,13 +303,19 @@ def _is_model_state(pile: Pile) -> bool:
     return is_a(nodes[-1].example, torch.nn.Module) and any(key[1:] == (tree.PARAMETERS,) for key in pile.change)
 
 
+def _is_compilers(look: Look, pile: Pile) -> bool:
+    """Each compilation leaves entries in many of torch's registries; that is one fault, and told as such."""
+    lead = pile.lead
+    return lead.path[0].library and gauge_change(lead.rise.first.at, look.at, "compilations") >= 2
+
+
 def _is_unmeasured(pile: Pile) -> bool:
     return any(pile.change.get(key, 0) > 0 for key in (tree.GRAPHS, tree.OPAQUE, tree.ERRORS, tree.HANDLES))
 
 
 def _accumulates(grower: Grower) -> bool:
     """A buffer that grows in place, or a linked list."""
-    return not grower.rise.replaced or (not grower.node.items and bool(grower.node.children))
+    return not grower.rise.replaced or (not grower.by_items and bool(grower.node.children))
 
 
 def _unclaimed(pile: Pile, gauge: str) -> float:
@@ -316,15 +329,23 @@ def _matters(look: Look, pile: Pile, suspect: Suspect) -> bool:
     if suspect.cause in ("hook_accumulation", "handles"):
         return True
     rise = pile.lead.rise
-    if pile.change.get(tree.OPAQUE, 0) > 0:
+    if suspect.cause == "autograd_graph":
+        # A walk does not follow graphs; the gauge says what they hold.
+        grown = _unclaimed(pile, next((each for each in live_gauges(suspect.memory) if each in look.at.readings), ""))
+        if grown > suspect.size:
+            suspect.size, suspect.rate = grown, grown / rise.steps
+    elif pile.change.get(tree.OPAQUE, 0) > 0:
         # Objects with memory of their own, such as images: the gauge says how much.
         grown = _unclaimed(pile, "host/live_heap")
         if grown > max(8 * MIB, 4 * suspect.size) and look.curves.growth("host/live_heap"):
             suspect.size, suspect.rate = grown, grown / rise.steps
             return True
     # Many short lists of logged numbers are no worse than one.
-    heaviest = _weight(pile.lead.change()) / pile.lead.node.count if suspect.cause == "python_objects" else suspect.size
-    return heaviest / rise.steps >= LEAST_RATE and suspect.size >= LEAST_SIZE * look.scale / 8
+    heaviest = _weight(pile.lead.change()) if suspect.cause == "python_objects" else suspect.size
+    if heaviest / rise.steps >= LEAST_RATE:
+        return suspect.size >= LEAST_SIZE * look.scale / 8
+    # Something large that is kept rarely, such as a figure an epoch.
+    return suspect.size >= 8 * LEAST_SIZE and pile.lead.by_items and heaviest / rise.size >= 16 * KIB
 
 
 def _is_enough(pile: Pile, suspect: Suspect, scale: float) -> bool:
@@ -346,8 +367,4 @@ def _confirmed_by_gauges(look: Look, pile: Pile, suspect: Suspect) -> bool:
     series, first = pile.lead.series, pile.lead.rise.first.at
     moments = [point.at for point in (*series.points, *series.floors) if point.at.step >= first.step]
     grown = [gauge_change(moment, look.at, gauge) for gauge in gauges for moment in moments]
-    if suspect.cause == "autograd_graph" and grown:
-        own = _unclaimed(pile, gauges[0])
-        if own > suspect.size:
-            suspect.size, suspect.rate = own, own / pile.lead.rise.steps
     return max(grown, default=suspect.size) >= suspect.size / 4

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from leakcb import torch_private
 from leakcb.detection.curves import Curves
 from leakcb.detection.series import Moment
-from leakcb.diagnosis import heap, holders, registries, tree
+from leakcb.diagnosis import heap, holders, tree
 from leakcb.diagnosis.census import largest_holders
 from leakcb.diagnosis.chains import Chains
 from leakcb.diagnosis.cuda_stacks import History
@@ -22,6 +22,8 @@ from leakcb.diagnosis.walk import Walk, paused
 from leakcb.diagnosis.watching import Watching
 from leakcb.diagnosis.workers import Workers
 
+_WORTH_FINDING = 1 << 18
+
 
 class Investigator:
     def __init__(self, ignore: Sequence[str], scale: float = 1.0) -> None:
@@ -34,7 +36,7 @@ class Investigator:
         self._unheld = Unheld(self.watching, self.history)
         self._footprint = Footprint(self._holders, self.watching)
         self._workers = Workers(self._holders)
-        self._nameless = True
+        self._nameless = False
         self.pending = False
         """Whether a few more looks will settle something."""
         self._roots: list[str] = []
@@ -45,14 +47,14 @@ class Investigator:
     ) -> list[Suspect]:
         with paused():
             roots = find_roots(seeds)
-            named = len(roots.later)
-            roots.later += registries.as_roots(self._unheld.registries)
-            width = len(roots.later) - named + self._unheld.deep
-            if self._unheld.deep and self._nameless:
-                roots.later += (nameless := heap.nameless_iterators(heap.newest_objects()))
-                self._nameless = bool(nameless)
+            roots.later += self._unheld.registries.roots() if self._unheld.registries else []
+            nameless = heap.nameless_iterators(heap.newest_objects()) if self._unheld.deep or self._nameless else []
+            roots.later += nameless
             walk = Walk(roots)
-            at = dataclasses.replace(at, readings={**at.readings, **_own_readings(walk, curves), "roots": width})
+            # The search is slow, so it is repeated only while it finds something that has no other name.
+            tops = (walk.top.children.get(name) for name, _ in nameless)
+            self._nameless = any(node and tree.all_bytes(node.total) > _WORTH_FINDING for node in tops)
+            at = dataclasses.replace(at, readings={**at.readings, **_own_readings(walk, curves)})
             look = Look(at, plan, curves, roots, walk, Sources(walk.files), urgent, final, self._scale)
             piles = holders.gather(self._tracks.update(walk, at, final=final))
             found = self._holders.suspects(look, piles)
@@ -62,8 +64,10 @@ class Investigator:
             found += self._workers.suspects(look)
             self.pending = look.pending
             self._roots = [repr(name) for name, _ in roots.first + roots.later if name.scope] if final else []
-            self.largest = largest_holders(walk)
-        return found
+            self.largest = largest_holders(
+                walk, [(s.holder, s.memory, s.size) for s in found if s.cause == "autograd_graph" and s.holder]
+            )
+        return holders.merge(found)
 
     def could_see(self, suspect: Suspect) -> bool:
         """Whether the final look could still measure it."""

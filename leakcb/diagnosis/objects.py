@@ -7,6 +7,8 @@ another thread cannot change a container halfway.
 from __future__ import annotations
 
 import array
+import builtins
+import sys
 import enum
 import functools
 import gc
@@ -45,6 +47,7 @@ class Kind(enum.Enum):
 
 
 LRU_CACHE: Any = type(functools.lru_cache(len))
+TEE = type(itertools.tee(())[0])
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _KINDS: tuple[tuple[Any, Kind], ...] = (
     ((type(None), int, float, complex, np.generic, range, torch.dtype, torch.device), Kind.ATOM),
@@ -59,15 +62,7 @@ _KINDS: tuple[tuple[Any, Kind], ...] = (
 )
 # Their objects lead everywhere and hold nothing of a run's.
 _UNWALKED = ("leakcb.", "IPython.", "ipykernel.", "_pytest.", "pluggy.", "typing", "importlib", "_frozen_importlib")
-_HANDLES = (
-    io.FileIO,
-    io.BufferedReader,
-    io.BufferedWriter,
-    io.TextIOWrapper,
-    socket.socket,
-    mmap.mmap,
-    threading.Thread,
-)
+_HANDLES = (io.FileIO, socket.socket, mmap.mmap, threading.Thread)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _SLOT_TYPES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
@@ -98,6 +93,8 @@ class Shape:
     user: bool
     native: bool
     """It has fields in C, which only the garbage collector can list."""
+    foreign: bool
+    """It comes from an extension module, and may have memory that nothing here can measure."""
     module: bool
     handle: bool
 
@@ -144,7 +141,9 @@ class Reader:
             edges += _function_edges(obj)
         elif kind is Kind.GENERATOR:
             edges += [(f".<locals>.{name}", value) for name, value in generator_locals(obj)]
-        if shape.native:
+        if shape.cls is TEE:
+            edges.append(("", _backlog(obj)))
+        elif shape.native:
             named = {id(value) for _, value in edges} | {id(variables), id(shape.cls)}
             unnamed = [each for each in gc.get_referents(obj) if id(each) not in named]
             edges += [("", unnamed)] if len(unnamed) > 8 else [("", each) for each in unnamed]
@@ -174,6 +173,10 @@ def length(obj: Any, shape: Shape) -> int:
     return int(shape.container.__len__(obj))
 
 
+def cached_entries(cache: Any) -> int:
+    return int(LRU_CACHE.cache_info(cache).currsize)
+
+
 def elements(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
     """Up to about `most` (key or index, value) pairs, spread evenly."""
     base = shape.container
@@ -195,6 +198,16 @@ def own_size(obj: Any, shape: Shape) -> int:
         return 4 * _POINTER
 
 
+def _backlog(tee: Any) -> list[Any]:
+    """What `itertools.tee` keeps for an iterator that lags, beyond the one block that it always keeps."""
+    items: list[Any] = []
+    block = gc.get_referents(tee)[-1]
+    while len(items) < 1_000_000 and type((referents := gc.get_referents(block))[-1]) is type(block):
+        *values, block = referents
+        items += values[-57:]  # a block's length; before them come the source and, from 3.12, the type
+    return items
+
+
 def _attributes(items: list[tuple[Any, Any]]) -> list[Edge]:
     return [(f".{name}" if type(name) is str else "", value) for name, value in items]
 
@@ -207,6 +220,15 @@ def _function_edges(function: types.FunctionType) -> list[Edge]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         edges += [(f".<closure>.{name}", value) for value in gc.get_referents(cell)]
     return edges
+
+
+def _is_stock(cls: type) -> bool:
+    package = str(of_class(cls, "__module__")).partition(".")[0]
+    if package == "builtins":  # also what an extension's class says when it names no module
+        return any(cls is known for module in (builtins, types) for known in vars(module).values()) or "_" in of_class(
+            cls, "__name__"
+        )
+    return package in sys.stdlib_module_names or package in ("torch", "numpy")
 
 
 def _shape(cls: type) -> Shape:
@@ -244,6 +266,7 @@ def _shape(cls: type) -> Shape:
         sizeof=first("__sizeof__", (types.MethodDescriptorType,)),
         user=user,
         native=kind is Kind.GENERATOR or (kind is Kind.INSTANCE and in_c),
+        foreign=in_c and kind is Kind.INSTANCE and not _is_stock(cls),
         module=derives(torch.nn.Module),
         handle=derives(_HANDLES),
     )

@@ -12,8 +12,9 @@ from leakcb.diagnosis.census import Census, take_census
 from leakcb.findings import Finding, place
 from leakcb.sizes import format_bytes, parse_bytes
 
-_ASKED = re.compile(r"[Tt]ried to allocate ([\d.]+ ?[A-Za-z]+)")
+_ASKED = re.compile(r"(?:[Tt]ried to allocate|Unable to allocate|buffer size:) ([\d.]+ ?[A-Za-z]+)")
 _FIXES = {
+    "leak": "No holder was traced in time; see whether the largest one gains something at every step.",
     "step_too_big": "Use a smaller batch, or split it with leakcb.chunked_apply or leakcb.chunked_backward.",
     "fragmentation": "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or keep tensor shapes steady.",
 }
@@ -40,6 +41,14 @@ def memory_of(error: BaseException, memories: Sequence[str]) -> str:
     return "host"
 
 
+def _asked(error: BaseException) -> int:
+    match = _ASKED.search(str(error))
+    try:
+        return parse_bytes(match[1]) if match else 0
+    except ValueError:  # no bytes at all, or more than terabytes
+        return 0
+
+
 def examine(
     error: BaseException,
     memory: str,
@@ -52,8 +61,7 @@ def examine(
     """`grown` is how much the memory had been rising by. Keeps no reference to the error or its frames."""
     frames = list(traceback.walk_tb(error.__traceback__))
     census = take_census(seeds, [frame for frame, _ in frames], thorough=False)
-    match = _ASKED.search(str(error))
-    asked = parse_bytes(match[1]) if match and float(re.split(r"[ A-Za-z]", match[1])[0]) else 0
+    asked = _asked(error)
     used = readings.get(f"{memory}/used", 0)
     if memory == "host":
         stranded = readings.get("host/slack", 0)

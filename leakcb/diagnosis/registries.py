@@ -3,32 +3,68 @@
 from __future__ import annotations
 
 import atexit
+import itertools
+import operator
 import sys
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from leakcb.diagnosis import objects, user_code
 from leakcb.diagnosis.objects import Kind, Reader, of_class
 from leakcb.diagnosis.roots import Name
 
-Address = tuple[str, ...]
-"""A module's name, then attributes. Unlike a reference, it keeps nothing alive."""
-
-ATEXIT: Address = ("atexit",)
 _SECONDS = 0.9
 _MOST = 24
 # They grow because of leakcb's own looks, or with imports.
 _SKIPPED = ("leakcb", "linecache", "sys", "re", "abc", "typing", "builtins", "importlib", "_pytest", "IPython")
 
+# A container's name in parts, the container, and how to measure it.
+_Entry = tuple[tuple[str, ...], Any, Callable[[Any], int]]
 
-def lengths() -> dict[Address, int]:
-    """The length of every container up to three attributes from a library's module."""
-    reader, found = Reader(), {ATEXIT: atexit._ncallbacks()}
+
+class Registries:
+    """Listing them takes a third of a second; measuring them again, a few milliseconds."""
+
+    def __init__(self) -> None:
+        self._entries = list(containers())
+        self._lengths = self._measure()
+        self._rises: Counter[int] = Counter()
+        self._atexit, self.atexit_rises = atexit._ncallbacks(), 0
+
+    def poll(self) -> bool:
+        """Return whether another one has now grown twice."""
+        before, self._lengths = self._lengths, self._measure()
+        grown = list(itertools.compress(itertools.count(), map(operator.gt, self._lengths, before)))
+        self._rises.update(grown)
+        self.atexit_rises += atexit._ncallbacks() > self._atexit
+        self._atexit = atexit._ncallbacks()
+        return any(self._rises[index] == 2 for index in grown)
+
+    def roots(self) -> list[tuple[Name, Any]]:
+        return as_roots(self._entries[index] for index, rises in self._rises.most_common(_MOST) if rises > 1)
+
+    def _measure(self) -> list[int]:
+        # Let go of any that its library has dropped.
+        for index in [index for index, entry in enumerate(self._entries) if sys.getrefcount(entry[1]) <= 2]:
+            self._entries[index] = (self._entries[index][0], (), len)
+        return [length(container) for _, container, length in self._entries]
+
+
+def containers() -> Iterator[_Entry]:
+    """Every container up to three attributes from a library's module."""
+    reader = Reader()
     seen: set[int] = set()
     deadline = time.perf_counter() + _SECONDS
-
-    def visit(address: Address, items: Any, depth: int) -> None:
+    # A stack, so the newest modules come first: if time runs out, it is on torch's own.
+    pending: list[tuple[tuple[str, ...], Any]] = [
+        ((name,), user_code.namespace(module).items())
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] not in _SKIPPED and not user_code.is_user_module(name)
+    ]
+    while pending and time.perf_counter() < deadline:
+        address, items = pending.pop()
         for name, value in list(items):
             shape = reader.shapes.get(id(type(value))) or reader.shape(value)
             kind = shape.kind
@@ -37,36 +73,22 @@ def lengths() -> dict[Address, int]:
             if kind is Kind.CONTAINER:
                 if shape.container is not tuple and not name.startswith("__"):
                     seen.add(id(value))
-                    found[(*address, name)] = objects.length(value, shape)
+                    yield (*address, name), value, shape.container.__len__
             elif shape.cls is objects.LRU_CACHE:
                 seen.add(id(value))
-                found[(*address, name)] = value.cache_info().currsize
-            elif kind is Kind.CLASS and depth == 0:
-                if of_class(value, "__dict__").get("__module__") == address[0]:
-                    visit((*address, name), of_class(value, "__dict__").items(), 1)
-            elif kind is Kind.INSTANCE and depth < 2 and shape.dict_slot:
+                yield (*address, name), value, objects.cached_entries
+            elif kind is Kind.CLASS and len(address) == 1:
+                home = of_class(value, "__dict__").get("__module__")
+                if type(home) is str and home == address[0]:
+                    pending.append(((*address, name), of_class(value, "__dict__").items()))
+            elif kind is Kind.INSTANCE and len(address) < 3 and shape.dict_slot:
                 seen.add(id(value))
-                visit((*address, name), dict.items(reader.variables(value)), 2)
-
-    # Newest first: if time runs out, it is on torch's own modules.
-    for name, module in reversed(list(sys.modules.items())):
-        if name.partition(".")[0] not in _SKIPPED and time.perf_counter() < deadline:
-            visit((name,), user_code.namespace(module).items(), 0)
-    return found
+                pending.append(((*address, name), dict.items(reader.variables(value))))
 
 
-def grown(before: dict[Address, int], after: dict[Address, int]) -> list[Address]:
-    growth = {address: size - before[address] for address, size in after.items() if size > before.get(address, size)}
-    return sorted(growth, key=growth.__getitem__, reverse=True)[:_MOST]
-
-
-def as_roots(addresses: list[Address]) -> Iterator[tuple[Name, Any]]:
-    reader = Reader()
-    for module, *names in addresses:
-        table: Any = user_code.namespace(sys.modules.get(module))
-        value = None
-        for name in names:
-            value = table.get(name) if type(table) is not dict else dict.get(table, name)
-            table = of_class(value, "__dict__") if objects.is_a(value, type) else reader.variables(value)
+def as_roots(entries: Iterable[_Entry]) -> list[tuple[Name, Any]]:
+    roots = []
+    for (module, *names), container, _ in entries:
         public = [part for part in module.split(".") if not part.startswith("_")] or [module]
-        yield Name(".".join([*public, *names]), library=True), value
+        roots.append((Name(".".join([*public, *names]), library=True), container))
+    return roots

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 import sys
-import threading
 import types
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -78,7 +78,8 @@ def find_roots(seeds: Mapping[str, object] | None = None, frames: Iterable[types
         space = user_code.namespace(module)
         file = space.get("__file__")
         if user_code.is_user_file(file) if type(file) is str else name == "__main__":
-            spaces.setdefault(id(space), ("" if name == "__main__" else f"{name}.", space))
+            main = module is sys.modules.get("__main__")
+            spaces[id(space)] = ("" if main else f"{name.rpartition('.')[2]}.", space)
     for prefix, space in spaces.values():
         if type(file := space.get("__file__")) is str:
             roots.files.add(file)
@@ -88,10 +89,12 @@ def find_roots(seeds: Mapping[str, object] | None = None, frames: Iterable[types
             if not (name.startswith("__") and name.endswith("__") and name.strip("_")):
                 roots.first.append((Name(prefix + name), value))
     roots.add_frames(running, main=True)
-    for thread, frame in sys._current_frames().items():
-        if thread != threading.get_ident():
-            roots.add_frames(user_code.stack(frame), main=False)
+    for frame in user_code.other_threads():
+        roots.add_frames(user_code.stack(frame), main=False)
     for module_name, names in _REGISTRIES.items():
         space = user_code.namespace(sys.modules.get(module_name))
         roots.later += [(Name(f"{module_name}.{name}", library=True), space.get(name)) for name in names]
+    for name, logger in [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]:
+        if type(logger) in (logging.Logger, logging.RootLogger) and len(handlers := vars(logger)["handlers"]) > 3:
+            roots.later.append((Name(f"logging.getLogger({name!r}).handlers", library=True), handlers))
     return roots

@@ -22,6 +22,8 @@ class Grower:
     nodes: list[Node]
     rise: Rise
     series: Series
+    by_items: bool
+    """Whether the sizes are in elements or in bytes."""
 
     @property
     def node(self) -> Node:
@@ -39,20 +41,21 @@ class Tracks:
     def update(self, walk: Walk, at: Moment, *, final: bool = False) -> list[Grower]:
         top, missing, growers = walk.top, set(self._series), []
         for path, node in top.descendants():
-            key = (path, node.items > 0)
             if not node.count:  # counted under another path this time
                 missing -= {(path, True), (path, False)}
                 continue
-            size = node.items or tree.all_bytes(node.own)
-            if key not in self._series:
-                if len(self._series) >= _MAX_TRACKS or not (node.items or _varies(node)):
-                    continue
-                self._series[key] = Series()
-            missing.discard(key)
-            series = self._series[key]
-            series.add(Point(at, size, node.count, id(node.example), node.total))
-            if rise := series.rise(least_rises=2):
-                growers.append(Grower(path, top.along(path), rise, series))
+            rises = []
+            for by_items in (True, False):
+                if (key := (path, by_items)) not in self._series:
+                    if len(self._series) >= _MAX_TRACKS or not (node.items if by_items else _varies(walk, node)):
+                        continue
+                    self._series[key] = Series()
+                missing.discard(key)
+                series, size = self._series[key], node.items if by_items else tree.all_bytes(node.own)
+                series.add(Point(at, size, node.count, id(node.example), node.total))
+                if rise := series.rise(least_rises=2):
+                    rises.append(Grower(path, top.along(path), rise, series, by_items))
+            growers += rises[:1]
         # At the end, or after a walk that was cut short, absence says nothing.
         for key in () if final or walk.cut_short else missing:
             series = self._series[key]
@@ -66,7 +69,10 @@ class Tracks:
         return growers
 
 
-def _varies(node: Node) -> bool:
-    if any(type(key) is tuple and key[1] in tree.STATE for key in node.own):
+def _varies(walk: Walk, node: Node) -> bool:
+    """Whether its own bytes are worth following. A container goes by its length."""
+    if walk.reader.shape(node.example).container or any(
+        type(key) is tuple and key[1] in tree.STATE for key in node.own
+    ):
         return False
     return tree.all_bytes(node.own) >= _LEAST_BYTES

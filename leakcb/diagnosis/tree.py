@@ -106,7 +106,9 @@ def is_users(obj: object) -> bool:
     if type(obj) is type(is_users):
         return user_code.is_user_file(obj.__code__.co_filename)  # type: ignore[attr-defined]
     cls: Any = obj if is_a(obj, type) else type(obj)
-    return user_code.is_user_module(of_class(cls, "__dict__").get("__module__"))
+    # FSDP2 and parametrizations give the user's module a subclass of their own making.
+    classes = (cls,) if cls is obj else (cls, *of_class(cls, "__bases__"))
+    return any(user_code.is_user_module(of_class(each, "__dict__").get("__module__")) for each in classes)
 
 
 def render(path: Path, nodes: list[Node]) -> str:

@@ -35,22 +35,25 @@ class Unheld:
         self._watching, self._history = watching, history
         self._series: dict[str, Series] = {}
         self._previous: dict[str, tuple[Moment, float]] = {}
-        self.deep = False
-        """Whether walks should also start from iterators that have no name."""
-        self.registries: list[registries.Address] = []
-        self._lengths: dict[registries.Address, int] | None = None
-        self._scans = self._looks_since_scan = 0
+        self.deep = self._widened = self._disturbed = False
+        """Whether the next walk should also start from iterators that have no name."""
+        self.registries: registries.Registries | None = None
+        self._scans = self._quiet_looks = 0
         self._scanned_at = 0.0
         self._orphans: Orphans | None = None
-        self._atexit = False
+        self._candidates: tuple[dict[str, Orphans], float] = ({}, 0.0)
         self._locations: dict[str, Location | None] = {}
 
     def suspects(self, look: Look, held: list[Suspect]) -> Iterator[Suspect]:
-        self._looks_since_scan += 1
+        self._widened, self.deep = self.deep or self._disturbed, False
+        self._disturbed = bool(self.registries and self.registries.poll())
+        self._quiet_looks = 0 if self._disturbed else self._quiet_looks + 1
         for memory in look.curves.memories():
             rise = self._residual(look, memory)
             growth = next(filter(None, map(look.curves.growth, live_gauges(memory))), None)
-            if not (rise and growth) or rise.size < _SEARCH_FROM or rise.size / rise.steps < _LEAST_RATE:
+            if not (rise and growth) or rise.size < _SEARCH_FROM * (1 if rise.size / rise.steps > _LEAST_RATE else 16):
+                continue
+            if gauge_change(rise.first.at, look.at, "compilations") >= 3:  # the compiler's; `Footprint` judges that
                 continue
             holders = [each for each in held if each.memory in (memory, "handles") or each.cause == "autograd_graph"]
             explained = sum(each.rate for each in holders)
@@ -58,9 +61,16 @@ class Unheld:
                 continue
             if not look.final:
                 self._search(look, memory, rise)
-            suspect = self._explain(look, memory, rise)
-            look.pending |= suspect.verdict == "harmless"
-            yield suspect
+            look.pending |= not self._searched
+            if rise.size / rise.steps > _LEAST_RATE or memory != "host" or self._orphans:
+                suspect = self._explain(look, memory, rise)
+                look.pending |= suspect.verdict == "harmless"
+                yield suspect
+
+    @property
+    def _searched(self) -> bool:
+        """Whether the wider search has had time to name a holder."""
+        return self._scans > 1 and self._quiet_looks > 4 and not self._candidates[0]
 
     def _residual(self, look: Look, memory: str) -> Rise | None:
         """The rise of what the process keeps beyond what the walks add up."""
@@ -68,10 +78,12 @@ class Unheld:
         series = self._series.setdefault(memory, Series(tolerance=MIB))
         if (at.phase == "train" or not at.train_step) and not look.final:
             before, total = self._previous.get(memory, (at, 0.0))
-            if memory != "host" or ("host/live_heap" in before.readings) == ("host/live_heap" in at.readings):
-                # What a wider search newly finds was there before; it is no change.
-                wider = gauge_change(before, at, "roots")
-                total += _kept(before, at, memory) - gauge_change(before, at, f"{memory}/walked") * (not wider)
+            if self._widened or ("host/live_heap" in before.readings) != ("host/live_heap" in at.readings):
+                # A search has memory of its own, and what it newly finds was there before: go on at the old rate.
+                rise = series.rise()
+                total += rise.size / rise.steps * (at.step - before.step) if rise else 0
+            else:
+                total += _kept(before, at, memory) - gauge_change(before, at, f"{memory}/walked")
             self._previous[memory] = (at, total)
             # Series compares sizes by ratio too, so keep them well above zero.
             series.add(Point(at, total + (1 << 44)))
@@ -80,37 +92,32 @@ class Unheld:
     def _search(self, look: Look, memory: str, rise: Rise) -> None:
         if memory.startswith("cuda"):
             self._history.begin()
-        self.deep = True
-        if self._scans >= _MAX_SCANS or (self._scans and rise.last.size < self._scanned_at) or self._orphans:
+        if self._scans >= _MAX_SCANS or rise.last.size < self._scanned_at or self._orphans:
             return
-        self._scans += 1
-        self._scanned_at = rise.last.size + (_SEARCH_FROM if self._scans == 1 else rise.size * (self._scans - 1))
-        before, self._lengths = self._lengths, registries.lengths()
-        if before is None:
-            return
-        grown = registries.grown(before, self._lengths)
-        self._atexit = registries.ATEXIT in grown and self._lengths[registries.ATEXIT] > before[registries.ATEXIT] + 1
-        if new := [address for address in grown if address not in (*self.registries, registries.ATEXIT)]:
-            self.registries, self._looks_since_scan = self.registries + new, 0
-        if self._scans in (2, 4):
-            orphans = heap.find_orphans(look.walk.reached)
-            self._orphans = next((each for each in orphans if _accounts_for(each, memory, rise)), None)
+        if self.registries is None:
+            self.registries, self.deep = registries.Registries(), True
+            self._scans, self._scanned_at, self._quiet_looks = 1, rise.last.size + 2 * _SEARCH_FROM * look.scale, 0
+        elif self._quiet_looks > 2:
+            # Some garbage is always there; it is to blame only if it grows as the memory does.
+            orphans, (earlier, then) = heap.find_orphans(look.walk.reached), self._candidates
+            grown = rise.last.size - then
+            growing = (o for o in orphans if o.kind in earlier and _accounts_for(o, earlier[o.kind], memory, grown))
+            self._orphans = next(growing, None)
+            plausible = {each.kind: each for each in orphans if _accounts_for(each, None, memory, rise.size)}
+            self._candidates = ({} if earlier else plausible, rise.last.size)
+            self._scans, self._disturbed = self._scans + 1, True
+            self._scanned_at = rise.last.size + (_SEARCH_FROM if self._candidates[0] else 8 * rise.size)
 
     def _explain(self, look: Look, memory: str, rise: Rise) -> Suspect:
         size = rise.size
         suspect = Suspect(frozenset([f"unheld {memory}"]), "harmless", "unknown", memory, 0, size, rise.first.at)
         suspect.rate, suspect.trains = size / rise.steps, rise.trains
-        topic, name, by_kind, ready = "unknown", "it", False, self._scans > 1 and self._looks_since_scan > 4
-        compiled = gauge_change(rise.first.at, look.at, "compilations")
+        topic, name, by_kind, ready = "unknown", "it", False, self._searched
         if self._orphans:
             (suspect.cause, topic), by_kind, ready = _ORPHANS[self._orphans.kind], True, True
             suspect.holder, suspect.location = _trace_orphans(look, self._orphans)
             suspect.contents, name = f"about {format_bytes(size)} that no variable refers to", suspect.holder or name
-        elif compiled >= max(12, rise.rises):
-            suspect.cause, topic, by_kind, ready = "compile_cache", "recompiles", compiled >= 24, True
-            suspect.location = code_reading.first_call(look, "compile")
-            suspect.contents = f"{compiled:,.0f} compilations"
-        elif self._atexit:
+        elif self.registries and self.registries.atexit_rises > 1:
             suspect.cause, suspect.holder, topic = "python_objects", "atexit's callbacks", "registry"
             suspect.location = code_reading.first_call(look, "register")
         elif memory != "host":
@@ -130,8 +137,8 @@ class Unheld:
             steady, known = rise.late_share >= 0.42, suspect.cause != "unknown" or memory != "host"
             if by_kind or (steady and known and rise.epochs >= 3):
                 suspect.verdict = "leak"
-            elif look.awaits_boundary(rise.epochs) or not steady:
-                suspect.verdict = "waiting"
+            elif (look.awaits_boundary(rise.epochs) and not look.plan.only_epoch) or not steady:
+                suspect.verdict, suspect.leak_at_end = "waiting", steady and suspect.cause == "native_heap"
             else:
                 suspect.verdict, suspect.leak_at_end = "growing", known
         return suspect
@@ -173,10 +180,11 @@ def _kept(before: Moment, after: Moment, memory: str) -> float:
     return live + (beyond if beyond > 4 * MIB else 0)
 
 
-def _accounts_for(orphans: Orphans, memory: str, rise: Rise) -> bool:
+def _accounts_for(orphans: Orphans, earlier: Orphans | None, memory: str, growth: float) -> bool:
     # A tensor in a cycle through its graph keeps that graph too, which cannot be added up.
     share = 0.3 if orphans.kind == "cycle" else 0.02
-    return orphans.count >= 8 and orphans.size.get(memory, 0) >= share * rise.size
+    size = orphans.size.get(memory, 0) - (earlier.size.get(memory, 0) if earlier else 0)
+    return orphans.count >= 8 and size >= share * growth
 
 
 def _trace_orphans(look: Look, orphans: Orphans) -> tuple[str | None, Location | None]:

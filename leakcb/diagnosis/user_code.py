@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -82,6 +83,13 @@ def stack(frame: types.FrameType | None) -> list[types.FrameType]:
     return [each for each in _outwards(frame) if not is_own_file(each.f_code.co_filename)][::-1]
 
 
+def other_threads() -> list[types.FrameType]:
+    frames = sys._current_frames()
+    # A frame among its own variables is a cycle, which would keep its callers' variables until a collection.
+    del frames[threading.get_ident()]
+    return list(frames.values())
+
+
 def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
     while frame is not None:
         yield frame
@@ -107,7 +115,7 @@ def _written_back(frame: types.FrameType) -> bool:
     """Whether a trace or profile function is running on behalf of `frame` right now."""
     if frame.f_trace is None and sys.getprofile() is None:
         return False
-    for top in sys._current_frames().values():
+    for top in (sys._getframe(1), *other_threads()):
         for callee in _outwards(top):
             if callee.f_back is frame:
                 # Such a function takes (frame, event, arg); an ordinary call of that shape only costs the clearing.

@@ -136,6 +136,8 @@ def _classify(place: Place, name: str) -> tuple[Effect, Place]:
         return Effect.TRIMS if sliced else Effect.SHRINKS, place
     if isinstance(context, ast.Store):
         return _store(place, name, element=place is not reference, sliced=sliced), place
+    if isinstance(node, ast.Raise):  # the same exception, raised again, gets a longer traceback
+        return Effect.GROWS, place
     if isinstance(node, ast.Call) and node.func is place.node:
         return Effect.CALLS, place
     if isinstance(node, ast.Call) and identifier(node.func) in ("log", "log_dict") and place is reference:

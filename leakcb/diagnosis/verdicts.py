@@ -12,6 +12,7 @@ from leakcb.sizes import MIB
 
 # A cache whose keys begin to repeat falls short of this share of its growth in the second half.
 _STEADY = 0.42
+_MOST_SCOPED = 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Evidence:
     users: bool
     """Whether the container is the user's own, and not a library's."""
     in_dataset: bool
+    discards_handle: bool
+    """Whether the line throws away the handle by which a hook could be removed."""
 
 
 class Ruling(NamedTuple):
@@ -49,8 +52,10 @@ def _by_kind(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
     """What nobody means, even if it would level off some day."""
     topic, rise = evidence.topic, evidence.rise
     limited = intent.bounded or intent.cleared or evidence.bound is not None
+    # A few dozen hooks or files may be meant to last for one epoch.
+    scoped = evidence.items < _MOST_SCOPED and look.awaits_boundary(rise.epochs)
     if topic == "hooks":
-        return Ruling("leak", topic)
+        return Ruling("waiting" if scoped and not evidence.discards_handle else "leak", topic, None, True)
     if topic in ("views", "array_views") and evidence.size >= (32 if limited else 4) * MIB:
         return Ruling("leak", topic)
     if topic == "graph_list" and not rise.trains and not intent.backpropagated and evidence.bound is None:
@@ -59,7 +64,7 @@ def _by_kind(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
         return None
     if topic == "graph_list" and not intent.backpropagated:
         return Ruling("leak", topic)
-    if topic in ("shared_tensors", "files", "threads") and not evidence.in_dataset:
+    if topic == "shared_tensors" or (topic in ("files", "threads") and not evidence.in_dataset and not scoped):
         return Ruling("leak", topic)
     if topic == "queue" and evidence.items >= 48 and rise.rises >= 5 and not look.awaits_boundary(rise.epochs):
         return Ruling("leak", topic)

@@ -153,8 +153,8 @@ class Walk:
             self._follow(queue, (None, None, self.top, None, 0, 0, ""), Name(tree.class_name(cls)), cls)
 
     def _sample_all(self, deferred: list[_Task]) -> None:
-        for done, task in enumerate(deferred):
-            self._sample(task, max(self._effort // (len(deferred) - done), self._effort // 8) // 2)
+        for task in deferred:
+            self._sample(task, min(self._samples * 100, self._effort // 2))
 
     def _sample(self, task: _Task, allowance: int) -> None:
         obj, shape, node, _, depth, hops, role = task
@@ -193,7 +193,7 @@ class Walk:
         node.add(tree.PYTHON, 16 * len(edges))
         if shape.handle:
             node.add(tree.HANDLES, 1)
-        elif shape.native and not edges and shape.cls is not types.FrameType:
+        elif shape.foreign and not edges:
             node.add(tree.OPAQUE, 1)
         elif shape.cls is types.TracebackType:
             node.add(tree.ERRORS, 1)
@@ -261,4 +261,4 @@ def _small_edges(container: Any, shape: Shape, size: int) -> list[objects.Edge] 
         return [(tree.EVERY, value) for _, value in pairs]
     if all(type(key) is str and len(key) <= 40 for key, _ in pairs):
         return [(f"[{key!r}]", value) for key, value in pairs]
-    return [(tree.EVERY, each) for pair in pairs for each in pair[::-1]] if size <= _SMALL else None
+    return None

@@ -43,7 +43,7 @@ class Watching:
         if base := reader.shape(container).container:
             self.request(key, line_watch.length_of(container, base.__len__))
         elif type(container) is objects.LRU_CACHE:
-            self.request(key, line_watch.length_of(container, lambda cache: cache.cache_info().currsize))
+            self.request(key, line_watch.length_of(container, objects.cached_entries))
         elif type(container) is queue.SimpleQueue:
             self.request(key, line_watch.length_of(container, queue.SimpleQueue.qsize))
 

@@ -40,7 +40,7 @@ def why_alive(obj: object) -> list[str]:
         roots = find_roots()
         found = search.run(roots.first) + search.run(roots.later)
         if not found and not search.cut_short:
-            library = [address for address, length in registries.lengths().items() if length]
+            library = (entry for entry in registries.containers() if entry[2](entry[1]))
             found = search.run([*heap.nameless_iterators(heap.newest_objects()), *registries.as_roots(library)])
         if search.cut_short:
             found.append("(the heap is too large to search in full, so there may be other paths)")

@@ -25,9 +25,12 @@ class Sampler:
         # By memory: its limit, and the most that this process's use can reach.
         self._ceilings: dict[str, tuple[float, float]] = {}
         self._broken: set[str] = set()
+        self._workers, self._workers_since = Workers(), 0
+        self._calm_workers = Cadence(0.0004, 0.12, gap=6, thinning=2)
+        self._rising_workers = Cadence(0.0006, 1.5, gap=3, thinning=16)
         self._slow: dict[str, tuple[Callable[[], Readings], Cadence]] = {
             "heap": (host.read_heap, Cadence(0.0006, 0.08, gap=1, thinning=96)),
-            "workers": (Workers(), Cadence(0.0006, 0.15, gap=2, thinning=48)),
+            "workers": (self._workers, self._calm_workers),
             "handles": (handles.read_handles, Cadence(0.0001, 0.01, gap=2, thinning=64)),
             "limits": (self._read_limits, Cadence(0.0003, 0.02, gap=1, thinning=2)),
         }
@@ -60,7 +63,11 @@ class Sampler:
             if cadence.due(step, now) or (name in forced and cadence.ration.balance(now) > -0.3):
                 with cadence.ration.spending():
                     readings.update(self._try(name, probe))
-                cadence.done(step)
+                if name == "workers":
+                    self._workers_since = step if readings.get("workers/replaced") else min(step, self._workers_since)
+                    cadence = self._rising_workers if self._workers.rising else self._calm_workers
+                    self._slow[name] = (probe, cadence)
+                cadence.done(step, self._workers_since if name == "workers" and "workers/private" in readings else 0)
         self._workers_bytes = readings.get("workers/private", self._workers_bytes)
         return readings
 

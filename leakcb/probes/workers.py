@@ -31,6 +31,14 @@ class Workers:
     def __init__(self) -> None:
         self._known: dict[int, tuple[int, int]] = {}
         self._turns: deque[int] = deque()
+        self._largest: deque[int] = deque(maxlen=6)
+        self._first = 0
+
+    @property
+    def rising(self) -> bool:
+        """Whether the present workers have grown past their warm-up, and still do."""
+        sizes = self._largest
+        return len(sizes) > 2 and sizes[-1] - self._first >= 3 << 20 and sizes[-1] - sizes[0] >= 1 << 18
 
     def __call__(self) -> dict[str, float]:
         pids = _daemon_children()
@@ -47,6 +55,10 @@ class Workers:
             except (OSError, KeyError, psutil.Error):  # it has just exited
                 self._known.pop(pid, None)
         private, resident = max(self._known.values(), default=(0, 0))
+        if largest not in self._known:
+            self._largest.clear()
+            self._first = private
+        self._largest.append(private)
         mean = sum(sizes[0] for sizes in self._known.values()) / max(1, len(self._known))
         return {
             "workers/private": mean * len(pids),

@@ -54,6 +54,7 @@ class Journal:
         now = time.perf_counter()
         draw = self._draws(step, now) or (forced and step > self._drawn_step)
         values = {gauge: round(value) for gauge, value in tensorboard.shown(readings).items()}
+        values.update({gauge: round(value) for gauge, value in readings.items() if gauge.endswith("/free")})
         entry = self._entry("sample", step=step, phase=phase, values=values)
         self._entries.append(entry)
         self._recorded_at = now
@@ -123,7 +124,7 @@ class Journal:
         events = [
             tensorboard.text_event(entry["text"], entry["time"], entry["step"])
             if entry["type"] == "text"
-            else tensorboard.scalar_event(entry["values"], entry["time"], entry["step"])
+            else tensorboard.scalar_event(tensorboard.shown(entry["values"]), entry["time"], entry["step"])
             for entry in drawn
         ]
         if events:
