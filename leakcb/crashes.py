@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
+import time
 import weakref
 from types import TracebackType
 from typing import Any, Protocol
 
-_RESERVE_BYTES = 16 << 20
+_RESERVE_BYTES = 32 << 20
+_UNWINDING_SECONDS = 120
 
 
 class Listener(Protocol):
@@ -21,13 +23,24 @@ class Listener(Protocol):
 # The latest comes last.
 _listeners: weakref.WeakKeyDictionary[Listener, None] = weakref.WeakKeyDictionary()
 _reserve: mmap.mmap | None = None
-_previous: Any = None
 _shell: Any = None
+_last_error = (0, 0, 0.0)
+
+
+class _Hook:
+    def __init__(self) -> None:
+        self.previous = sys.excepthook
+
+    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            _notify(error)
+        finally:
+            self.previous(kind, error, trace)
 
 
 def listen(listener: Listener) -> None:
     """One hook serves all listeners, so a notebook cell that is run twice leaves no second one."""
-    global _previous, _shell, _reserve
+    global _shell, _reserve
     _listeners.pop(listener, None)
     _listeners[listener] = None
     if _reserve is None:
@@ -39,22 +52,30 @@ def listen(listener: Listener) -> None:
         if shell is not _shell:
             shell.events.register("post_run_cell", _after_cell)
             _shell = shell
-    elif _previous is None:
-        _previous, sys.excepthook = sys.excepthook, _excepthook
+    elif not isinstance(sys.excepthook, _Hook):  # a hook that has come since may not chain to ours
+        sys.excepthook = _Hook()
 
 
 def forget(listener: Listener) -> None:
-    global _previous, _shell
+    global _shell
     _listeners.pop(listener, None)
     if _listeners:
         return
     release_reserve()
-    if sys.excepthook is _excepthook:  # otherwise someone has chained to it, and it must stay
-        sys.excepthook, _previous = _previous, None
+    if isinstance(sys.excepthook, _Hook):  # otherwise someone has chained to it, and it must stay
+        sys.excepthook = sys.excepthook.previous
     if _shell is not None:
         with contextlib.suppress(ValueError):
             _shell.events.unregister("post_run_cell", _after_cell)
         _shell = None
+
+
+def is_new(error: BaseException) -> bool:
+    """One error may pass through several hooks. It can be neither kept nor marked, so its address stands for it."""
+    global _last_error
+    *last, then = _last_error
+    _last_error = (id(error), hash(str(error)), time.monotonic())
+    return last != list(_last_error[:2]) or _last_error[2] > then + _UNWINDING_SECONDS
 
 
 def release_reserve() -> None:
@@ -68,14 +89,6 @@ def _notify(error: BaseException) -> None:
     everyone = list(_listeners)
     for listener in [each for each in everyone if each._is_watching()] or everyone[-1:]:
         listener._fail(error)
-
-
-def _excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    previous = _previous or sys.__excepthook__
-    try:
-        _notify(error)
-    finally:
-        previous(kind, error, trace)
 
 
 def _after_cell(result: Any) -> None:

@@ -71,6 +71,8 @@ class Channel:
         self.round: Round | None = None
         self.saving = False
         """While true, the ranks that have already stopped wait for this one."""
+        self.failed_to_save = False
+        """Then the others may be stuck in a collective, and only this rank's exit frees them."""
         self.own = (0.0, 0.0)
         """This rank's host bytes and their growth per step."""
         self.neighbours = (0.0, 0.0)
@@ -128,7 +130,8 @@ class Channel:
             )
 
         self.count(name, int(seconds > 0))
-        answer = self._until(outcome, seconds + BRIEF_SECONDS)
+        # A rank that has been counted waits longer for a slow store, as the others may be saving.
+        answer = self._until(outcome, seconds + (TIMEOUT_SECONDS if seconds else BRIEF_SECONDS))
         self._number += 1
         self.round = None
         return answer == "yes"
@@ -155,7 +158,7 @@ class Channel:
         beats, seconds, deadline = 0, BRIEF_SECONDS, time.monotonic() + _SAVING_SECONDS
         while not self._until(all_left, seconds) and time.monotonic() < deadline:
             before, beats, seconds = beats, self.count("saving"), TIMEOUT_SECONDS
-            if beats <= before:
+            if beats <= before or self.failed_to_save:
                 return
 
     def _serve(self) -> None:
@@ -224,7 +227,8 @@ class Channel:
     def _publish(self) -> None:
         used, rate = self.own
         own = round(used / MIB) * _RATES + min(max(0, round(rate)), _RATES >> 6)
-        total, self._published = self._add(f"host/{self._host}", own - self._published), own
+        name, change, self._published = f"host/{self._host}", own - self._published, own
+        total = self._add(name, change) if change else int(self._get(name) or 0)  # a FileStore logs each add
         mebibytes, rates = divmod(max(0, total - own), _RATES)
         self.neighbours = (mebibytes * MIB, rates)
 

@@ -112,5 +112,7 @@ class Halting:
                 result = self._stage.driver.save(run.log_dir)
                 if run.rank == 0:
                     console.inform(f"{prefix(run.rank, run.ranks)}: {result}")
+            if self._channel:
+                self._channel.failed_to_save = result == "failed"
         run.journal.note("action", step, trigger=trigger, action="checkpoint", result=result)
         run.journal.flush()

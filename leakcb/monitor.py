@@ -127,8 +127,7 @@ class LeakMonitor:
         self._run: Run | None = None
         self._supervisor: Supervisor | None = None
         self._at_exit: Any = None
-        self._explained = (0, float("-inf"))
-        """The identity and the time of the last out-of-memory error."""
+        self._explained_at = float("-inf")
 
     def _begin(self, name: str, driver: Driver, *, alone: bool = False) -> Supervisor | None:
         """Open a stage. `alone` is for one that the other ranks may not be opening."""
@@ -173,15 +172,13 @@ class LeakMonitor:
 
     def _explain(self, error: BaseException, stage: tuple[str, Driver]) -> None:
         supervisor = self._supervisor if self._is_watching() else None
-        (last, then), now = self._explained, perf_counter()
-        self._explained = (id(error), then)
-        # One error passes through several hooks, and a batch-size finder causes many in a stage's first steps.
-        if supervisor is None and id(error) == last:
+        # A batch-size finder runs out of memory on purpose, many times over, in a stage's first steps.
+        early = supervisor is None or supervisor.stage.steps < _OOM_TRIAL_STEPS
+        retried = early and perf_counter() < self._explained_at + _OOM_QUIET_SECONDS
+        if not crashes.is_new(error) and supervisor is None:
             return
-        if now < then + _OOM_QUIET_SECONDS and (supervisor is None or supervisor.stage.steps < _OOM_TRIAL_STEPS):
-            return
-        if supervisor := supervisor or self._begin(*stage, alone=True):
-            self._explained = (id(error), now)
+        if not retried and (supervisor := supervisor or self._begin(*stage, alone=True)):
+            self._explained_at = perf_counter()
             supervisor.explain_oom(error)
 
 

@@ -173,7 +173,7 @@ class Supervisor:
         leaks = sum(finding.status == "leak" for finding in standing)
         parts = [f"{leaks} leak{'s' * (leaks != 1)}"] * bool(leaks)
         parts += [f"{len(standing) - leaks} growing"] * (len(standing) > leaks)
-        verdict = " and ".join(parts) or "no leak"
+        verdict = " and ".join(parts) or ("no finding" if outcome == "oom" else "no leak")
         if standing and standing[0].holder:
             verdict += f" ({standing[0].holder})"
         others = self._channel.count("found") - self._found if self._channel else 0

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from leakcb.findings import Finding
-from leakcb.integrations.lightning import LightningHooks
+from leakcb.integrations.lightning import MODULE_METHODS, LightningHooks
 from leakcb.integrations.transformers import TransformersHooks
 from leakcb.monitor import LeakMonitor
 from leakcb.policy.loading import PolicySource
@@ -47,4 +47,4 @@ class LeakCallback(LightningHooks, TransformersHooks):
         self._finish()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_driver": None}
+        return {name: value for name, value in vars(self).items() if name not in ("_driver", *MODULE_METHODS)}

@@ -26,6 +26,8 @@ else:
         pass
 
 
+MODULE_METHODS = ("log", "log_dict")
+"""Lightning puts these on every callback for each stage, and they keep the model alive."""
 _BATCH_COUNTS = {"val": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
 
 
@@ -133,6 +135,8 @@ class LightningHooks(lightning.pytorch.Callback, _LegacyCallback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """A stage that had nothing to do, or that the Tuner ran, reaches no other end."""
         self._finish()
+        for name in MODULE_METHODS:
+            vars(self).pop(name, None)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self.monitor.step()
@@ -169,7 +173,7 @@ class LightningHooks(lightning.pytorch.Callback, _LegacyCallback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.monitor._fail(exception, ((driver := LightningDriver(trainer)).stage, driver))
-        self._finish()
+        self.teardown(trainer, pl_module, "")
 
     def _evaluated(self, phase: str, batch: int, loader: int) -> None:
         if self._driver:

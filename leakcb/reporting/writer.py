@@ -74,7 +74,7 @@ class Writer:
             try:
                 job()
             except Exception as error:
-                self._failure = f"cannot write to the log folder ({error})"
+                self._failure = f"cannot write to the log folder ({str(error) or type(error).__name__})"
 
 
 def append(path: Path, data: bytes) -> int:
