@@ -215,6 +215,19 @@ def test_an_out_of_memory_error_before_the_first_step_is_explained(tmp_path):
     assert entries(records(tmp_path)[0], "oom")[0]["verdict"] == "step_too_big"
 
 
+def test_a_forked_rank_gets_its_last_verdict(tmp_path):
+    source = """
+    def train(rank):
+        for (x,) in DataLoader(data, batch_size=256):
+            optimizer.step()
+    torch.multiprocessing.start_processes(train, start_method="fork")
+    """
+    write(tmp_path, SETUP + source)
+    assert "no leak in 40 steps" in run(tmp_path, "train.py").stderr
+    (record,) = records(tmp_path)
+    assert entries(record, "end")[-1]["outcome"] == "finished"
+
+
 def test_torchrun_ranks_are_followed_and_the_killed_one_is_told(tmp_path):
     source = """
     import os, time

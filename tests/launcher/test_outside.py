@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from launcher.support import entries, records, run, start, write
+from launcher.support import entries, findings, records, run, start, write
 
 MIB = 1 << 20
 # One call that fills about 400 MB while it holds the GIL, and goes on holding it for a while.
@@ -30,6 +30,7 @@ def test_iterating_a_tensor_is_named_and_stopped_under_abort(tmp_path):
     assert (result.returncode, result.stdout) == (-signal.SIGKILL, "")
     assert "train.py:2   for item in torch.rand(3_000_000):" in result.stderr
     assert "passed memory_limit (900 MiB)" in result.stderr
+    assert not findings(records(tmp_path)[0])  # one statement is no leak per step
     entry = killed(tmp_path)
     assert (entry["signal"], entry["location"]["line"], entry["limit"]) == (9, 2, 900 * MIB)
     assert entry["used"] >= entry["limit"]

@@ -16,6 +16,7 @@ _TICK_SECONDS = 0.1
 _TICKS_BEFORE_START = 3
 # A process in one of these is loading code, or waiting for the processes that do the work.
 _IDLE = ("importlib._bootstrap", "torch.distributed.launcher", "torch.multiprocessing.spawn", "accelerate.commands")
+_moved = [True, False]
 
 
 class Clock(threading.Thread):
@@ -31,10 +32,13 @@ class Clock(threading.Thread):
         watch, ticks = self._watch, 0
         with watch.faults.contained("sampling by time"):
             while threading.main_thread().is_alive() and not (watch.off or watch.has_steps):
-                phase = _phase()
-                ticks = ticks + 1 if phase else 0
-                if phase and ticks > _TICKS_BEFORE_START and not self._tick(phase):
-                    return
+                phase, waits = _look()
+                if phase is None:
+                    ticks = 0
+                elif waits or _has_moved():
+                    ticks += 1
+                    if ticks > _TICKS_BEFORE_START and not self._tick(phase):
+                        return
                 time.sleep(_TICK_SECONDS)
 
     def _tick(self, phase: str) -> bool:
@@ -54,14 +58,26 @@ def _expects_steps(used: set[str]) -> bool:
     return script.has_optimizer(used) or any(name.endswith(("DataLoader", "Trainer", "LightningCLI")) for name in used)
 
 
-def _phase() -> str | None:
-    """None while there is nothing to sample."""
+def _has_moved() -> bool:
+    """Whether the main thread has left the call it was in. One statement that fills memory is no leak per step."""
+    if not _moved[0]:
+        return False
+    _moved.reverse()
+    # The interpreter makes this call between two instructions. Being C, it cannot swallow a KeyboardInterrupt.
+    if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyList_Reverse, ctypes.py_object(_moved)):
+        _moved.reverse()
+    return True
+
+
+def _look() -> tuple[str | None, bool]:
+    """The phase, which is None while there is nothing to sample, and whether the main thread waits for others."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     modules = [str(each.f_globals.get("__name__")) for each in user_code.stack(frame)]
     if frame is None or any(name.startswith(_IDLE) for name in modules):
-        return None
+        return None, False
     used = script.names(frame)
-    return None if _expects_steps(used) else "train" if script.has_gradients(used) else "predict"
+    phase = None if _expects_steps(used) else "train" if script.has_gradients(used) else "predict"
+    return phase, modules[-1:] in (["threading"], ["selectors"])
 
 
 def _raise_in_main_thread(error: LeakError) -> None:

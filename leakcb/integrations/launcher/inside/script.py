@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
+import tokenize
 import types
-import warnings
-from pathlib import Path
 
 from leakcb.diagnosis import user_code
 
@@ -19,7 +18,7 @@ def names(frame: types.FrameType | None) -> set[str]:
 
 
 def has_optimizer(used: set[str]) -> bool:
-    return any("optim" in name.lower() for name in used)
+    return "optim" in used or any("optimizer" in name.lower() for name in used)
 
 
 def has_gradients(used: set[str]) -> bool:
@@ -29,11 +28,7 @@ def has_gradients(used: set[str]) -> bool:
 @functools.lru_cache(maxsize=256)
 def _names_in(file: str) -> frozenset[str]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the interpreter has given them already
-            codes = [compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)]
-    except (OSError, SyntaxError, ValueError):
+        with open(file, "rb") as source:
+            return frozenset(each.string for each in tokenize.tokenize(source.readline) if each.type == tokenize.NAME)
+    except (OSError, SyntaxError, ValueError, tokenize.TokenError):
         return frozenset()
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return frozenset(name for code in codes for name in code.co_names)

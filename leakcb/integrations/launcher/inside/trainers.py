@@ -59,7 +59,7 @@ def _add(watch: Watch, owner: Any, make: Callable[[LeakMonitor], Any]) -> None:
         elif not any(isinstance(each, TransformersHooks) and each.monitor is monitor for each in owner.callbacks):
             callback = make(monitor)
             callback._from_launcher = True
-            owner.callbacks[:] = [callback, *theirs]
+            owner.callbacks[:] = [*theirs, callback]
 
 
 def _lightning(monitor: LeakMonitor) -> Any:

@@ -62,7 +62,7 @@ def _run(command: list[str], policy: Policy, settings: Settings) -> int:
         post_mortem.tell(members, child, settings, stopped=watcher.stopped)
     news = [member.news for member in members.all]
     if child.returncode == 0 and not any(each.get("watched") for each in news):
-        console.inform("leakcb: saw no steps and took no samples, so there is no verdict; memory was watched only")
+        console.inform("leakcb: saw no steps and took no samples, so there is no verdict")
     # The script may have caught the LeakError.
     return child.returncode or int(watcher.stopped or any(each.get("aborted") for each in news))
 

@@ -86,15 +86,15 @@ class Watcher:
     def _use(self, readings: dict[Member, tuple[int, int]]) -> tuple[int, int]:
         """What the job uses and the most that it can, under the limit that is nearest."""
         used = sum(own for own, _ in readings.values())
-        pairs = [(used, used + host_room().free), *([(used, self._given)] if self._given else [])]
+        limits = [used + host_room().free, *filter(None, [self._given])]
         if sys.platform == "linux":
             import resource
 
-            for member, (own, address_space) in readings.items():
+            for member, (_, address_space) in readings.items():
                 with contextlib.suppress(OSError):
                     if (most := resource.prlimit(member.pid, resource.RLIMIT_AS)[0]) > 0:
-                        pairs.append((used, used + max(0, most - address_space)) if own else (0, most))
-        return min(pairs, key=lambda pair: pair[1])
+                        limits.append(used + max(0, most - address_space))
+        return used, min(limits)
 
     def _wants_line(self, share: float, now: float) -> bool:
         """At each new height, and now and then, so that a run that stays near its limit pays almost nothing."""
