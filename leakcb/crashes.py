@@ -78,6 +78,15 @@ def is_new(error: BaseException) -> bool:
     return last != list(_last_error[:2]) or _last_error[2] > then + _UNWINDING_SECONDS
 
 
+def has_room() -> bool:
+    """Whether there is address space to work in. Python can spin for ever on an error in its last few bytes."""
+    try:
+        mmap.mmap(-1, _RESERVE_BYTES // 4, access=mmap.ACCESS_COPY).close()
+    except (OSError, MemoryError):
+        return False
+    return True
+
+
 def release_reserve() -> None:
     """Address space that is never touched, kept so that an error can be explained when there is no other."""
     global _reserve

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import traceback
 from collections.abc import Callable, Iterator
 
 from leakcb.reporting import console
+
+
+def pass_on_signals(error: Exception) -> None:
+    """A handler runs wherever the main thread happens to be. Its error, as for a dead worker, is the user's to get."""
+    try:
+        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        theirs = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+    except MemoryError:
+        return
+    if theirs:
+        raise error
 
 
 class Faults:
@@ -31,6 +43,7 @@ class Faults:
             self.caught(what, error)
 
     def caught(self, what: str, error: Exception) -> None:
+        pass_on_signals(error)
         with contextlib.suppress(Exception):  # there may be no memory left to say it with
             # As text: a log record with the exception would keep the run's frames alive.
             console.LOG.debug("%s", "".join(traceback.format_exception(error)))

@@ -40,7 +40,7 @@ class Halting:
             )
 
     def carry_out(self, phase: str, end: Callable[[str], None]) -> None:
-        """If this is the step for it. `end` closes the stage with an outcome. Raises nothing but `LeakError`."""
+        """If this is the step for it. `end` closes the stage with an outcome."""
         run, driver = self._stage.run, self._stage.driver
         request = None
         with run.faults.contained("stopping"):

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from leakcb import distributed
+from leakcb import crashes, distributed
 from leakcb.diagnosis import post_mortem, user_code
 from leakcb.diagnosis.suspects import Plan
 from leakcb.driver import Driver
@@ -41,8 +41,10 @@ class Supervisor:
             raise
 
     def advance(self, phase: str) -> None:
-        """The slow half of a step. Raises nothing but `LeakError`."""
+        """The slow half of a step. No failure of its own gets out."""
         run, stage, channel = self.run, self.stage, self._channel
+        if stage.steps > 1 and not self._halting.pending and not crashes.has_room():
+            return
         try:
             if channel:
                 run.sampler.neighbours_bytes, run.neighbours_rate = channel.neighbours
@@ -54,10 +56,10 @@ class Supervisor:
             self._record_changes()
             self._act(alarms)
         except Exception as error:
+            run.faults.caught("watching", error)
             self._failures += not isinstance(error, MemoryError)
             pause = 1 if self._failures < _MAX_FAILURES else 1e9
             stage.due_step, stage.due_time = 1 << 62, time.perf_counter() + pause
-            run.faults.caught("watching", error)
         if self._halting.pending and not self.ended:
             stage.due_step = 0
             self._halting.carry_out(phase, self.end)

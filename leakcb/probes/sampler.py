@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Mapping
 
-from leakcb.faults import Faults
+from leakcb.faults import Faults, pass_on_signals
 from leakcb.probes import devices, handles, host, limits
 from leakcb.probes.workers import Workers
 from leakcb.ration import Cadence
@@ -101,6 +101,7 @@ class Sampler:
         try:
             return probe()
         except Exception as error:
+            pass_on_signals(error)
             # Being out of descriptors or memory passes, and is when the readings matter most.
             if not isinstance(error, MemoryError) and getattr(error, "errno", None) not in _PASSING:
                 self._broken.add(name)

@@ -25,56 +25,67 @@ class Writer:
         self._faults = faults
         self._jobs: deque[Callable[[], object]] = deque()
         # Re-entrant, since a collection on any thread may finalise the monitor.
-        self._changed = threading.Condition(threading.RLock())
-        self._running = self._stalled = False
+        # A bare lock, as a Condition runs Python code to let go, which can fail for lack of memory.
+        self._lock = threading.RLock()
+        self._stalled = False
         self._worker: int | None = None
         self._failure = ""
         self.cpu_seconds = 0.0
 
     def submit(self, job: Callable[[], object]) -> None:
-        with self._changed:
-            if len(self._jobs) < _BACKLOG:
-                self._jobs.append(job)
-            else:
-                self._failure = _STALLED
-            idle, self._running = not self._running, True
-        if idle:
-            try:
-                # `Thread.start` waits for the thread, and for ever if it dies for lack of memory.
-                _thread.start_new_thread(self._drain, ())
-            except (RuntimeError, MemoryError):  # at interpreter exit, or with no room for a stack
-                self._drain()
+        if len(self._jobs) < _BACKLOG:
+            self._jobs.append(job)
+        else:
+            self._failure = _STALLED
+        self._start()
         self._report()
 
     def wait(self) -> None:
         """Until all is written. A folder that has stalled is waited for only once."""
         if self._worker == threading.get_ident():
             return
-        with self._changed:
-            patience = 0 if self._stalled else PATIENCE_SECONDS
-            self._stalled = not self._changed.wait_for(lambda: not self._running, patience)
+        self._start()
+        deadline = time.monotonic() + (0 if self._stalled else PATIENCE_SECONDS)
+        while (busy := bool(self._jobs) or self._worker is not None) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self._stalled = busy
         if self._stalled:
             self._failure = _STALLED
         self._report()
+
+    def _start(self) -> None:
+        """A thread can die of lack of memory before its first line, so only one that has begun counts."""
+        with self._lock:
+            if not self._jobs or self._worker is not None:
+                return
+        try:
+            _thread.start_new_thread(self._drain, ())  # `Thread.start` would wait for ever for such a thread
+        except (RuntimeError, MemoryError):  # at interpreter exit, or with no room for a stack
+            self._drain()
 
     def _report(self) -> None:
         if self._failure:
             self._faults.report("files", self._failure)
 
     def _drain(self) -> None:
-        start, self._worker = time.thread_time(), threading.get_ident()
-        while True:
-            with self._changed:
-                if not self._jobs:
-                    self._running, self._worker = False, None
-                    self._changed.notify_all()
-                    self.cpu_seconds += time.thread_time() - start
-                    return
-                job = self._jobs.popleft()
-            try:
-                job()
-            except Exception as error:
-                self._failure = f"cannot write to the log folder ({str(error) or type(error).__name__})"
+        start, me = time.thread_time(), threading.get_ident()
+        try:
+            while job := self._next_job(me):
+                try:
+                    job()
+                except Exception as error:
+                    self._failure = f"cannot write to the log folder ({str(error) or type(error).__name__})"
+        finally:
+            if self._worker == me:
+                self._worker = None
+            self.cpu_seconds += time.thread_time() - start
+
+    def _next_job(self, worker: int) -> Callable[[], object] | None:
+        with self._lock:
+            if self._worker not in (None, worker):
+                return None
+            self._worker = worker if self._jobs else None
+            return self._jobs.popleft() if self._jobs else None
 
 
 def append(path: Path, data: bytes) -> int:

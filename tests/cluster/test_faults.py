@@ -14,9 +14,13 @@ from cluster.loops import Net, digest, records, trained, until
 from cluster.trainers import Module, hugging_face, lightning, loader
 
 from leakcb import LeakCallback, LeakMonitor
+from leakcb.detection.curves import Curves
+from leakcb.diagnosis.walk import Walk
+from leakcb.faults import Faults
 from leakcb.probes import handles, host
 from leakcb.reporting import record, writer
 from leakcb.reporting.reading import read_run
+from leakcb.stage import Stage
 
 STEPS = 200
 
@@ -62,9 +66,9 @@ FAULTS = {
     "probe": (lambda: setattr(handles, "read_handles", fail), None, "handles probe (ZeroDivisionError"),
     "every probe": (lambda: setattr(host.Resident, "__call__", fail), None, "host probe (ZeroDivisionError"),
     "action": (None, None, "the action fail failed (ZeroDivisionError"),
-    "diagnosis": (None, lambda: setattr(sys.modules["leakcb.diagnosis.walk"].Walk, "__init__", fail), "diagnosis"),
-    "detector": (None, lambda: setattr(sys.modules["leakcb.detection.curves"].Curves, "add", fail), "watching"),
-    "start": (lambda: setattr(sys.modules["leakcb.stage"].Stage, "__init__", fail), None, "starting failed"),
+    "diagnosis": (None, lambda: setattr(Walk, "__init__", fail), "diagnosis"),
+    "detector": (None, lambda: setattr(Curves, "add", fail), "watching"),
+    "start": (lambda: setattr(Stage, "__init__", fail), None, "starting failed"),
 }
 
 
@@ -150,7 +154,7 @@ def lose_a_worker():
         monitor.step()
         if step == 5:
             with pytest.raises(RuntimeError, match="DataLoader worker"):
-                for _ in monitor.watch(torch.utils.data.DataLoader(Doomed(), num_workers=2), "val"):
+                for _ in monitor.watch(torch.utils.data.DataLoader(Doomed(), None, num_workers=2), "val"):
                     pass
 
     monitor = LeakMonitor()
@@ -161,6 +165,35 @@ def test_a_dead_worker_is_the_loaders_to_report(launch, tmp_path):
     outcome = launch(lose_a_worker)
     assert (outcome.value, outcome.warnings) == (True, [])
     assert [entry["outcome"] for entry in records(tmp_path, "end")] == ["finished"]
+
+
+def time_out_in(where):
+    def signalling(*_):
+        os.kill(os.getpid(), signal.SIGALRM)
+
+    def handler(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, handler)
+    owner, name = {"probe": (handles, "read_handles"), "walk": (Walk, "__init__"), "curves": (Curves, "add")}[where]
+    setattr(owner, name, signalling)
+    with pytest.raises(TimeoutError), LeakMonitor() as monitor:
+        trained(STEPS, lambda _: monitor.step())
+
+
+@pytest.mark.parametrize("where", ["probe", "walk", "curves"])
+def test_a_signal_handlers_error_is_not_taken_for_a_fault(launch, where):
+    outcome = launch(time_out_in, where)
+    assert (outcome.value, outcome.warnings) == (None, [])
+
+
+def test_files_are_written_after_a_thread_has_died_at_birth(monkeypatch):
+    files, done = writer.Writer(Faults()), []
+    with monkeypatch.context() as patch:
+        patch.setattr(writer._thread, "start_new_thread", lambda *_: 0)
+        files.submit(lambda: done.append(1))
+    files.wait()
+    assert done == [1]
 
 
 def test_a_long_record_is_thinned_and_keeps_the_last_word(tmp_path):

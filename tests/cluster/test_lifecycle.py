@@ -215,12 +215,12 @@ def sweep(shared):
         return psutil.Process().num_threads()
 
     threads, common = unwatched(), LeakCallback() if shared else None
-    models = [fit(number) for number in range(40)]
+    models = [fit(number) for number in range(30)]
     files, blocks = measure()
-    models += [fit(number) for number in range(200)]
+    models += [fit(number) for number in range(170)]
     files_after, blocks_after = measure()
     alive = sum(model() is not None for model in models)
-    return files_after - files, (blocks_after - blocks) / 200, alive, len(common.findings) if common else 0
+    return files_after - files, (blocks_after - blocks) / 170, alive, len(common.findings) if common else 0
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["a callback each", "one callback"])

@@ -28,7 +28,7 @@ def limit_address_space(headroom):
 
 
 def explanations(outcome):
-    return [line for line in outcome.output.splitlines() if line.startswith("leakcb: out of memory")]
+    return re.findall("leakcb: out of memory.*", outcome.output)
 
 
 def raise_each():
