@@ -47,7 +47,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--log-dir", type=Path, default=Path("leakcb_logs"), help="default: %(default)s")
     options = parser.parse_args(arguments)
     # Only leakcb and the progress bar should speak.
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch.utilities.rank_zero", "pytorch_lightning.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(12_800, 16) @ torch.randn(16, 1024))

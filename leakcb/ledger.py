@@ -29,6 +29,8 @@ class Entry:
     seen: Moment | None
     """The last look that saw it grow; None once its stage is over."""
     missed: int = 0
+    missed_at: Moment = Moment(0)
+    """The first of the looks in a row that have not."""
 
 
 class Ledger:
@@ -54,7 +56,7 @@ class Ledger:
     def review(self, suspects: list[Suspect], at: Moment, plan: Plan, forecaster: Forecaster) -> list[Entry]:
         """Return the entries whose status has changed."""
         for entry in self.standing():
-            entry.missed += 1
+            entry.missed, entry.missed_at = entry.missed + 1, entry.missed_at if entry.missed else at
         news = []
         for suspect in sorted(suspects, key=lambda each: each.holder is None):
             forecast = forecaster(suspect)
@@ -161,8 +163,8 @@ def _has_stopped(entry: Entry, at: Moment) -> bool:
         return False
     # A training step's leak has not stopped just because validation or testing has begun.
     if entry.suspect.trains:
-        quiet, grew = at.train_step - seen.train_step, seen.train_step - since.train_step
+        quiet, grew = at.train_step - entry.missed_at.train_step, seen.train_step - since.train_step
     else:
-        quiet, grew = at.step - seen.step, seen.step - since.step
+        quiet, grew = at.step - entry.missed_at.step, seen.step - since.step
     slow = entry.finding.status == "leak" and seen.epoch > since.epoch
     return quiet >= max(20, grew // 4) and (not slow or at.epoch - seen.epoch >= 2)

@@ -112,7 +112,13 @@ class Stage:
             # A function that has returned took its variables with it; for those, the last look stands.
             still = [each for each in still if not self.investigator.could_see(each)]
             still += [each for each in last if each.root and (each.leak_at_end or each.verdict == "leak")]
-        news = [entry for suspect in still if (entry := ledger.enter(suspect, "leak", self.at, Plan(), None))]
+        told = [entry.suspect.keys for entry in ledger.standing() if entry.finding.status == "leak"]
+        entries = (
+            ledger.enter(suspect, "leak", self.at, Plan(), self._forecast(suspect))
+            for suspect in still
+            if not any(keys & suspect.keys for keys in told)
+        )
+        news = [entry for entry in entries if entry]
         self.record_state(news)
         return [Alarm("leak", (entry.finding,)) for entry in news]
 

@@ -1,4 +1,10 @@
+import gc
+import os
+
 import pytest
+
+# Tests run side by side, and their models are too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_runtest_setup(item):
@@ -7,3 +13,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def monitor(tmp_path):
+    from leakcb import LeakMonitor
+
+    # An earlier test's garbage, freed halfway through this one, would hide its growth.
+    gc.collect()
+    with LeakMonitor(log_dir=tmp_path) as monitor:
+        yield monitor

@@ -80,7 +80,7 @@ class Trend:
 
     def _note_record(self, step: int, floor: float) -> None:
         if floor > self._record[1] + self._least / 16:
-            if self._growth and not self.stalled:
+            if self._growth:
                 self._longest_pause = max(self._longest_pause, step - self._record[0])
             self._record = (step, floor)
 
@@ -108,13 +108,11 @@ class Trend:
         widest, finest = found[-1][0], found[0][0]
         # The widest view is the steadiest, unless something much faster has just begun.
         best = finest if finest.rate > 4 * widest.rate else widest
+        floors = found[0][1]
         if self._origin is None:
-            self._longest_pause = 0
+            self._longest_pause = 2 * ((floors[-1][0] - floors[0][0]) // (FLOORS - 1) + 1)
         if self._origin is None or widest.since < self._origin[0]:
             self._origin = found[-1][1][0]
-        floors = found[0][1]
-        block = (floors[-1][0] - floors[0][0]) // (FLOORS - 1) + 1
-        self._longest_pause = max(self._longest_pause, 2 * block)
         self._growth = Growth(best.rate, self._origin[0], floors[-1][1] - self._origin[1])
 
 

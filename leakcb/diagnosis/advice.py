@@ -14,11 +14,11 @@ _ADVICE = {
     ),
     "chain_sum": (
         "Adding a tensor that has a grad_fn links its graph to the total, step after step.",
-        "Add {value}.item() or {value}.detach().",
+        "Add {value}.item() or {value}.detach() instead.",
     ),
     "graph_list": (
         "A tensor with a grad_fn keeps alive the graph that made it.",
-        "Keep {value}.item() or {value}.detach().",
+        "Store {value}.item() or {value}.detach() instead.",
     ),
     "no_grad": (
         "Autograd is on and no backward runs, so each result keeps its graph and activations.",
@@ -52,7 +52,7 @@ _ADVICE = {
     ),
     "errors": (
         "A stored exception keeps its traceback, and with it every variable of the failed call.",
-        "Keep repr(error) or traceback.format_exc(), not the exception.",
+        "Store repr(error) or traceback.format_exc(), not the exception.",
     ),
     "reraised": (
         "Each time the same exception object is raised, its traceback grows and keeps that call's variables.",
@@ -85,7 +85,7 @@ _ADVICE = {
     ),
     "shared_tensors": (
         "A tensor from a DataLoader worker lives in shared memory and keeps a file descriptor open.",
-        "Keep {value}.clone() or {value}.tolist().",
+        "Store {value}.clone() or {value}.tolist() instead.",
     ),
     "files": ("Files or sockets are opened and not closed.", "Open them in a `with` block, or close them."),
     "threads": (

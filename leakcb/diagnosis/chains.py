@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -96,8 +96,8 @@ class Chains:
         nodes, intent, at, first = look.walk.top.along(path), chain.intent, look.at, chain.marks[0][0]
         holder = tree.render(path, nodes)
         trains = at.train_step > first.train_step
-        lines = intent.carried_at + intent.sites
-        where = min(lines, key=lambda line: "+=" not in line.source) if lines else None
+        lines = code_reading.keeping_graphs(intent.carried_at + intent.sites)
+        where = replace(min(lines, key=lambda line: "+=" not in line.source), hint=len(lines) > 1) if lines else None
         since = look.moment_at(growth.since)
         suspect = Suspect(frozenset([repr(path)]), "leak", "autograd_graph", memory, growth.rate, growth.size, since)
         name, source = code_reading.short_name(path, nodes), where.source if where else ""

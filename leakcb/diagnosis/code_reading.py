@@ -66,8 +66,9 @@ def intent_of(look: Look, path: Path, nodes: list[Node], keys: set[str], seen_at
         # `metric(x)`, `cached(x)`: the library's object grows by being used.
         calls = [Use(Effect.GROWS, use.place, use.target) for use in uses if use.effect is Effect.CALLS]
         uses += [] if any(use.effect is Effect.GROWS for use in uses) else calls[:1] * (len(calls) == 1)
-    callers = look.roots.callers.get(path[0].scope, [])
-    return read_intent(look.sources, uses, lambda name: _number(look, nodes, name), callers)
+    scope = path[0].scope
+    home, callers = scope and scope[:2], look.roots.callers.get(scope, [])
+    return read_intent(look.sources, uses, lambda name: _number(look, nodes, name), home, callers)
 
 
 def choose_location(intent: Intent, seen_at: Line | None, *, sure: bool) -> Location | None:
@@ -79,6 +80,11 @@ def choose_location(intent: Intent, seen_at: Line | None, *, sure: bool) -> Loca
     if not intent.sites:
         return None
     return dataclasses.replace(intent.sites[0], hint=not sure or len(intent.sites) > 1)
+
+
+def keeping_graphs(lines: tuple[Location, ...]) -> tuple[Location, ...]:
+    """Without the lines that store a plain value, if there are others."""
+    return tuple(line for line in lines if not re.search(r"\.(item|detach|tolist)\(\)|float\(", line.source)) or lines
 
 
 def first_call(look: Look, pattern: str, *, keyword: str = "") -> Location | None:

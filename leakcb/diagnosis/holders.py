@@ -96,6 +96,8 @@ class Holders:
             fields = {label[2:-2] for each in pile.growers for label in each.path[1:] if label.startswith("['")}
             self._intents[key] = code_reading.intent_of(look, lead.path, lead.nodes, fields, seen_at)
         intent = self._intents[key]
+        if topic in ("graph_list", "views", "shared_tensors"):
+            intent = dataclasses.replace(intent, sites=code_reading.keeping_graphs(intent.sites))
         sure = code_reading.owned_by_user(lead.path, lead.nodes)
         where = code_reading.choose_location(intent, seen_at, sure=sure)
         if not seen_at and topic in _LIBRARY_CALLS and (where is None or topic == "hooks"):
@@ -245,6 +247,8 @@ def _inner_labels(grower: Grower) -> Path:
     """Down to the field that has nearly all of the memory, as in `outputs[*]['mask']`."""
     labels: list[str] = []
     node = grower.node
+    if "hooks" in code_reading.word(grower.path[-1]):
+        return ()
     while node.children and len(labels) < 3 and not node.own.get(tree.TENSORS) and not node.own.get(tree.ERRORS):
         label, child = max(node.children.items(), key=lambda item: _weight(item[1].total))
         if _weight(child.total) < 0.6 * _weight(node.total) or (labels and label.startswith("._")):
@@ -340,8 +344,9 @@ def _matters(look: Look, pile: Pile, suspect: Suspect) -> bool:
         if grown > max(8 * MIB, 4 * suspect.size) and look.curves.growth("host/live_heap"):
             suspect.size, suspect.rate = grown, grown / rise.steps
             return True
-    # Many short lists of logged numbers are no worse than one.
-    heaviest = _weight(pile.lead.change()) if suspect.cause == "python_objects" else suspect.size
+    # A list for each of many logged numbers is no fault.
+    lists = min(8.0, sum(grower.node.count for grower in pile.growers))
+    heaviest = suspect.size / (lists if suspect.cause == "python_objects" else 1)
     if heaviest / rise.steps >= LEAST_RATE:
         return suspect.size >= LEAST_SIZE * look.scale / 8
     # Something large that is kept rarely, such as a figure an epoch.

@@ -9,16 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from leakcb.diagnosis.source import LOOPS, Place, Sources, identifier, identifiers
-from leakcb.diagnosis.uses import Effect, Use, assigned_value
+from leakcb.diagnosis.uses import Effect, Use, assigned_value, scope_at
 from leakcb.findings import Location
 
 # Functions that run once, so what they clear is not cleared again.
 _ONCE = re.compile(r"__(init|post_init|del|exit)__|setup|teardown|close|configure_\w+|on_(fit|train)_(start|begin|end)")
 # Functions that a framework or Python calls again and again, though no line of the user's does.
-_HOOKS = re.compile(r"on_\w+|\w+_step|\w+_end|forward|backward|compute\w*|evaluate|log|run|__\w+__|<lambda>")
+_HOOKS = re.compile(r"on_\w+|\w+_step|\w+_end|forward|backward|compute\w*|evaluate|log|__\w+__|<lambda>")
 _COUNTER = re.compile(r"size|count|step|epoch|seen|fill|stored|pos|cursor|ptr|num|len|total|^n_?$|^n_", re.IGNORECASE)
 _BELOW, _ABOVE = (ast.Lt, ast.LtE, ast.NotEq), (ast.Gt, ast.GtE, ast.Eq)
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+_STARTS_A_RUN = {"LeakMonitor", "LeakCallback", "Trainer"}
 _GROWTH = (Effect.GROWS, Effect.JOINS)
 
 Lookup = Callable[[str], "float | None"]
@@ -45,8 +46,12 @@ class Intent:
     backpropagated: bool = False
 
 
-def read_intent(sources: Sources, uses: list[Use], lookup: Lookup, callers: list[tuple[str, int]]) -> Intent:
-    """`lookup` gives the value of a name near the holder; `callers` are the lines that called a local's function."""
+def read_intent(
+    sources: Sources, uses: list[Use], lookup: Lookup, home: tuple[str, int] | None, callers: list[tuple[str, int]]
+) -> Intent:
+    """`lookup` gives the value of a name near the holder. For a local, `home` is its function and `callers` the
+    lines that called that.
+    """
     names = {use.target.name for use in uses}
     growth = [use.place for use in uses if use.effect in _GROWTH and _repeats(use.place)]
     carried = [use.place for use in uses if use.effect is Effect.CARRIES and _repeats(use.place)]
@@ -56,8 +61,10 @@ def read_intent(sources: Sources, uses: list[Use], lookup: Lookup, callers: list
     periods: list[float | None] = []
     for use in uses:
         if use.effect is Effect.SHRINKS or (use.effect is Effect.RESETS and not _binds_alias(use, names)):
-            local = use.target.scope is not None and use.place.enclosing(ast.FunctionDef) is not None
-            for tests in _occasions(sources, use.place, callers if local and _declares(use) else None):
+            # A function's own variable is new at each call, so only its callers can make that happen again.
+            at_home = home is not None and scope_at(use.place) == home
+            own = at_home or (use.effect is Effect.RESETS and use.target.scope is not None and _declares(use))
+            for tests in _occasions(sources, use.place, (callers if at_home else []) if own else None):
                 limit = next((found for test in tests if (found := _size_limit(test, names))), None)
                 if limit:
                     bounds.append(limit)
@@ -82,8 +89,11 @@ def read_intent(sources: Sources, uses: list[Use], lookup: Lookup, callers: list
     )
 
 
-def called_in_loop(sources: Sources, callers: list[tuple[str, int]]) -> bool:
-    return any(place.in_loop for line in callers[-1:] for place in sources.on_line(*line)[:1])
+def _called_in_loop(sources: Sources, function: Place | None, callers: list[tuple[str, int]]) -> bool:
+    """Whether the function will be called again within this run; a sweep's loop starts a new run each time."""
+    calls = [place for line in callers[-1:] for place in sources.on_line(*line)[:1] if place.in_loop]
+    around = [function, *(call.enclosing(LOOPS) for call in calls)]
+    return bool(calls) and not any(place and identifiers(place.node) & _STARTS_A_RUN for place in around)
 
 
 def _repeats(place: Place) -> bool:
@@ -117,7 +127,7 @@ def _occasions(
     if place.in_loop:
         return [tests]
     if callers is not None:
-        return [tests] if called_in_loop(sources, callers) else []
+        return [tests] if _called_in_loop(sources, place.enclosing(ast.FunctionDef), callers) else []
     if not name or _ONCE.fullmatch(name):
         return []
     mentions = [each for each in sources.named(name) if not isinstance(each.node, ast.FunctionDef)] if depth else []

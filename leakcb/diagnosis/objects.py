@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import array
 import builtins
-import sys
 import enum
 import functools
 import gc
@@ -17,6 +16,7 @@ import itertools
 import mmap
 import socket
 import struct
+import sys
 import threading
 import types
 from collections import deque

@@ -56,14 +56,14 @@ def containers() -> Iterator[_Entry]:
     """Every container up to three attributes from a library's module."""
     reader = Reader()
     seen: set[int] = set()
-    deadline = time.perf_counter() + _SECONDS
+    deadline = time.thread_time() + _SECONDS
     # A stack, so the newest modules come first: if time runs out, it is on torch's own.
     pending: list[tuple[tuple[str, ...], Any]] = [
         ((name,), user_code.namespace(module).items())
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] not in _SKIPPED and not user_code.is_user_module(name)
     ]
-    while pending and time.perf_counter() < deadline:
+    while pending and time.thread_time() < deadline:
         address, items = pending.pop()
         for name, value in list(items):
             shape = reader.shapes.get(id(type(value))) or reader.shape(value)

@@ -146,9 +146,9 @@ class Sources:
         for name in self._names:
             if name not in self._parsed and self._spent > _SECONDS:
                 continue
-            start = time.perf_counter()
+            start = time.thread_time()
             file = self._parse(name) if expression.search(_text(name)) else None
-            self._spent += time.perf_counter() - start
+            self._spent += time.thread_time() - start
             if file:
                 yield file
 

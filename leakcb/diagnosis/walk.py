@@ -57,7 +57,7 @@ class Walk:
         self.sampled_tensors = self.cut_short = False
         self.storages: dict[int, tuple[Node, Any, int]] = {}
         self._samples, self._effort = samples, effort
-        self._deadline = time.perf_counter() + seconds
+        self._deadline = time.thread_time() + seconds
         # Objects stay referenced here so that their ids cannot be reused.
         self._seen: dict[int, tuple[Any, Node | None]] = dict.fromkeys(module_namespaces(), (None, None))
         self._weight = 1.0
@@ -184,7 +184,7 @@ class Walk:
 
     def _may_go_on(self) -> bool:
         self._effort -= 1
-        if self._effort <= 0 or (not self._effort & 255 and time.perf_counter() > self._deadline):
+        if self._effort <= 0 or (not self._effort & 255 and time.thread_time() > self._deadline):
             self.cut_short, self._effort = True, 0
         return not self.cut_short
 

@@ -18,7 +18,7 @@ from leakcb.diagnosis.roots import Name, find_roots
 from leakcb.diagnosis.tree import Node
 from leakcb.diagnosis.walk import module_namespaces, paused
 
-_SECONDS = 0.9
+_SECONDS = 0.6
 _MAX_OBJECTS = 200_000
 _MAX_PATHS = 12
 _MAX_ELEMENTS = 20_000
@@ -39,12 +39,12 @@ def why_alive(obj: object) -> list[str]:
         search = _Search(obj, itself=True)
         roots = find_roots()
         found = search.run(roots.first) + search.run(roots.later)
-        if not found and not search.cut_short:
+        if search.cut_short:
+            return [*found, "(the heap is too large to search in full, so there may be other paths)"]
+        if not found:
             library = (entry for entry in registries.containers() if entry[2](entry[1]))
             found = search.run([*heap.nameless_iterators(heap.newest_objects()), *registries.as_roots(library)])
-        if search.cut_short:
-            found.append("(the heap is too large to search in full, so there may be other paths)")
-        elif not found and _in_cycle(obj, search):
+        if not found and _in_cycle(obj, search):
             found.append("(no variable: a reference cycle holds it until gc.collect() runs)")
         return found
 
@@ -67,16 +67,17 @@ class _Search:
         self.cut_short = False
 
     def run(self, roots: list[tuple[Name, Any]]) -> list[str]:
-        deadline = time.perf_counter() + _SECONDS / 2
+        deadline = time.thread_time() + _SECONDS
         found: list[str] = []
         # What lies past a library's object comes last, as its paths are the least use.
         near: deque[_Link] = deque((value, name, None) for name, value in roots)
         far: deque[_Link] = deque()
+        found += [_render(link) for link in near if link[0] is self._goal and self._itself]
         while (near or far) and len(found) < _MAX_PATHS:
-            if len(self._seen) + len(near) > _MAX_OBJECTS or time.perf_counter() > deadline:
-                self.cut_short |= bool(near) or not found
+            if len(self._seen) + len(near) > _MAX_OBJECTS or time.thread_time() > deadline:
+                self.cut_short |= bool(near)
                 break
-            link = (near or far).popleft()
+            distant, link = not near, (near or far).popleft()
             obj, shape = link[0], self._reader.shape(link[0])
             if obj is self._goal:
                 found += [_render(link)] * self._itself
@@ -88,10 +89,13 @@ class _Search:
                 found.append(f"{_render(link)} ({relation})")
                 continue
             plain = shape.user or shape.module or shape.kind is not Kind.INSTANCE
-            (near if plain and not (far and not near) else far).extend(
-                (value, label, link) for label, value in self._edges(obj, shape)
-            )
-        return list(dict.fromkeys(found))
+            queue = near if plain and not distant else far
+            for label, value in self._edges(obj, shape):
+                if value is self._goal and queue is near:
+                    found += [_render((value, label, link))] * self._itself
+                else:
+                    queue.append((value, label, link))
+        return list(dict.fromkeys(found))[:_MAX_PATHS]
 
     def _relation(self, tensor: torch.Tensor) -> str:
         if not self._keys:

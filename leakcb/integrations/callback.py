@@ -27,7 +27,7 @@ class LeakCallback(LightningHooks, TransformersHooks):
     def __init__(
         self, policy: PolicySource = "warn", *, log_dir: str | os.PathLike[str] | None = None, **overrides: Any
     ) -> None:
-        if "checkpoint" in overrides:
+        if overrides.get("checkpoint") is not None:  # LightningCLI passes None
             raise TypeError("checkpoint is for LeakMonitor; LeakCallback saves through the Trainer")
         self.monitor = LeakMonitor(policy, log_dir=log_dir, **overrides)
         self.monitor._relay = Relay()

@@ -1,0 +1,164 @@
+"""What leakcb adds to a step in the steady state, and whether its own memory stays flat.
+
+    python benchmarks/cost.py [--seconds 30]
+
+Ten microseconds are lost in the noise of two whole runs, so this adds up the CPU time spent inside the calls
+themselves, cold caches included, and that of all other threads. The first third of each run is left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import logging
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import DeviceStatsMonitor
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.trainer import call
+from torch import nn
+
+from leakcb import LeakCallback, LeakMonitor
+from leakcb.probes.host import read_heap
+
+
+class Meter:
+    """CPU time inside `timed` functions and on other threads, before and after the warm-up."""
+
+    def __init__(self, seconds: float) -> None:
+        self.inside = self.start_up = 0.0
+        self.steps = 0
+        self._begun, self._seconds = time.perf_counter(), seconds
+        self._from: tuple[float, float, float] | None = None
+
+    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            start = time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.inside += time.thread_time() - start
+
+        return wrapper
+
+    def goes_on(self) -> bool:
+        self.steps += 1
+        elapsed = time.perf_counter() - self._begun
+        if self._from is None and elapsed > self._seconds / 3:
+            self.start_up, self.inside, self.steps, self._from = self.inside, 0.0, 0, self._clocks()
+        if elapsed < self._seconds:
+            return True
+        assert self._from
+        wall, main, everything = (now - then for now, then in zip(self._clocks(), self._from, strict=True))
+        self.step_us = wall / self.steps * 1e6
+        self.cost_us = (self.inside + max(0.0, everything - main)) / self.steps * 1e6
+        return False
+
+    @staticmethod
+    def _clocks() -> tuple[float, float, float]:
+        return time.perf_counter(), time.thread_time(), time.process_time()
+
+
+def network() -> nn.Module:
+    return nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1))
+
+
+def plain_loop(step: Callable[[], object], seconds: float, *, leak: bool = False) -> Meter:
+    model, inputs, kept = network(), torch.randn(64, 128), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    meter = Meter(seconds)
+    step = meter.timed(step)
+    while meter.goes_on():
+        outputs = model(inputs)
+        optimizer.zero_grad()
+        outputs.square().mean().backward()
+        optimizer.step()
+        if leak:
+            kept.append(inputs[:8].clone())
+        step()
+    return meter
+
+
+def lightning_fit(callbacks: list[Any], seconds: float, folder: str) -> Meter:
+    """Times all of Lightning's dispatch to callbacks, since having one more costs something by itself."""
+    meter = Meter(seconds)
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = nn.Linear(16, 1)
+
+        def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+            self.trainer.should_stop = self.trainer.should_stop or not meter.goes_on()
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        max_epochs=-1, accelerator="cpu", logger=TensorBoardLogger(folder), callbacks=callbacks, **quiet
+    )
+    dispatch = call._call_callback_hooks
+    call._call_callback_hooks = meter.timed(dispatch)
+    try:
+        trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(2000, 8, 16), batch_size=None))
+    finally:
+        call._call_callback_hooks = dispatch
+    return meter
+
+
+def own_memory(folder: str) -> list[float]:
+    """The live heap in MiB after each 200,000 steps of a million, with the work of 50 microseconds a step."""
+    sizes = []
+    with LeakMonitor(log_dir=folder) as monitor:
+        for step in range(1, 1_000_001):
+            until = time.perf_counter() + 5e-5
+            while time.perf_counter() < until:
+                pass
+            monitor.step()
+            if step % 1000 == 0:
+                monitor.epoch_end()
+            if step % 200_000 == 0:
+                gc.collect()
+                sizes.append(read_heap().get("host/live_heap", 0) / 2**20)
+    return sizes
+
+
+def show(name: str, meter: Meter, base: Meter) -> None:
+    added = meter.cost_us - base.cost_us
+    start_up = meter.start_up - base.start_up
+    print(f"{name:34} {meter.step_us:9.0f} {added:9.1f} {added / meter.step_us:8.2%} {start_up:11.2f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=30, help="the length of each run")
+    seconds = parser.parse_args().seconds
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    for name in ("lightning.pytorch", "leakcb"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    print(f"{'':34} {'step, us':>9} {'added, us':>9} {'share':>8} {'first third, s':>11}")
+    with tempfile.TemporaryDirectory() as folder:
+        base = plain_loop(lambda: None, seconds / 3)
+        base.start_up *= 3
+        for name, leak in (("plain loop", False), ("plain loop with a standing leak", True)):
+            with LeakMonitor(log_dir=folder) as monitor:
+                show(name, plain_loop(monitor.step, seconds, leak=leak), base)
+            assert bool(monitor.findings) == leak
+        base = lightning_fit([], seconds, folder)
+        show("Lightning, LeakCallback", lightning_fit([LeakCallback()], seconds, folder), base)
+        show("Lightning, DeviceStatsMonitor", lightning_fit([DeviceStatsMonitor()], seconds, folder), base)
+        sizes = own_memory(folder)
+    print("live heap over a million steps, MiB from step 200,000:", *(f"{size - sizes[0]:+.2f}" for size in sizes[1:]))
+
+
+if __name__ == "__main__":
+    main()
