@@ -29,7 +29,7 @@ class Entry:
     seen: Moment | None
     """The last look that saw it grow; None once its stage is over."""
     missed: int = 0
-    missed_at: Moment = Moment(0)
+    missed_at: Moment = dataclasses.field(default_factory=lambda: Moment(0))
     """The first of the looks in a row that have not."""
 
 
@@ -60,8 +60,8 @@ class Ledger:
         news = []
         for suspect in sorted(suspects, key=lambda each: each.holder is None):
             forecast = forecaster(suspect)
-            if entry := self.enter(suspect, _status(suspect, at, plan, forecast), at, plan, forecast):
-                news.append(entry)
+            if changed := self.enter(suspect, _status(suspect, at, plan, forecast), at, plan, forecast):
+                news.append(changed)
         for entry in self.standing():
             if _has_stopped(entry, at):
                 entry.finding = dataclasses.replace(

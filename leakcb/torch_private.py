@@ -88,7 +88,7 @@ def sequence_number(node: Any) -> int:
 @_or_else(None)
 def saved_tensors(node: Any) -> list[Any]:
     """What a node saved for backward; an entry is None once freed. Runs no unpack hook and recomputes nothing."""
-    saved = []
+    saved: list[Any] = []
     for name in dir(type(node)):
         if name.startswith("_raw_saved_"):
             try:

@@ -76,7 +76,7 @@ class Curves:
     def recent_growth(self, memory: str) -> Growth | None:
         """On any evidence at all, for when memory has run out."""
         surge = self._surges.get(f"{memory}/used")
-        return self.growth(f"{memory}/used") or (surge and (surge.growth() or surge.growth(2)))
+        return self.growth(f"{memory}/used") or (surge.growth() or surge.growth(2) if surge else None)
 
     def forecast(self, memory: str, others_rate: float = 0.0) -> Forecast | None:
         """`others_rate` is the growth per step of other ranks that share the host."""

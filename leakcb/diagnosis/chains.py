@@ -11,9 +11,10 @@ from leakcb.detection.series import Moment
 from leakcb.detection.trend import Growth
 from leakcb.diagnosis import code_reading, graphs, tensors, tree
 from leakcb.diagnosis.advice import advise
-from leakcb.diagnosis.holders import Holders, Pile, merge
+from leakcb.diagnosis.holders import Holders
 from leakcb.diagnosis.intent import Intent
-from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges
+from leakcb.diagnosis.piles import Pile
+from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges, merge
 from leakcb.diagnosis.tree import Path
 from leakcb.sizes import format_bytes
 

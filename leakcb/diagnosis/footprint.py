@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from leakcb.detection.series import Point, Series
 from leakcb.diagnosis import code_reading, source, tree
 from leakcb.diagnosis.advice import advise
-from leakcb.diagnosis.holders import Holders, Pile
+from leakcb.diagnosis.holders import Holders
+from leakcb.diagnosis.piles import Pile
 from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges
 from leakcb.diagnosis.watching import Watching
 from leakcb.probes import handles

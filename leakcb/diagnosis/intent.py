@@ -242,7 +242,7 @@ def _apart_from(place: Place, growth: list[Place]) -> bool:
 
     def step_of(each: Place) -> ast.AST | None:
         outer = each.enclosing((*LOOPS[:3], ast.FunctionDef))
-        return outer and outer.node
+        return outer.node if outer else None
 
     argument = isinstance(place.parent.node, (ast.Call, ast.keyword)) and place.in_loop
     return not argument and all(step_of(place) is not step_of(site) for site in growth)

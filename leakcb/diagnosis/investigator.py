@@ -13,9 +13,10 @@ from leakcb.diagnosis.census import largest_holders
 from leakcb.diagnosis.chains import Chains
 from leakcb.diagnosis.cuda_stacks import History
 from leakcb.diagnosis.footprint import Footprint
+from leakcb.diagnosis.piles import gather
 from leakcb.diagnosis.roots import find_roots
 from leakcb.diagnosis.source import Sources
-from leakcb.diagnosis.suspects import Look, Plan, Suspect
+from leakcb.diagnosis.suspects import Look, Plan, Suspect, merge
 from leakcb.diagnosis.tracks import Tracks
 from leakcb.diagnosis.unheld import Unheld
 from leakcb.diagnosis.walk import Walk, paused
@@ -56,7 +57,7 @@ class Investigator:
             self._nameless = any(node and tree.all_bytes(node.total) > _WORTH_FINDING for node in tops)
             at = dataclasses.replace(at, readings={**at.readings, **_own_readings(walk, curves)})
             look = Look(at, plan, curves, roots, walk, Sources(walk.files), urgent, final, self._scale)
-            piles = holders.gather(self._tracks.update(walk, at, final=final))
+            piles = gather(self._tracks.update(walk, at, final=final))
             found = self._holders.suspects(look, piles)
             found += self._chains.suspects(look, piles)
             found += self._unheld.suspects(look, list(found))
@@ -67,7 +68,7 @@ class Investigator:
             self.largest = largest_holders(
                 walk, [(s.holder, s.memory, s.size) for s in found if s.cause == "autograd_graph" and s.holder]
             )
-        return holders.merge(found)
+        return merge(found)
 
     def could_see(self, suspect: Suspect) -> bool:
         """Whether the final look could still measure it."""

@@ -47,7 +47,7 @@ class Kind(enum.Enum):
 
 
 LRU_CACHE: Any = type(functools.lru_cache(len))
-TEE = type(itertools.tee(())[0])
+TEE: type = type(itertools.tee(())[0])
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _KINDS: tuple[tuple[Any, Kind], ...] = (
     ((type(None), int, float, complex, np.generic, range, torch.dtype, torch.device), Kind.ATOM),

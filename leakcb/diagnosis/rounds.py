@@ -8,9 +8,10 @@ from leakcb.detection.curves import Curves
 from leakcb.detection.series import Moment
 from leakcb.diagnosis import code_reading, holders, tree
 from leakcb.diagnosis.advice import advise
+from leakcb.diagnosis.piles import contents, declared_bound, gather
 from leakcb.diagnosis.roots import find_roots
 from leakcb.diagnosis.source import Sources
-from leakcb.diagnosis.suspects import Look, Plan, Suspect
+from leakcb.diagnosis.suspects import Look, Plan, Suspect, merge
 from leakcb.diagnosis.tracks import Tracks
 from leakcb.diagnosis.walk import Walk, paused
 from leakcb.diagnosis.watching import Watching
@@ -35,12 +36,12 @@ class Rounds:
             roots = find_roots(seeds)
             walk = Walk(roots)
             look = Look(at, Plan(), Curves(), roots, walk, Sources(walk.files))
-            for pile in holders.gather(self._tracks.setdefault(stage, Tracks()).update(walk, at))[:4]:
+            for pile in gather(self._tracks.setdefault(stage, Tracks()).update(walk, at))[:4]:
                 lead, holder = pile.lead, pile.holder()
                 each = pile.size / lead.rise.steps
                 if not lead.node.items or lead.rise.replaced or pile.size < holders.LEAST_SIZE:
                     continue
-                if self._holders.ignores(holder) or holders.declared_bound(walk.reader, lead):
+                if self._holders.ignores(holder) or declared_bound(walk.reader, lead):
                     continue
                 intent, where = self._holders.locate(look, pile, "")
                 if intent.bounded:
@@ -48,9 +49,9 @@ class Rounds:
                 in_tensors = tree.data_bytes(pile.change) > pile.size / 2
                 cause: Cause = "tensor_accumulation" if in_tensors else "python_objects"
                 suspect = Suspect(pile.keys, "growing", cause, pile.memory, 0, pile.size, Moment(0), holder, where)
-                suspect.contents = f"{holders.contents(pile, cause)}, +{format_bytes(each)} per {stage}"
+                suspect.contents = f"{contents(pile, cause)}, +{format_bytes(each)} per {stage}"
                 suspect.explanation, suspect.fix = advise(
                     "between_runs", code_reading.short_name(lead.path, lead.nodes)
                 )
                 found.append(suspect)
-        return holders.merge(found)
+        return merge(found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -92,3 +93,27 @@ def gauge_change(before: Moment, after: Moment, gauge: str) -> float:
 
 def live_gauges(memory: str) -> tuple[str, ...]:
     return ("host/live_heap", "host/used") if memory == "host" else (f"{memory}/allocated",)
+
+
+def merge(suspects: list[Suspect]) -> list[Suspect]:
+    """One line, or two neighbours that do the same (predictions and targets), is one fault."""
+    order = ["leak", "growing", "waiting", "expected", "harmless"]
+    merged: list[Suspect] = []
+    for suspect in sorted(suspects, key=lambda each: (order.index(each.verdict), not each.holder, -each.rate)):
+        same = next((other for other in merged if _same_fault(other, suspect)), None)
+        if same is None:
+            merged.append(dataclasses.replace(suspect))
+        else:
+            same.keys |= suspect.keys
+            if same.memory == suspect.memory and bool(same.holder) == bool(suspect.holder):
+                same.rate, same.size = same.rate + suspect.rate, same.size + suspect.size
+            if same.location != suspect.location and suspect.holder:
+                same.explanation += f" The same goes for {suspect.holder}."
+    return merged
+
+
+def _same_fault(a: Suspect, b: Suspect) -> bool:
+    if not (a.location and b.location and a.location.file == b.location.file):
+        return False
+    distance = abs(a.location.line - b.location.line)
+    return distance == 0 or (distance == 1 and a.cause == b.cause and a.verdict == b.verdict)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -199,16 +198,14 @@ def _trace_orphans(look: Look, orphans: Orphans) -> tuple[str | None, Location |
         for place in look.sources.named(orphans.attribute)
         if isinstance(getattr(place.node, "ctx", None), ast.Store) or "append" in source.identifiers(place.parent.node)
     ]
-    # The line that closes the cycle stores an object, not None or an empty list.
-    stores.sort(key=lambda place: bool(re.search(r"= (None|\[\]|\{\})$", place.location().source)))
-    inside = [
-        place
-        for place in stores
-        if getattr((c := place.enclosing(ast.ClassDef)) and c.node, "name", "") == orphans.owner
-    ]
-    best = next((place for place in inside if not place.location().source.endswith(("None", "[]", "{}"))), None)
-    best = best or next(iter(stores), None)
-    where = best and dataclasses.replace(best.location(), hint=len(stores) > 1)
+
+    def unlikeliness(place: source.Place) -> tuple[bool, bool]:
+        # The line that closes the cycle stores an object, not None or an empty list.
+        cls = place.enclosing(ast.ClassDef)
+        elsewhere = getattr(cls and cls.node, "name", "") != orphans.owner
+        return place.location().source.endswith(("None", "[]", "{}")), elsewhere
+
+    where = min(stores, key=unlikeliness).location(hint=len(stores) > 1) if stores else None
     if orphans.kind == "ctx":
         return f"ctx.{orphans.attribute} in {orphans.owner}", where
     return f"{orphans.owner}.{orphans.attribute}", where

@@ -59,7 +59,7 @@ def namespace(module: object) -> dict[str, Any]:
     """A module's globals. `vars()` would wake a lazy module."""
     if not issubclass(type(module), types.ModuleType):
         return {}
-    found: dict[str, Any] = types.ModuleType.__dict__["__dict__"].__get__(module)
+    found: dict[str, Any] = vars(types.ModuleType)["__dict__"].__get__(module)
     return found
 
 

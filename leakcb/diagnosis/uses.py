@@ -16,6 +16,7 @@ _GROWS = re.compile(
 )
 _SHRINKS = re.compile(r"clear|pop(left|item)?|remove|discard|reset|truncate|cache_clear|heap(pop|pushpop|replace)")
 _JOINS = re.compile(r"cat|concat\w*|[vhd]?stack|append|union|join")
+_LOGS = ("self.log", "self.log_dict", "pl_module.log", "pl_module.log_dict")
 _PEEKS = ("len", "isinstance", "bool", "id", "print")
 
 
@@ -65,10 +66,8 @@ def find_uses(sources: Sources, targets: list[Target]) -> list[Use]:
     for target in pending:
         for place in _references(sources, target):
             effect, acted_on = _classify(place, target.name)
-            fields = {
-                n.slice.value for n in ast.walk(acted_on.node) if isinstance(n, ast.Subscript) and _is_key(n.slice)
-            }  # type: ignore[attr-defined]
-            if target.keys and fields and not fields & target.keys:
+            fields = set(re.findall(r"\['([^']*)'\]", ast.unparse(acted_on.node))) if target.keys else set()
+            if fields and not fields & target.keys:
                 continue
             uses.append(Use(effect, acted_on, target))
             if effect is Effect.READS and len(pending) < 16:
@@ -140,9 +139,8 @@ def _classify(place: Place, name: str) -> tuple[Effect, Place]:
         return Effect.GROWS, place
     if isinstance(node, ast.Call) and node.func is place.node:
         return Effect.CALLS, place
-    if isinstance(node, ast.Call) and identifier(node.func) in ("log", "log_dict") and place is reference:
-        if identifier(getattr(node.func, "value", None)) in ("self", "pl_module"):  # Lightning resets a logged metric
-            return Effect.SHRINKS, place
+    if place is reference and isinstance(node, ast.Call) and ast.unparse(node.func) in _LOGS:
+        return Effect.SHRINKS, place  # Lightning resets a metric that is logged
     if isinstance(node, ast.Call) and identifier(node.func).startswith(("heap", "insort")):
         return _method(identifier(node.func)), place
     peeks = place is not reference and not (isinstance(place.node, ast.Subscript) and _is_key(place.node.slice))

@@ -62,7 +62,7 @@ def test_a_steady_leak_is_found_at_its_rate_whenever_it_starts(seed, kib, start)
 @seeded
 @given(st.integers(5, 100))
 def test_a_leak_every_nth_step_is_found(period):
-    step, growth = first_growth(lambda step, _: step // period * MIB, 20 * period)
+    _, growth = first_growth(lambda step, _: step // period * MIB, 20 * period)
     assert growth.rate == pytest.approx(MIB / period, rel=0.35)
 
 
