@@ -107,12 +107,21 @@ class LightningDriver(Driver):
 
     def save(self, log_dir: Path) -> str:
         path = log_dir / "checkpoints" / f"leakcb-step={self.trainer.global_step}.ckpt"
+        # Older releases count a batch only after this hook, and would train on it again when they resume.
+        loop = self.trainer.fit_loop.epoch_loop
+        uncounted = int(self.trainer.training and not hasattr(loop, "restarted_on_train_batch_end"))
+        counters = (loop.batch_progress.total, loop.batch_progress.current)
+        for counter in counters:
+            counter.completed += uncounted
         try:
             self.trainer.save_checkpoint(path)
         except Exception:
             # Only rank 0 writes, so the others are waiting at the barrier that it has skipped.
             self.trainer.strategy.barrier("Trainer.save_checkpoint")
             raise
+        finally:
+            for counter in counters:
+                counter.completed -= uncounted
         return f"saved {path}"
 
 
