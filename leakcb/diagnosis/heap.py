@@ -22,8 +22,8 @@ from leakcb.diagnosis.walk import Walk
 
 MAX_OBJECTS = 700_000
 _MAX_SUSPECTS = 120_000
-# Listing the oldest generation takes 9 bytes an object, however few of them are used.
-_MAX_LISTED_BLOCKS = 11_000_000
+# Listing a generation takes up to 17 bytes for each of its objects, however few of them are used.
+_MAX_LISTED = 4_000_000
 _MAX_REFERENCES = 3_000_000
 _MAX_TENSORS = 20_000
 _BATCH = 2048
@@ -31,8 +31,10 @@ _BATCH = 2048
 
 def newest_objects() -> list[Any]:
     """The objects that the collector tracks, or the newest of them: a leak keeps adding to those."""
-    young = gc.get_objects(0)[-MAX_OBJECTS:] + gc.get_objects(1)[-MAX_OBJECTS:]
-    if len(young) >= MAX_OBJECTS or sys.getallocatedblocks() > _MAX_LISTED_BLOCKS:
+    if gc.get_count()[0] > _MAX_LISTED:  # collection is off, and everything is young
+        return []
+    young = gc.get_objects(1)[-MAX_OBJECTS:] + gc.get_objects(0)[-MAX_OBJECTS:]
+    if len(young) >= MAX_OBJECTS or sys.getallocatedblocks() > _MAX_LISTED:
         return young
     old = gc.get_objects(2)
     del old[: max(0, len(old) + len(young) - MAX_OBJECTS)]
@@ -80,7 +82,7 @@ class Orphans:
 def find_orphans(reached: Any) -> list[Orphans]:
     """`reached` says whether the last walk saw an object. The largest group comes first."""
     among = newest_objects()[-_MAX_SUSPECTS:]
-    garbage = _garbage(among)
+    garbage = _garbage(among) if among else []
     reader = Reader()
     loose = [each for each in instances(among, torch.Tensor)[-_MAX_TENSORS:] if not reached(each)]
     contexts = [ctx for ctx in instances(among, torch.autograd.function.BackwardCFunction) if reader.variables(ctx)]
