@@ -45,7 +45,9 @@ def main(kind: str = "objects") -> None:
             cycle.append(cycle)
             pauses.append(cpu_seconds(monitor.step))
     causes = [finding.cause for finding in monitor.findings]
-    print(f"a run      {max(pauses):.2f} s at most, {sum(pauses):.2f} s in all, to find {causes} in {len(pauses)} steps")
+    print(
+        f"a run      {max(pauses):.2f} s at most, {sum(pauses):.2f} s in all, to find {causes} in {len(pauses)} steps"
+    )
     print(f"extra peak {peak_mib() - before - len(pauses) / 16:.0f} MiB")
 
 

@@ -73,10 +73,11 @@ class LeakMonitor:
             if supervisor is None:
                 return
         stage = supervisor.stage
+        if phase != stage.phase:
+            _check(phase)
+            stage.phase, stage.passes = phase, stage.passes + (phase == "train")
         if phase == "train":
             stage.train_steps += 1
-        elif phase not in _PHASES:
-            raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
         stage.steps += 1
         if stage.steps >= stage.due_step or perf_counter() >= stage.due_time:
             if os.getpid() == supervisor.run.pid:
@@ -91,8 +92,7 @@ class LeakMonitor:
 
     def watch(self, iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
         """Iterate, calling `step(phase)` after each item and, for `train`, `epoch_end()` at the end. Keeps `len()`."""
-        if phase not in _PHASES:
-            raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
+        _check(phase)
         return (_SizedWatch if isinstance(iterable, Sized) else _Watch)(self, iterable, phase)
 
     def close(self) -> None:
@@ -180,6 +180,11 @@ class LeakMonitor:
         if not retried and (supervisor := supervisor or self._begin(*stage, alone=True)):
             self._explained_at = perf_counter()
             supervisor.explain_oom(error)
+
+
+def _check(phase: str) -> None:
+    if phase not in _PHASES:
+        raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
 
 
 class _Watch(Generic[T]):

@@ -33,6 +33,18 @@ class Ration:
         self._credit, self._at = self.balance(now) - seconds, now
         self.rested_at = now + (seconds * jitter() + max(0.0, -self._credit - seconds)) / self._share
 
+    def fullness(self, now: float) -> float:
+        return self.balance(now) / self._most
+
+    def refill(self, donor: Ration) -> bool:
+        """From a larger ration, which keeps half of its own."""
+        now = time.perf_counter()
+        if donor.fullness(now) <= 0.5:
+            return False
+        donor.charge(self._most - self.balance(now))
+        self._credit, self._at = self._most, now
+        return True
+
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
         start, cpu = time.perf_counter(), time.thread_time()
@@ -50,10 +62,17 @@ class Cadence:
     def __init__(self, share: float, credit: float, *, gap: int, thinning: int) -> None:
         self.ration = Ration(share, credit)
         self._gap, self._thinning = gap, thinning
-        self.next_step = 0
+        self.next_step = self._usual_step = 0
 
     def due(self, step: int, now: float) -> bool:
         return now >= self.ration.rested_at or (step >= self.next_step and self.ration.balance(now) > 0)
 
     def done(self, step: int, since: int = 0) -> None:
-        self.next_step = step + max(self._gap, round((step - since) / self._thinning * jitter()))
+        # The gaps widen as the credit shrinks, so that a slow machine reads less often and does not go blind.
+        thrift = max(0.05, self.ration.fullness(time.perf_counter())) ** -1.5
+        gap = max(self._gap, round((step - since) / self._thinning * jitter()))
+        self._usual_step, self.next_step = step + gap, step + max(gap, round(thrift * jitter()))
+
+    def refill(self, donor: Ration) -> None:
+        if self.ration.refill(donor):
+            self.next_step = min(self.next_step, self._usual_step)

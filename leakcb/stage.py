@@ -31,12 +31,13 @@ class Stage:
 
     def __init__(self, run: Run, driver: Driver) -> None:
         self.run, self.driver = run, driver
-        self.steps = self.train_steps = self.due_step = 0
+        self.steps = self.train_steps = self.passes = self.due_step = 0
+        self.phase = "train"
         self.due_time = 0.0
         self.curves = Curves()
         self.investigator = Investigator(run.policy.ignore)
         self.at = Moment(0, time=time.perf_counter(), axis=run.axis)
-        self._cadence = Cadence(0.002, 0.08, gap=1, thinning=128)
+        self._cadence = Cadence(0.001, 0.08, gap=1, thinning=128)
         self._schedule = Schedule(run.rations)
         self._epochs = self._epoch_ended_at = self._boundary_at = 0
         self._suspects: list[Suspect] = []
@@ -81,7 +82,10 @@ class Stage:
             if alarms or run.journal.wants_sample(at.axis, now):
                 self.report(forced=bool(alarms))
         self._cadence.done(step)
-        self._plan_next(at_once=urgent)
+        if self._schedule.busy or curves.stirring():
+            self._cadence.refill(run.rations.alert)
+            run.sampler.refill(run.rations.alert)
+        self._plan_next(at_once=urgent or bool(curves.surging(rises=1)))
         return alarms
 
     def look(self, fresh: dict[str, float], *, urgent: bool = False) -> list[Alarm]:
@@ -145,7 +149,8 @@ class Stage:
         axis = self.driver.axis()
         if axis is None:
             axis = self._first_axis + (self.train_steps or self.steps)
-        return Moment(self.steps, self.train_steps, self._epochs, time.perf_counter(), axis, phase, boundary)
+        now = time.perf_counter()
+        return Moment(self.steps, self.train_steps, self._epochs, now, axis, phase, boundary, passes=self.passes)
 
     def plan(self) -> Plan:
         """In batches of all phases."""

@@ -70,6 +70,10 @@ class Curves:
         """The memories that their last few rises would fill within a few dozen steps."""
         return [memory for memory in self.memories() if self._surge(memory, rises)]
 
+    def stirring(self) -> bool:
+        """Whether a footprint has just risen twice to a new high: too little to judge, but worth closer readings."""
+        return any((growth := surge.growth(2)) and growth.size >= MIB / 8 for surge in self._surges.values())
+
     def footprint_growth(self, memory: str) -> Growth | None:
         return self._surge(memory, Surge.RISES) or self.growth(f"{memory}/used")
 

@@ -23,6 +23,8 @@ class Moment:
     boundary: bool = False
     """The first step of an epoch, by when whatever the last one kept has been cleared."""
     readings: Mapping[str, float] = field(default_factory=dict, compare=False)
+    passes: int = 0
+    """How often training has resumed after batches of another phase."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Rise:
     """The share of the growth that came in the second half: 0.5 if steady, less if levelling off."""
     replaced: bool
     """Whether the holder was a new object at some point, as with `x = cat([x, y])`."""
+    passes: int = 0
+    """If it grows only outside training: the ends of validation that had growth both before and after them."""
 
     @property
     def steps(self) -> int:
@@ -145,7 +149,19 @@ def steady_rise(points: Sequence[Point], least_rises: int = 3) -> Rise | None:
     replaced = len({point.identity for point in points[start:]}) > 1
     began = points[ups[0]].at
     epochs = max(0, points[end - 1].at.epoch - (began.epoch - began.boundary))
-    return Rise(points[start], points[end], len(ups), epochs, late_share, replaced)
+    passes = _passes(points[start : end + 1]) if trains else 0
+    return Rise(points[start], points[end], len(ups), epochs, late_share, replaced, passes)
+
+
+def _passes(points: Sequence[Point]) -> int:
+    grew: dict[tuple[bool, bool], set[bool]] = {}
+    for a, b in itertools.pairwise(points):
+        trained = b.at.train_step - a.at.train_step
+        grew.setdefault((trained > 0, b.at.step - a.at.step > trained), set()).add(b.size > a.size)
+    in_training, outside = grew.get((True, False), set()), grew.get((False, True), set())
+    if True in in_training or not (in_training or True in outside):
+        return 0
+    return max(0, points[-2].at.passes - points[1].at.passes)
 
 
 def _at(xs: Sequence[int], points: Sequence[Point], x: float) -> float:

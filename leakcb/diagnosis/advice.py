@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import re
+import ast
+import warnings
+
+from leakcb.diagnosis.source import identifier
 
 _NO_TRIM = "empty_cache cannot help."
 
@@ -14,11 +17,11 @@ _ADVICE = {
     ),
     "chain_sum": (
         "Adding a tensor that has a grad_fn links its graph to the total, step after step.",
-        "Add {value}.item() or {value}.detach() instead.",
+        "Add {value}.detach() instead, or .item() for a single number.",
     ),
     "graph_list": (
         "A tensor with a grad_fn keeps alive the graph that made it.",
-        "Store {value}.item() or {value}.detach() instead.",
+        "Store {value}.detach() instead, or .item() for a single number.",
     ),
     "no_grad": (
         "Autograd is on and no backward runs, so each result keeps its graph and activations.",
@@ -45,6 +48,10 @@ _ADVICE = {
     "uncleared": (
         "{name} outlived the epoch's end: the code that should clear it does not run, or removes too little.",
         "Call {name}.clear() at the end of every epoch.",
+    ),
+    "each_pass": (
+        "{name} gains entries in every validation pass and is never cleared.",
+        "Call {name}.clear() after each pass; in Lightning, in on_validation_epoch_end.",
     ),
     "metric": (
         "The metric keeps every update's inputs until it is reset.",
@@ -98,7 +105,7 @@ _ADVICE = {
     ),
     "ctx": (
         "An output stored on ctx refers back to ctx through its grad_fn.",
-        "Use ctx.save_for_backward({value}).",
+        "Pass it to ctx.save_for_backward() instead.",
     ),
     "hook_cycle": (
         "A tensor's hook refers to the tensor itself; gc cannot free that.",
@@ -158,12 +165,31 @@ _ADVICE = {
         "Keep a path or a metric, not the object. If this is meant, add it to `ignore`.",
     ),
 }
-_STORED = re.compile(r"(?:\+=|\.(?:append|add|put)\(|\] =|ctx\.\w+ =)\s*([\w.]+)\s*\)?\s*(?:#.*)?$")
 
 
 def advise(topic: str, name: str = "it", source: str = "") -> tuple[str, str]:
-    stored = _STORED.search(source)
-    if topic == "chain" and stored and "+=" in source:
+    value = _stored(source)
+    if topic == "chain" and value and "+=" in source:
         topic = "chain_sum"
-    why, fix = (text.format(name=name, value=stored[1] if stored else "tensor") for text in _ADVICE[topic])
+    why, fix = (text.format(name=name, value=value or "each value's ") for text in _ADVICE[topic])
     return why, fix
+
+
+def _stored(source: str) -> str:
+    """The expression that the line stores, if a method can be called on it."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            (statement,) = ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return ""
+    value = getattr(statement, "value", None)
+    if isinstance(statement, ast.Expr):
+        adds = isinstance(value, ast.Call) and identifier(value.func) in ("append", "appendleft", "add", "put")
+        value = value.args[0] if isinstance(value, ast.Call) and adds and value.args else None
+    if not isinstance(value, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp)):
+        return ""
+    text = ast.get_source_segment(source, value) or ""
+    if len(text) > 60 or identifier(getattr(value, "func", None)) in ("dict", "list", "tuple"):
+        return ""
+    return f"({text})" if isinstance(value, (ast.BinOp, ast.UnaryOp)) else text

@@ -37,11 +37,17 @@ class Holders:
     def __init__(self, ignore: Sequence[str], watching: Watching) -> None:
         self._ignore, self._watching = ignore, watching
         self._intents: dict[Hashable, Intent] = {}
+        self._recurring: dict[tree.Path, Suspect] = {}
+        """Leaks that are cleared at a boundary and then begin again."""
 
     def suspects(self, look: Look, piles: list[Pile]) -> list[Suspect]:
         if len(self._intents) > 256:
             self._intents.clear()
-        return merge([suspect for pile in piles[:16] if (suspect := self._suspect(look, pile))])
+        found = [suspect for pile in piles[:16] if (suspect := self._suspect(look, pile))]
+        filled = {path for path, node in look.walk.top.descendants() if node.items} if self._recurring else set()
+        told = {key for suspect in found if suspect.verdict == "leak" for key in suspect.keys}
+        again = [suspect for path, suspect in self._recurring.items() if path in filled and not suspect.keys & told]
+        return merge(again + [suspect for suspect in found if not any(suspect.keys & each.keys for each in again)])
 
     def ignores(self, *texts: str) -> bool:
         """`ignore` matches whole parts of a path, in a row."""
@@ -88,7 +94,7 @@ class Holders:
         evidence = Evidence(
             rise=rise,
             rising_floors=sum(point.at.step > rise.first.at.step for point in lead.series.floors),
-            size=size,
+            size=suspect.size if cause == "autograd_graph" else size,
             topic=topic,
             items=lead.by_items * lead.node.items / lead.node.count,
             bound=declared_bound(look.walk.reader, lead),
@@ -112,6 +118,8 @@ class Holders:
         if not (enough and _confirmed_by_gauges(look, pile, suspect) and _is_enough(pile, suspect, look.scale)):
             look.pending |= suspect.verdict != "expected"
             suspect.verdict, suspect.leak_at_end = "harmless", False
+        if suspect.verdict == "leak" and intent.cleared and topic in ("graph_list", "views", "array_views"):
+            self._recurring[lead.path] = suspect
         return suspect
 
 

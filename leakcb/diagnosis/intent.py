@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-import operator
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from leakcb.diagnosis import flow
+from leakcb.diagnosis.bounds import Lookup, comparisons, evaluate, guard, size_limit, slice_limit, with_definitions
 from leakcb.diagnosis.source import LOOPS, Place, Sources, identifier, identifiers
 from leakcb.diagnosis.uses import Effect, Use, assigned_value, scope_at
 from leakcb.findings import Location
@@ -16,13 +16,9 @@ from leakcb.findings import Location
 _ONCE = re.compile(r"__(init|post_init|del|exit)__|setup|teardown|close|configure_\w+|on_(fit|train)_(start|begin|end)")
 # Functions that a framework or Python calls again and again, though no line of the user's does.
 _HOOKS = re.compile(r"on_\w+|\w+_step|\w+_end|forward|backward|compute\w*|evaluate|log|__\w+__|<lambda>")
-_COUNTER = re.compile(r"size|count|step|epoch|seen|fill|stored|pos|cursor|ptr|num|len|total|^n_?$|^n_", re.IGNORECASE)
-_BELOW, _ABOVE = (ast.Lt, ast.LtE, ast.NotEq), (ast.Gt, ast.GtE, ast.Eq)
-_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _STARTS_A_RUN = {"LeakMonitor", "LeakCallback", "Trainer"}
+_MOST_FOLLOWED = 32
 _GROWTH = (Effect.GROWS, Effect.JOINS)
-
-Lookup = Callable[[str], "float | None"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,13 @@ class Intent:
     read_whole: bool = False
     detached: bool = False
     backpropagated: bool = False
+    spent: bool = False
+    """Whether the step that adds to it also runs backward."""
+    attended: bool = False
+    keyed: bool = False
+    """Whether it is stored into by key, which adds nothing once the keys repeat."""
+    table: bool = False
+    """Keyed, and read as well."""
 
 
 def read_intent(
@@ -55,9 +58,15 @@ def read_intent(
     names = {use.target.name for use in uses}
     growth = [use.place for use in uses if use.effect in _GROWTH and _repeats(use.place)]
     carried = [use.place for use in uses if use.effect is Effect.CARRIES and _repeats(use.place)]
-    limits = [_guard(place, names) for place in growth]
+    limits = [guard(sources, place, names) for place in growth]
     bounds = [limit for limit in limits if limit] if all(limits) else []
-    bounds += [_slice_limit(use.place) for use in uses if use.effect is Effect.TRIMS and _repeats(use.place)]
+    bounds += [slice_limit(use.place) for use in uses if use.effect is Effect.TRIMS and _repeats(use.place)]
+    # `if len(x) > n: x = sample(x, n)`
+    thinned = (size_limit(sources, [test for test, _ in place.conditions()], names) for place in carried)
+    bounds += filter(None, thinned)
+    reads = [use.place for use in uses if use.effect is Effect.READS]
+    keyed = [place for place in growth if isinstance(place.node, ast.Subscript) and _is_stored(place)]
+    fetched = any(use.effect is Effect.PEEKS and isinstance(use.place.node, (ast.Subscript, ast.Call)) for use in uses)
     periods: list[float | None] = []
     for use in uses:
         if use.effect is Effect.SHRINKS or (use.effect is Effect.RESETS and not _binds_alias(use, names)):
@@ -65,12 +74,11 @@ def read_intent(
             at_home = home is not None and scope_at(use.place) == home
             own = at_home or (use.effect is Effect.RESETS and use.target.scope is not None and _declares(use))
             for tests in _occasions(sources, use.place, (callers if at_home else []) if own else None):
-                limit = next((found for test in tests if (found := _size_limit(test, names))), None)
-                if limit:
+                if limit := size_limit(sources, tests, names):
                     bounds.append(limit)
                 elif use.effect is Effect.SHRINKS or not any(_asks_if_unset(test, names) for test in tests):
                     periods.append(_period(tests, lookup))
-    values = [_evaluate(limit, lookup) for limit in bounds]
+    values = [evaluate(limit, lookup) for limit in bounds]
     known = [period for period in periods if period is not None]
     return Intent(
         sites=tuple(dict.fromkeys(place.location() for place in growth)),
@@ -83,9 +91,13 @@ def read_intent(
         memo=bool(growth) and all(_is_memo(place) for place in growth),
         keyed_by_shape=any(map(_has_shape_key, growth)),
         conditional=any(place.conditions() for place in growth),
-        read_whole=any(use.effect is Effect.READS and _apart_from(use.place, growth) for use in uses),
+        read_whole=any(_apart_from(place, growth) for place in reads),
         detached=any(use.effect is Effect.DETACHES and _repeats(use.place) for use in uses),
-        backpropagated=any(_feeds_backward(use.place) for use in uses),
+        backpropagated=any(flow.feeds_backward(sources, use.place) for use in uses[:_MOST_FOLLOWED]),
+        spent=bool(growth) and all(map(flow.has_own_backward, growth)),
+        attended=any(map(flow.is_attended, reads)),
+        keyed=bool(keyed),
+        table=bool(keyed) and (fetched or bool(reads)),
     )
 
 
@@ -140,74 +152,12 @@ def _occasions(
     return found or ([tests] if _HOOKS.fullmatch(name) or not depth else [])
 
 
-def _comparisons(test: ast.expr) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
-    found = (node for node in ast.walk(test) if isinstance(node, ast.Compare))
-    return [(node.left, node.ops[0], node.comparators[0]) for node in found]
-
-
-def _measures(node: ast.expr, names: set[str]) -> bool:
-    words = identifiers(node)
-    return words == {"len", "self"} or bool(words & names and words & {"len", "shape", "size", "qsize", "numel"})
-
-
-def _size_limit(test: ast.expr, names: set[str]) -> ast.expr | None:
-    """`n` in a test like `len(holder) > n`."""
-    for left, _, right in _comparisons(test):
-        for size, limit in ((left, right), (right, left)):
-            if (
-                _measures(size, names)
-                and not isinstance(size, ast.BinOp)
-                and getattr(limit, "value", 1) not in (0, 0.0)
-            ):
-                return limit
-    return None
-
-
-def _guard(place: Place, names: set[str]) -> ast.expr | None:
-    """What stops this growth, if anything: a test on the size or on a counter, or a key that wraps round."""
-    for test, needed in place.conditions():
-        for left, op, right in _comparisons(test):
-            stays_below = isinstance(op, _BELOW if needed else _ABOVE)
-            if stays_below and _measures(left, names) and getattr(right, "value", 1) != 0:
-                return right
-            if isinstance(op, (ast.Gt, ast.GtE) if needed else (ast.Lt, ast.LtE)) and _measures(right, names):
-                return left
-            counts = _COUNTER.search(identifier(left)) and "batch" not in identifier(left)
-            if stays_below and counts and not isinstance(op, (ast.Eq, ast.NotEq)):
-                return test  # a limit, though not one in elements
-    if isinstance(place.node, ast.Subscript):
-        for key in _with_definitions(place, place.node.slice):
-            if isinstance(key, ast.BinOp) and isinstance(key.op, ast.Mod) and not isinstance(key.left, ast.Constant):
-                return key.right
-    return None
-
-
-def _with_definitions(place: Place, expression: ast.expr) -> list[ast.expr]:
-    stores = [
-        Place(place.file, node)
-        for node in place.file.named.get(identifier(expression), ())
-        if isinstance(getattr(node, "ctx", None), ast.Store)
-    ]
-    return [expression, *(value for store in stores if (value := assigned_value(store)))]
-
-
-def _slice_limit(place: Place) -> ast.expr:
-    whole = place.node if isinstance(getattr(place.node, "ctx", None), ast.Del) else assigned_value(place)
-    for node in ast.walk(whole or place.node):
-        if isinstance(node, ast.Slice) and bool(node.lower) != bool(node.upper):
-            edge, deleting = node.lower or node.upper, whole is place.node
-            # `x[-n:]` and `x[:n]` keep n elements; `x[n:]` drops n, which says nothing of the size.
-            if edge and (isinstance(edge, ast.UnaryOp) == bool(node.lower)) != deleting:
-                return edge
-    return ast.Constant(None)
-
-
 def _asks_if_unset(test: ast.expr, names: set[str]) -> bool:
     """`if x is None: x = ...` sets a holder up; it never clears it."""
     strings = {node.value for node in ast.walk(test) if isinstance(node, ast.Constant)}
     return bool(names & strings) or any(
         isinstance(op, (ast.Is, ast.IsNot, ast.In, ast.NotIn)) and names & (identifiers(left) | identifiers(right))
-        for left, op, right in _comparisons(test)
+        for left, op, right in comparisons(test)
     )
 
 
@@ -216,9 +166,13 @@ def _period(tests: list[ast.expr], lookup: Lookup) -> float | None:
         for node in ast.walk(test):
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
                 by_epoch = any("epoch" in word for word in identifiers(node.left))
-                return _evaluate(node.right, lookup) if by_epoch else None
+                return evaluate(node.right, lookup) if by_epoch else None
     ordered = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.In)
-    return None if any(isinstance(op, ordered) for test in tests for _, op, _ in _comparisons(test)) else 1
+    return None if any(isinstance(op, ordered) for test in tests for _, op, _ in comparisons(test)) else 1
+
+
+def _is_stored(place: Place) -> bool:
+    return isinstance(getattr(place.node, "ctx", None), ast.Store) and not isinstance(place.parent.node, ast.AugAssign)
 
 
 def _is_memo(place: Place) -> bool:
@@ -226,13 +180,13 @@ def _is_memo(place: Place) -> bool:
     if isinstance(place.node, ast.Call):  # setdefault, and nothing appended to its result
         return not isinstance(place.parent.node, ast.Attribute)
     lookups = (ast.In, ast.NotIn, ast.Is, ast.IsNot)
-    tests = [op for test, _ in place.conditions() for _, op, _ in _comparisons(test)]
-    stores = isinstance(getattr(place.node, "ctx", None), ast.Store) and isinstance(place.node, ast.Subscript)
+    tests = [op for test, _ in place.conditions() for _, op, _ in comparisons(test)]
+    stores = _is_stored(place) and isinstance(place.node, ast.Subscript)
     return stores and bool(any(isinstance(op, lookups) for op in tests) or place.enclosing(ast.ExceptHandler))
 
 
 def _has_shape_key(place: Place) -> bool:
-    keys = _with_definitions(place, place.node.slice) if isinstance(place.node, ast.Subscript) else []
+    keys = with_definitions(place, place.node.slice) if isinstance(place.node, ast.Subscript) else []
     words = {word for key in keys for word in identifiers(key)}
     return bool(words & {"shape", "size", "height", "width", "seq_len"})
 
@@ -244,29 +198,7 @@ def _apart_from(place: Place, growth: list[Place]) -> bool:
         outer = each.enclosing((*LOOPS[:3], ast.FunctionDef))
         return outer.node if outer else None
 
-    argument = isinstance(place.parent.node, (ast.Call, ast.keyword)) and place.in_loop
+    # What a loop iterates over is read once: `for p, t in zip(predictions, targets)`.
+    iterated = any(child is getattr(parent, "iter", None) for child, parent in place.within_function())
+    argument = isinstance(place.parent.node, (ast.Call, ast.keyword)) and place.in_loop and not iterated
     return not argument and all(step_of(place) is not step_of(site) for site in growth)
-
-
-def _feeds_backward(place: Place) -> bool:
-    statement = place.enclosing(ast.stmt)
-    if statement is None or hasattr(statement.node, "body"):
-        return False
-    if identifiers(statement.node) & {"backward", "manual_backward", "grad"}:
-        return True
-    # One assignment away: `loss = total / n`, then `loss.backward()`.
-    results = {identifier(target) for target in getattr(statement.node, "targets", ())} - {identifier(place.node)}
-    function = place.enclosing(ast.FunctionDef)
-    calls = [node for node in ast.walk(function.node if function else place.file.tree) if isinstance(node, ast.Call)]
-    return any("backward" in identifier(call.func) and results & identifiers(call) for call in calls)
-
-
-def _evaluate(node: ast.expr, lookup: Lookup) -> float | None:
-    if isinstance(node, ast.Constant):
-        return float(node.value) if isinstance(node.value, (int, float)) else None
-    if isinstance(node, ast.UnaryOp):
-        return _evaluate(node.operand, lookup)
-    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
-        left, right = _evaluate(node.left, lookup), _evaluate(node.right, lookup)
-        return None if left is None or right is None else float(_ARITHMETIC[type(node.op)](left, right))
-    return lookup(identifier(node)) if identifier(node) else None

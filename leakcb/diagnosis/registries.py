@@ -15,7 +15,7 @@ from leakcb.diagnosis import objects, user_code
 from leakcb.diagnosis.objects import Kind, Reader, of_class
 from leakcb.diagnosis.roots import Name
 
-_SECONDS = 0.9
+_SECONDS = 0.7
 _MOST = 24
 # They grow because of leakcb's own looks, or with imports.
 _SKIPPED = ("leakcb", "linecache", "sys", "re", "abc", "typing", "builtins", "importlib", "_pytest", "IPython")
@@ -28,22 +28,37 @@ class Registries:
     """Listing them takes a third of a second; measuring them again, a few milliseconds."""
 
     def __init__(self) -> None:
-        self._entries = list(containers())
+        self._unlisted: Iterator[_Entry] | None = containers()
+        self._entries: list[_Entry] = []
+        self._list_more()
         self._lengths = self._measure()
         self._rises: Counter[int] = Counter()
         self._atexit, self.atexit_rises = atexit._ncallbacks(), 0
 
     def poll(self) -> bool:
-        """Return whether another one has now grown twice."""
+        """Return whether more were listed, or another one has now grown twice."""
+        listing = self._list_more()
         before, self._lengths = self._lengths, self._measure()
         grown = list(itertools.compress(itertools.count(), map(operator.gt, self._lengths, before)))
         self._rises.update(grown)
         self.atexit_rises += atexit._ncallbacks() > self._atexit
         self._atexit = atexit._ncallbacks()
-        return any(self._rises[index] == 2 for index in grown)
+        return listing or any(self._rises[index] == 2 for index in grown)
 
     def roots(self) -> list[tuple[Name, Any]]:
         return as_roots(self._entries[index] for index, rises in self._rises.most_common(_MOST) if rises > 1)
+
+    def _list_more(self) -> bool:
+        """A slow machine needs several looks for it."""
+        if self._unlisted is None:
+            return False
+        deadline = time.thread_time() + _SECONDS
+        for entry in self._unlisted:
+            self._entries.append(entry)
+            if time.thread_time() > deadline:
+                return True
+        self._unlisted = None
+        return True
 
     def _measure(self) -> list[int]:
         # Let go of any that its library has dropped.
@@ -56,14 +71,13 @@ def containers() -> Iterator[_Entry]:
     """Every container up to three attributes from a library's module."""
     reader = Reader()
     seen: set[int] = set()
-    deadline = time.thread_time() + _SECONDS
-    # A stack, so the newest modules come first: if time runs out, it is on torch's own.
+    # A stack, so the newest modules come first and torch's own last.
     pending: list[tuple[tuple[str, ...], Any]] = [
         ((name,), user_code.namespace(module).items())
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] not in _SKIPPED and not user_code.is_user_module(name)
     ]
-    while pending and time.thread_time() < deadline:
+    while pending:
         address, items = pending.pop()
         for name, value in list(items):
             shape = reader.shapes.get(id(type(value))) or reader.shape(value)

@@ -74,12 +74,10 @@ def find_roots(seeds: Mapping[str, object] | None = None, frames: Iterable[types
     roots = Roots(first=[(Name(name), value) for name, value in (seeds or {}).items()])
     running = user_code.stack(sys._getframe()) + list(frames)
     spaces = {id(f.f_globals): ("", f.f_globals) for f in running if user_code.is_user_file(f.f_code.co_filename)}
-    for name, module in list(sys.modules.items()):
-        space = user_code.namespace(module)
-        file = space.get("__file__")
-        if user_code.is_user_file(file) if type(file) is str else name == "__main__":
-            main = module is sys.modules.get("__main__")
-            spaces[id(space)] = ("" if main else f"{name.rpartition('.')[2]}.", space)
+    for name in user_code.loaded_modules()[1]:
+        module = sys.modules.get(name)
+        space, main = user_code.namespace(module), module is sys.modules.get("__main__")
+        spaces[id(space)] = ("" if main else f"{name.rpartition('.')[2]}.", space)
     for prefix, space in spaces.values():
         if type(file := space.get("__file__")) is str:
             roots.files.add(file)
@@ -94,6 +92,8 @@ def find_roots(seeds: Mapping[str, object] | None = None, frames: Iterable[types
     for module_name, names in _REGISTRIES.items():
         space = user_code.namespace(sys.modules.get(module_name))
         roots.later += [(Name(f"{module_name}.{name}", library=True), space.get(name)) for name in names]
+    if pyplot := user_code.namespace(sys.modules.get("matplotlib._pylab_helpers")).get("Gcf"):
+        roots.later.append((Name("matplotlib.Gcf.figs", library=True), vars(pyplot).get("figs")))
     for name, logger in [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]:
         if type(logger) in (logging.Logger, logging.RootLogger) and len(handlers := vars(logger)["handlers"]) > 3:
             roots.later.append((Name(f"logging.getLogger({name!r}).handlers", library=True), handlers))

@@ -63,6 +63,21 @@ def namespace(module: object) -> dict[str, Any]:
     return found
 
 
+def loaded_modules() -> tuple[frozenset[int], list[str]]:
+    """The ids of all modules' namespaces, and the names of the user's modules."""
+    modules = sys.modules.copy()
+    return _survey(tuple(modules), tuple(map(id, modules.values())), len(_adopted))
+
+
+@functools.lru_cache(maxsize=1)
+def _survey(names: tuple[str, ...], _identities: tuple[int, ...], _adoptions: int) -> tuple[frozenset[int], list[str]]:
+    # Thousands of modules are half the cost of a look, and they rarely change.
+    spaces = {name: space for name in names if (space := namespace(sys.modules.get(name)))}
+    files = {name: space.get("__file__") for name, space in spaces.items()}
+    users = [name for name, file in files.items() if (is_user_file(file) if type(file) is str else name == "__main__")]
+    return frozenset(map(id, spaces.values())), users
+
+
 def is_user_module(name: object) -> bool:
     """Also true for code that is no module's, such as a notebook's or one run by `exec`."""
     if type(name) is not str or name == "builtins":

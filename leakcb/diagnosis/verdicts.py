@@ -60,10 +60,15 @@ def _by_kind(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
         return Ruling("leak", topic)
     if topic == "graph_list" and not rise.trains and not intent.backpropagated and evidence.bound is None:
         return Ruling("leak", "no_grad")
+    wasted = topic == "graph_list" and intent.spent and not intent.backpropagated
+    if wasted and intent.cleared and not intent.bounded and evidence.size >= 32 * MIB:
+        return Ruling("leak", topic)
     if limited or intent.memo:
         return None
     if topic == "graph_list" and not intent.backpropagated:
         return Ruling("leak", topic)
+    if topic == "graph_list" and not intent.spent and rise.epochs < 2:  # an episode's steps, waiting for one backward
+        return Ruling("waiting", "until_cleared")
     if topic == "shared_tensors" or (topic in ("files", "threads") and not evidence.in_dataset and not scoped):
         return Ruling("leak", topic)
     if topic == "queue" and evidence.items >= 48 and rise.rises >= 5 and not look.awaits_boundary(rise.epochs):
@@ -91,7 +96,7 @@ def _as_results(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None
         or evidence.topic not in ("tensors", "objects", "joined", "metric")
     ):
         return None
-    if intent.read_whole or not evidence.users:
+    if intent.read_whole or intent.attended or not evidence.users:
         return Ruling("expected", "results", look.plan.phase_steps_left)
     return Ruling("waiting", evidence.topic, look.plan.phase_steps_left) if look.at.train_step else None
 
@@ -111,10 +116,12 @@ def _by_clearing(look: Look, evidence: Evidence, intent: Intent) -> Ruling | Non
 
 def _by_boundaries(look: Look, evidence: Evidence, intent: Intent) -> Ruling:
     rise = evidence.rise
-    cache = intent.memo or evidence.topic == "decorator"
+    cache = intent.memo or intent.table or evidence.topic == "decorator"
     topic = "memo" if intent.memo and evidence.topic in ("tensors", "objects") else evidence.topic
     plain = evidence.users and bool(intent.sites) and not intent.conditional and not cache
-    steady = rise.late_share >= _STEADY or plain
+    steady = rise.late_share >= _STEADY or (plain and not intent.keyed)
+    if plain and rise.passes >= 2 and steady:
+        return Ruling("leak", "each_pass" if topic in ("tensors", "objects") else topic)
     if evidence.in_dataset and not plain and rise.epochs < 2:  # it will be full when each sample has been seen
         return Ruling("waiting", topic, look.plan.epoch_steps_left if look.at.epoch == 0 else None)
     unread = plain and not intent.read_whole and not evidence.in_dataset

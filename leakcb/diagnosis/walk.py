@@ -43,10 +43,6 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
-def module_namespaces() -> Iterator[int]:
-    return (id(user_code.namespace(module)) for module in list(sys.modules.values()))
-
-
 class Walk:
     """Use under `paused()`. `samples` is the most elements read of one container, `effort` of objects in all."""
 
@@ -59,7 +55,7 @@ class Walk:
         self._samples, self._effort = samples, effort
         self._deadline = time.thread_time() + seconds
         # Objects stay referenced here so that their ids cannot be reused.
-        self._seen: dict[int, tuple[Any, Node | None]] = dict.fromkeys(module_namespaces(), (None, None))
+        self._seen: dict[int, tuple[Any, Node | None]] = dict.fromkeys(user_code.loaded_modules()[0], (None, None))
         self._weight = 1.0
         deferred: list[_Task] = []
         for wave in (roots.first, roots.later):

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from leakcb.diagnosis import graphs, heap, objects, registries, tensors, tree
+from leakcb.diagnosis import graphs, heap, objects, registries, tensors, tree, user_code
 from leakcb.diagnosis.objects import Kind, Reader, is_a
 from leakcb.diagnosis.roots import Name, find_roots
 from leakcb.diagnosis.tree import Node
-from leakcb.diagnosis.walk import module_namespaces, paused
+from leakcb.diagnosis.walk import paused
 
 _SECONDS = 0.6
 _MAX_OBJECTS = 200_000
@@ -61,7 +61,7 @@ class _Search:
         self._goal, self._itself = goal, itself
         self._keys = {block.key for block in tensors.blocks(goal)} if is_a(goal, torch.Tensor) else set()  # type: ignore[arg-type]
         self._reader = Reader()
-        self.stops = set(module_namespaces())
+        self.stops = set(user_code.loaded_modules()[0])
         self._seen: dict[int, Any] = dict.fromkeys(self.stops)
         self._graphs = 0
         self.cut_short = False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from leakcb.faults import Faults, pass_on_signals
 from leakcb.probes import devices, handles, host, limits
 from leakcb.probes.workers import Workers
-from leakcb.ration import Cadence
+from leakcb.ration import Cadence, Ration
 
 Readings = dict[str, float]
 _PASSING = (errno.ENOMEM, errno.ENFILE, errno.EMFILE)
@@ -39,6 +39,9 @@ class Sampler:
         """A new stage counts its steps from 0."""
         for _, cadence in self._slow.values():
             cadence.next_step = 0
+
+    def refill(self, donor: Ration) -> None:
+        self._slow["heap"][1].refill(donor)
 
     def read(self) -> Readings:
         """The cheap gauges, which are read at every sample."""

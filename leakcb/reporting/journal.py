@@ -40,7 +40,7 @@ class Journal:
         self._events_name = f"events.out.tfevents.{int(time.time())}.leakcb.{os.getpid()}"
         self._entries: list[record.Entry] = []
         self._drawn: list[record.Entry] = []
-        self._ration = Ration(0.0012, 0.06)
+        self._ration = Ration(0.0008, 0.04)
         self._charged = self._flushed_at = self._recorded_at = 0.0
         self._first_step: int | None = None
         self._drawn_step = -1
