@@ -20,7 +20,9 @@ class Rations:
 
     def __init__(self) -> None:
         self.calm = Ration(0.001, 0.15)
-        self.alert = Ration(0.002, 4.0)
+        self.alert = Ration(0.002, 3.0)
+        # Apart, so that a few slow searches do not starve the quick looks that reach the verdict.
+        self.searches = Ration(0.0005, 2.0)
         self.rounds = Ration(0.002, 0.3)
         self.loggers = Ration(0.0005, 0.02)
 

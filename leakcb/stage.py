@@ -90,10 +90,14 @@ class Stage:
 
     def look(self, fresh: dict[str, float], *, urgent: bool = False) -> list[Alarm]:
         run, ledger = self.run, self.run.ledger
-        with self._schedule.ration.spending(), run.faults.contained("diagnosis"):
+        ration = self._schedule.ration
+        with ration.spending(), run.faults.contained("diagnosis"):
             self._suspects = []
             self._suspects = self._investigate(fresh, urgent=urgent)
         at = self.at
+        if run.rations.searches.balance(at.time) > 0:
+            run.rations.searches.charge(self.investigator.search_seconds)
+            ration.charge(-self.investigator.search_seconds)
         news = ledger.review(self._suspects, at, self.plan(), self._forecast)
         self._schedule.looked(at, self._suspects, pending=self.investigator.pending, doubtful=ledger.doubtful)
         if self.curves.growing() and run.policy_snapshots and any(m.startswith("cuda") for m in self.curves.memories()):

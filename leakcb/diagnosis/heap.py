@@ -53,7 +53,9 @@ def nameless_iterators(among: list[Any]) -> list[tuple[Name, Any]]:
     """Roots for what only a `for` statement holds: a generator's locals, `cycle(...)`, a DataLoader's data set."""
     found: list[tuple[Name, Any]] = []
     tee = objects.TEE
-    for each in instances(among, types.GeneratorType, itertools.cycle, tee)[:200]:
+    iterators = (types.GeneratorType, itertools.cycle, tee)
+    among = instances(among, *iterators, *filter(None, [torch_private.loader_iterator_class()]))
+    for each in instances(among, *iterators)[:200]:
         if type(each) is not types.GeneratorType:
             found.append((Name("itertools.tee" if type(each) is tee else "itertools.cycle", library=True), each))
         elif user_code.is_user_file(each.gi_code.co_filename):

@@ -40,6 +40,7 @@ class Investigator:
         self._nameless = False
         self.pending = False
         """Whether a few more looks will settle something."""
+        self.search_seconds = 0.0
         self._roots: list[str] = []
         self.largest: list[dict[str, object]] = []
 
@@ -63,7 +64,7 @@ class Investigator:
             found += self._unheld.suspects(look, list(found))
             found += self._footprint.suspects(look, piles, list(found))
             found += self._workers.suspects(look)
-            self.pending = look.pending
+            self.pending, self.search_seconds = look.pending, look.search_seconds
             self._roots = [repr(name) for name, _ in roots.first + roots.later if name.scope] if final else []
             self.largest = largest_holders(
                 walk, [(s.holder, s.memory, s.size) for s in found if s.cause == "autograd_graph" and s.holder]

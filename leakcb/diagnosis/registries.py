@@ -17,8 +17,8 @@ from leakcb.diagnosis.roots import Name
 
 _SECONDS = 0.7
 _MOST = 24
-# They grow because of leakcb's own looks, or with imports.
-_SKIPPED = ("leakcb", "linecache", "sys", "re", "abc", "typing", "builtins", "importlib", "_pytest", "IPython")
+# They grow because of leakcb's own looks, with imports, or with compilation, which is judged apart.
+_SKIPPED = {"leakcb", "linecache", "sys", "re", "abc", "typing", "builtins", "importlib", "_pytest", "IPython", "sympy"}
 
 # A container's name in parts, the container, and how to measure it.
 _Entry = tuple[tuple[str, ...], Any, Callable[[Any], int]]

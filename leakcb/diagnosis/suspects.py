@@ -72,6 +72,8 @@ class Look:
     """Shrinks the least amount that is worth telling, for a run that is short on purpose."""
     pending: bool = field(default=False, init=False)
     """Something was seen that a few more looks will settle."""
+    search_seconds: float = field(default=0.0, init=False)
+    """What it spent on searches of the whole heap."""
 
     def moment_at(self, step: int) -> Moment:
         """An estimate, for a step between looks."""

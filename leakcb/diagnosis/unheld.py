@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import time
 from collections.abc import Iterator
 
 from leakcb.detection.series import Moment, Point, Rise, Series
@@ -45,7 +46,9 @@ class Unheld:
 
     def suspects(self, look: Look, held: list[Suspect]) -> Iterator[Suspect]:
         self._widened, self.deep = self.deep or self._disturbed, False
+        start = time.thread_time()
         self._disturbed = bool(self.registries and self.registries.poll())
+        look.search_seconds += time.thread_time() - start
         self._quiet_looks = 0 if self._disturbed else self._quiet_looks + 1
         for memory in look.curves.memories():
             rise = self._residual(look, memory)
@@ -59,7 +62,9 @@ class Unheld:
             if any(each.unmeasured for each in holders) or rise.size / rise.steps < 0.7 * explained:
                 continue
             if not look.final:
+                start = time.thread_time()
                 self._search(look, memory, rise)
+                look.search_seconds += time.thread_time() - start
             look.pending |= not self._searched
             if rise.size / rise.steps > _LEAST_RATE or memory != "host" or self._orphans:
                 suspect = self._explain(look, memory, rise)
