@@ -87,12 +87,13 @@ def keeping_graphs(lines: tuple[Location, ...]) -> tuple[Location, ...]:
     return tuple(line for line in lines if not re.search(r"\.(item|detach|tolist)\(\)|float\(", line.source)) or lines
 
 
-def first_call(look: Look, pattern: str, *, keyword: str = "") -> Location | None:
-    """A hint: the call of a matching function that is likeliest to be repeated."""
+def first_call(look: Look, pattern: str, *, keyword: str = "", holder: str = "") -> Location | None:
+    """A hint: the call of a matching function that is on a line with the holder, or likeliest to be repeated."""
     calls = look.sources.calls(pattern)
     if keyword:
         calls = [call for call in calls if any(each.arg == keyword for each in getattr(call.node, "keywords", ()))]
     calls.sort(key=lambda call: (not call.in_loop, call.function_name in ("", "__init__"), call.file.name, call.line))
+    calls.sort(key=lambda call: holder not in source.identifiers((call.enclosing(ast.stmt) or call).node))
     return calls[0].location(hint=True) if calls else None
 
 

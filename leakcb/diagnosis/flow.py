@@ -26,9 +26,8 @@ def feeds_backward(sources: Sources, place: Place, depth: int = 2) -> bool:
         head = getattr(statement, "iter", None) if hasattr(statement, "body") else statement
         if head is None or not (statement is start.node or derived & identifiers(head)):
             continue
-        calls = [node.func for node in ast.walk(head) if isinstance(node, ast.Call)]
-        called = set(map(identifier, calls))
-        if called & _BACKWARD:
+        calls = [node for node in ast.walk(head) if isinstance(node, ast.Call)]
+        if any(identifier(call.func) in _BACKWARD for call in calls):
             return True
         if identifier(getattr(getattr(statement, "value", None), "func", None)) in (
             "item",
@@ -37,7 +36,11 @@ def feeds_backward(sources: Sources, place: Place, depth: int = 2) -> bool:
             "tolist",
         ):
             continue
-        if any(_runs_backward(sources, name) for name in called - {identifier(place.node)}):
+        wanted = derived | {identifier(place.node)}
+        given = [
+            call.func for call in calls if any(wanted & identifiers(each) for each in (*call.args, *call.keywords))
+        ]
+        if any(_runs_backward(sources, identifier(callee)) for callee in given):
             return True
         if isinstance(statement, ast.Return) and depth:
             callers = [each for each in sources.named(place.function_name) if not isinstance(each.node, FUNCTIONS)]
@@ -45,7 +48,7 @@ def feeds_backward(sources: Sources, place: Place, depth: int = 2) -> bool:
                 return True
         targets = [*getattr(statement, "targets", ()), getattr(statement, "target", None)]
         targets += [
-            call.value for call in calls if isinstance(call, ast.Attribute) and call.attr in ("append", "extend")
+            each.value for each in given if isinstance(each, ast.Attribute) and each.attr in ("append", "extend")
         ]
         derived |= {name for target in targets for name in _bound_names(target)}
         derived -= {"", identifier(place.node)}

@@ -66,7 +66,8 @@ class Holders:
         sure = code_reading.owned_by_user(lead.path, lead.nodes)
         where = code_reading.choose_location(intent, seen_at, sure=sure)
         if not seen_at and topic in _LIBRARY_CALLS and (where is None or topic == "hooks"):
-            where = code_reading.first_call(look, _LIBRARY_CALLS[topic])
+            name = code_reading.short_name(lead.path, lead.nodes)
+            where = code_reading.first_call(look, _LIBRARY_CALLS[topic], holder=name)
         if where is None and "._predictions" in lead.path:  # Lightning keeps what this returns
             where = code_reading.returned_by(look, "predict_step")
         return intent, where

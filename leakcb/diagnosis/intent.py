@@ -65,6 +65,7 @@ def read_intent(
     thinned = (size_limit(sources, [test for test, _ in place.conditions()], names) for place in carried)
     bounds += filter(None, thinned)
     reads = [use.place for use in uses if use.effect is Effect.READS]
+    loads = [use for use in uses if use.effect in (Effect.READS, Effect.PEEKS, Effect.CALLS)]
     keyed = [place for place in growth if isinstance(place.node, ast.Subscript) and _is_stored(place)]
     fetched = any(use.effect is Effect.PEEKS and isinstance(use.place.node, (ast.Subscript, ast.Call)) for use in uses)
     periods: list[float | None] = []
@@ -93,7 +94,7 @@ def read_intent(
         conditional=any(place.conditions() for place in growth),
         read_whole=any(_apart_from(place, growth) for place in reads),
         detached=any(use.effect is Effect.DETACHES and _repeats(use.place) for use in uses),
-        backpropagated=any(flow.feeds_backward(sources, use.place) for use in uses[:_MOST_FOLLOWED]),
+        backpropagated=any(flow.feeds_backward(sources, use.place) for use in loads[:_MOST_FOLLOWED]),
         spent=bool(growth) and all(map(flow.has_own_backward, growth)),
         attended=any(map(flow.is_attended, reads)),
         keyed=bool(keyed),

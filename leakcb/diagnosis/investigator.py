@@ -15,7 +15,7 @@ from leakcb.diagnosis.cuda_stacks import History
 from leakcb.diagnosis.footprint import Footprint
 from leakcb.diagnosis.piles import gather
 from leakcb.diagnosis.roots import find_roots
-from leakcb.diagnosis.source import Sources
+from leakcb.diagnosis.source import Sources, remember
 from leakcb.diagnosis.suspects import Look, Plan, Suspect, merge
 from leakcb.diagnosis.tracks import Tracks
 from leakcb.diagnosis.unheld import Unheld
@@ -53,6 +53,7 @@ class Investigator:
             nameless = heap.nameless_iterators(heap.newest_objects()) if self._unheld.deep or self._nameless else []
             roots.later += nameless
             walk = Walk(roots)
+            remember([*(scope.file for scope in roots.callers), *walk.files])
             # The search is slow, so it is repeated only while it finds something that has no other name.
             tops = (walk.top.children.get(name) for name, _ in nameless)
             self._nameless = any(node and tree.all_bytes(node.total) > _WORTH_FINDING for node in tops)

@@ -22,6 +22,14 @@ def location(file: str, line: int, *, hint: bool = False) -> Location:
     return Location(file, line, linecache.getline(file, line).strip()[:200], hint)
 
 
+def remember(files: Iterable[str]) -> None:
+    """Read files early: people edit them while a job runs, and its line numbers are those of the old text."""
+    deadline = time.thread_time() + _SECONDS / 20
+    for file in files:
+        if time.thread_time() < deadline:
+            _text(file)
+
+
 def identifier(node: ast.AST | None) -> str:
     """`x` for both `x` and `a.b.x`."""
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""

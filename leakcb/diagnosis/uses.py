@@ -70,9 +70,19 @@ def find_uses(sources: Sources, targets: list[Target]) -> list[Use]:
             if fields and not fields & target.keys:
                 continue
             uses.append(Use(effect, acted_on, target))
+            if effect is Effect.PEEKS and isinstance(acted_on.node, ast.Subscript):
+                uses += _growth_of_element(sources, acted_on, target)
             if effect is Effect.READS and len(pending) < 16:
                 pending += [alias for alias in _aliases(sources, acted_on) if alias not in pending]
     return uses
+
+
+def _growth_of_element(sources: Sources, element: Place, target: Target) -> Iterator[Use]:
+    """`rows = table[key]`, then `rows.append(...)`. What else is done to one element says nothing of the whole."""
+    for alias in _aliases(sources, element):
+        for place in _references(sources, alias):
+            if identifier(place.parent.node) in ("append", "extend"):
+                yield Use(Effect.GROWS, place, target)
 
 
 def scope_at(place: Place) -> tuple[str, int] | None:

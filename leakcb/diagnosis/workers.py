@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from leakcb.diagnosis import code_reading, heap, objects, tree
 from leakcb.diagnosis.advice import advise
@@ -81,6 +81,10 @@ class Workers:
 
 def _find_reason(look: Look) -> _Reason:
     loaders = [each for each in heap.loader_iterators(heap.newest_objects()) if each.get("_num_workers")]
+    if not loaders:  # a data set of millions of objects makes the heap too large to search
+        named = (node.example for _, node in look.walk.top.descendants() if is_a(node.example, DataLoader))
+        tables = [{f"_{key}": value for key, value in look.walk.reader.variables(each).items()} for each in named]
+        loaders = [each for each in tables if each.get("_num_workers")]
     persistent = any(each.get("_persistent_workers") for each in loaders)
     datasets = [each.get("_dataset") for each in loaders]
     walk = Walk(

@@ -81,6 +81,17 @@ def through_an_alias_and_a_helper():
     return step
 
 
+@leaks("tensor_accumulation", "visits[*][*]", "own.append(block())")
+def through_an_alias_of_one_element():
+    visits, rows = {row: [] for row in range(40)}, itertools.cycle(range(40))
+
+    def step():
+        own = visits[next(rows)]
+        own.append(block())
+
+    return step
+
+
 @leaks("tensor_accumulation", ".<locals>.frames[*]", "frames.append(block())")
 def generator_local():
     def clips():

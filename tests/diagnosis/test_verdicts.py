@@ -6,7 +6,7 @@ import random
 import lightning
 import pytest
 import torch
-from runs import QUIET, block, record
+from runs import QUIET, block, record, script
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -284,3 +284,18 @@ def test_a_validation_pass_is_a_boundary_for_what_it_gathers(module, fixes, tmp_
 )
 def test_the_fix_quotes_what_the_line_stores(line, value):
     assert advise("graph_list", "losses", line)[1].startswith(f"Store {value}.detach()")
+
+
+def test_editing_the_script_while_it_runs_does_not_move_the_line(tmp_path):
+    job = """
+import pathlib, torch, leakcb
+kept, file = [], pathlib.Path(__file__)
+with leakcb.LeakMonitor() as monitor:
+    for step in range(300):
+        if step == 6:
+            file.write_text("# A note.\\n" * 3 + file.read_text())
+        if step > 20:
+            kept.append(torch.ones(50_000))
+        monitor.step()
+"""
+    assert "job.py:9   kept.append(" in script(job, tmp_path)

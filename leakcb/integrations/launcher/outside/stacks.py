@@ -60,7 +60,7 @@ def _choose(pid: int, stacks: list[Stack]) -> Location | None:
     """The innermost line of the user's, on the main thread unless that is asleep and another has work."""
     *others, main = stacks or [[]]
     busy = [stack for stack in others if stack and os.path.basename(stack[0][0]) not in _WAITS]
-    ranked = [main, *busy] if _is_running(pid, pid) or not _waits(main) else [*busy, main]
+    ranked = [*busy, main] if _waits(pid, main) else [main, *busy]
     lines = [line for stack in ranked for line in stack if user_code.is_user_file(line[0])]
     lines += [line for line in main if not user_code.is_own_file(line[0]) and not line[0].startswith("<")]
     if not lines:
@@ -69,8 +69,11 @@ def _choose(pid: int, stacks: list[Stack]) -> Location | None:
     return Location(file, line, linecache.getline(file, line).strip()[:200])
 
 
-def _waits(stack: Stack) -> bool:
-    return not stack or os.path.basename(stack[0][0]) in _WAITS or "sleep(" in linecache.getline(*stack[0])
+def _waits(pid: int, main: Stack) -> bool:
+    # A thread that waits for the GIL is ready to run every few milliseconds, so its state alone says little.
+    if not main or os.path.basename(main[0][0]) in _WAITS:
+        return True
+    return "sleep(" in linecache.getline(*main[0]) and not _is_running(pid, pid)
 
 
 def _is_running(pid: int, thread: int) -> bool:
