@@ -29,7 +29,7 @@ VERSIONS = {
             "transformers==4.46.1",
             "accelerate==1.0.0",
             "hydra-core==1.3.2",
-            "tensorboard==2.17.0",
+            "tensorboard==2.18.0",
             "psutil==5.9.0",
         ],
     ),

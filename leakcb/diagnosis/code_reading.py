@@ -45,7 +45,7 @@ def intent_of(look: Look, path: Path, nodes: list[Node], keys: set[str], seen_at
     inner, outer, users_name_found = [], [], False
     for label, node in reversed(list(zip(path, nodes, strict=True))):
         if word(label):
-            found = [target for named in [(label, node.owner), *node.aliases] for target in _targets(*named)]
+            found = [target for named in [(label, node.owner), *node.aliases] for target in _targets(look, *named)]
             if users_name_found:
                 outer += found
             else:
@@ -105,14 +105,18 @@ def returned_by(look: Look, function: str) -> Location | None:
     return None
 
 
-def _targets(label: Any, owner: Any) -> Iterator[Target]:
+def _targets(look: Look, label: Any, owner: Any) -> Iterator[Target]:
     name = word(label)
     if isinstance(label, Name):
         if not label.library:
             yield Target(name, label.scope[:2] if label.scope else None)
     elif label.startswith(".<"):
         code = owner.gi_code if label.startswith(".<locals>") else owner.__code__
-        yield Target(name, (code.co_filename, 0 if label.startswith(".<closure>") else code.co_firstlineno))
+        scope = (code.co_filename, code.co_firstlineno)
+        if label.startswith(".<closure>"):  # the variable is an enclosing function's, and its siblings share it
+            around = [each for place in look.sources.on_line(*scope)[:1] for each in (place, *place.outwards())]
+            scope = next(filter(None, map(scope_at, reversed(around))), scope)
+        yield Target(name, scope)
     elif name:
         classes = of_class(owner if is_a(owner, type) else type(owner), "__mro__")
         yield Target(name, classes=frozenset(of_class(cls, "__name__") for cls in classes), attribute=True)

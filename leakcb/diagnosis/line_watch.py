@@ -75,7 +75,9 @@ class LineWatch:
         """The line with most of the rise. It is spread over many lines if another thread causes it."""
         rises = {line: sum(n for n in changes if n > 0) for line, changes in self.changes[key].items()}
         best = max(rises, key=rises.__getitem__, default=None)
-        return best if best and rises[best] > sum(rises.values()) * 0.4 and best not in self._outer else None
+        return (
+            best if best and best[1] and rises[best] > sum(rises.values()) * 0.4 and best not in self._outer else None
+        )
 
     def inner_net(self, key: Hashable) -> dict[Line, float]:
         return {line: net for line, net in self.net[key].items() if line not in self._outer and line[1]}
@@ -89,6 +91,8 @@ class LineWatch:
         code = frame.f_code
         if _traceable(code):
             return self._on_line
+        if sys.version_info < (3, 11) and user_code.is_user_file(code.co_filename):
+            self._on_line(None, "call", None)  # what an untraced function of the user's does is not its caller's doing
         if code.co_name == "forward" and len(self.library_files) < _MAX_CHANGES:
             self.library_files.setdefault(self._line, set()).add(os.path.basename(code.co_filename))
         return None
@@ -109,7 +113,7 @@ class LineWatch:
                 frame = frame.f_back
                 while frame and not user_code.is_user_file(frame.f_code.co_filename):
                     frame = frame.f_back
-            self._line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+            self._line = (frame.f_code.co_filename, frame.f_lineno) if frame and _traceable(frame.f_code) else ("", 0)
         except Exception:  # an error here would surface on the user's line
             self.active, self._measures = False, {}
         self.seconds += time.perf_counter() - start

@@ -39,10 +39,7 @@ class Effect(enum.Enum):
 
 @dataclass(frozen=True)
 class Target:
-    """A name in the source: a local of the function at `scope`, an attribute of one of `classes`, or a global.
-
-    A scope's line of 0 stands for every function of the file.
-    """
+    """A name in the source: a local of the function at `scope`, an attribute of one of `classes`, or a global."""
 
     name: str
     scope: tuple[str, int] | None = None
@@ -100,7 +97,7 @@ def _references(sources: Sources, target: Target) -> Iterator[Place]:
         node = place.node
         if target.scope:
             scopes = (_scope(outer) for outer in place.outwards() if isinstance(outer.node, FUNCTIONS))
-            if isinstance(node, ast.Name) and (not target.scope[1] or target.scope in scopes):
+            if isinstance(node, ast.Name) and target.scope in scopes:
                 yield place
         elif isinstance(node, ast.Attribute):
             cls = place.enclosing(ast.ClassDef)

@@ -72,6 +72,8 @@ def finish_hugging_face(checkpoint):
             control.should_training_stop = state.global_step == stops(Path())[0]["step"] + 4
 
     steps = []
+    # Older transformers load each rank's optimizer to "cpu:0", which torch does not know.
+    torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     hugging_face(model := Net(), Stop(), gradient_accumulation_steps=2, ddp_backend="gloo").train(checkpoint)
     return steps[0], digest(model)
 

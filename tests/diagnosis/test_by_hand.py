@@ -13,6 +13,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 from leakcb import census, why_alive
 from leakcb.diagnosis.cuda_stacks import active_bytes_by_line
 
+sees_graphs = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch shows saved tensors only by unpacking them"
+)
+
 
 def here(result):
     """The rows of the calling test's own variables."""
@@ -20,6 +24,7 @@ def here(result):
     return {(row.holder.partition(" in ")[0], row.kind): row.bytes for row in rows}
 
 
+@sees_graphs
 def test_state_is_shown_apart_and_tied_weights_count_once():
     model = nn.Sequential(nn.Linear(100, 100, bias=False), nn.Linear(100, 100, bias=False))
     model[1].weight = model[0].weight
@@ -59,6 +64,7 @@ def test_the_difference_and_its_tables():
     assert "&lt;b&gt;" in change._repr_html_() and "<b>" not in change._repr_html_()
 
 
+@sees_graphs
 def test_a_view_and_a_graph_keep_a_storage():
     tensor = torch.ones(10)
     holder = {"part": tensor[:2], "loss": (tensor * torch.ones(10, requires_grad=True)).sum()}  # noqa: F841
