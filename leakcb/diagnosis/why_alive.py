@@ -74,7 +74,9 @@ class _Search:
         far: deque[_Link] = deque()
         found += [_render(link) for link in near if link[0] is self._goal and self._itself]
         while (near or far) and len(found) < _MAX_PATHS:
-            if len(self._seen) + len(near) > _MAX_OBJECTS or time.thread_time() > deadline:
+            # One huge variable must not keep the others from being looked at.
+            grace = _SECONDS if near and near[0][2] is None else 0
+            if len(self._seen) + len(near) > _MAX_OBJECTS or time.thread_time() > deadline + grace:
                 self.cut_short |= bool(near)
                 break
             distant, link = not near, (near or far).popleft()

@@ -83,6 +83,8 @@ def test_a_devices_readings_decide_the_verdict(allocated, grown, verdict):
 
 
 def leak_to_death(kind):
+    # With no room even for a traceback, Python drops this frame and its variables before any hook runs.
+    global kept, monitor
     kept = []
     trained(3)
     monitor = LeakMonitor()

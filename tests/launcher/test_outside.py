@@ -152,3 +152,20 @@ def test_a_monitor_that_is_saving_its_checkpoint_is_not_killed(tmp_path):
     result = run(tmp_path, *limit(tmp_path, "1GiB", "abort"), "train.py")
     assert (result.returncode, result.stdout) == (1, "saved\n")
     assert "LeakError" in result.stderr
+
+
+def test_a_thread_that_ends_with_no_memory_left_does_not_abort_the_process(tmp_path):
+    # A thread that wakes during shutdown is ended there and then, as the launcher's can be.
+    source = """
+        import _thread, resource, time
+        def wake():
+            while True: time.sleep(0.0001)
+        class Slow:
+            def __del__(self, sleep=time.sleep): sleep(0.2)
+        _thread.start_new_thread(wake, ())
+        time.sleep(0.1)
+        slow = Slow()
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 20,) * 2)
+    """
+    write(tmp_path, source)
+    assert run(tmp_path, "train.py").returncode == 0

@@ -59,6 +59,7 @@ class Link:
                 faulthandler.register(signal.SIGURG, self._dump, all_threads=True)
             rank, ranks = os.environ.get("RANK") or os.environ.get("LOCAL_RANK"), os.environ.get("WORLD_SIZE")
             self.tell(pid=os.getpid(), parent=os.getppid(), forked=forked, launched_as=[rank, ranks])
+            _load_unwinder()
             ready = _thread.allocate_lock()
             ready.acquire()
             # Unknown to `threading`, so a script that joins or counts its threads does not meet it.
@@ -96,6 +97,14 @@ class Link:
         frames = sys._current_frames()
         del frames[_thread.get_ident()]
         return [_lines(frames[thread]) for thread in sorted(frames, key=self._main.__eq__)]
+
+
+def _load_unwinder() -> None:
+    """glibc loads it when a thread first exits, and aborts the process if there is no memory for that by then."""
+    with contextlib.suppress(ImportError, OSError):
+        import _ctypes
+
+        _ctypes.dlopen("libgcc_s.so.1")
 
 
 def _lines(frame: FrameType | None) -> list[tuple[str, int]]:
