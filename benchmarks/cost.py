@@ -3,7 +3,8 @@
     python benchmarks/cost.py [--seconds 30]
 
 Ten microseconds are lost in the noise of two whole runs, so this adds up the CPU time spent inside the calls
-themselves, cold caches included, and that of all other threads. The first third of each run is left out.
+themselves, cold caches included, and that of all other threads. The first third of each run is left out. The run
+with a leak is five times as long, since the diagnosis has its own allowance at first.
 """
 
 from __future__ import annotations
@@ -65,12 +66,14 @@ class Meter:
         return time.perf_counter(), time.thread_time(), time.process_time()
 
 
-def network() -> nn.Module:
-    return nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1))
+def width_for_a_millisecond() -> int:
+    times = {width: plain_loop(lambda: None, 0.6, width).step_us for width in range(16, 400, 16)}
+    return min(times, key=lambda width: abs(times[width] - 1000))
 
 
-def plain_loop(step: Callable[[], object], seconds: float, *, leak: bool = False) -> Meter:
-    model, inputs, kept = network(), torch.randn(64, 128), []
+def plain_loop(step: Callable[[], object], seconds: float, width: int, *, leak: bool = False) -> Meter:
+    model = nn.Sequential(nn.Linear(128, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
+    inputs, kept = torch.randn(64, 128), []
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     meter = Meter(seconds)
     step = meter.timed(step)
@@ -143,17 +146,19 @@ def main() -> None:
     seconds = parser.parse_args().seconds
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    for name in ("lightning.pytorch", "leakcb"):
+    for name in ("lightning.pytorch", "pytorch_lightning", "leakcb"):
         logging.getLogger(name).setLevel(logging.ERROR)
     print(f"{'':34} {'step, us':>9} {'added, us':>9} {'share':>8} {'first third, s':>11}")
     with tempfile.TemporaryDirectory() as folder:
-        base = plain_loop(lambda: None, seconds / 3)
+        width = width_for_a_millisecond()
+        base = plain_loop(lambda: None, seconds / 3, width)
         base.start_up *= 3
         for name, leak in (("plain loop", False), ("plain loop with a standing leak", True)):
             with LeakMonitor(log_dir=folder) as monitor:
-                show(name, plain_loop(monitor.step, seconds, leak=leak), base)
+                show(name, plain_loop(monitor.step, seconds * (5 if leak else 1), width, leak=leak), base)
             assert bool(monitor.findings) == leak
         base = lightning_fit([], seconds, folder)
+        show("Lightning, an empty Callback", lightning_fit([lightning.Callback()], seconds, folder), base)
         show("Lightning, LeakCallback", lightning_fit([LeakCallback()], seconds, folder), base)
         show("Lightning, DeviceStatsMonitor", lightning_fit([DeviceStatsMonitor()], seconds, folder), base)
         sizes = own_memory(folder)
