@@ -37,6 +37,7 @@ class Unheld:
         self._previous: dict[str, tuple[Moment, float]] = {}
         self.deep = self._widened = self._disturbed = False
         """Whether the next walk should also start from iterators that have no name."""
+        self._widened_unread = False
         self.registries: registries.Registries | None = None
         self._scans = self._quiet_looks = 0
         self._scanned_at = 0.0
@@ -80,9 +81,15 @@ class Unheld:
         """The rise of what the process keeps beyond what the walks add up."""
         at = look.at
         series = self._series.setdefault(memory, Series(tolerance=MIB))
-        if (at.phase == "train" or not at.train_step) and not look.final:
+        if memory == "host" and "host/live_heap" in look.curves.latest and "host/live_heap" not in at.readings:
+            # A heap with many gaps is too costly to read at every look, and those gaps would pass for live memory.
+            self._widened_unread |= self._widened
+        elif (at.phase == "train" or not at.train_step) and not look.final:
             before, total = self._previous.get(memory, (at, 0.0))
-            if self._widened or ("host/live_heap" in before.readings) != ("host/live_heap" in at.readings):
+            widened = self._widened
+            if memory == "host":
+                widened, self._widened_unread = widened or self._widened_unread, False
+            if widened or ("host/live_heap" in before.readings) != ("host/live_heap" in at.readings):
                 # A search has memory of its own, and what it newly finds was there before: go on at the old rate.
                 rise = series.rise()
                 total += rise.size / rise.steps * (at.step - before.step) if rise else 0
@@ -129,7 +136,7 @@ class Unheld:
             if ready and memory not in self._locations:
                 self._locations[memory] = self._history.largest_line(memory)
             suspect.location = self._locations.get(memory)
-        elif "host/live_heap" in look.at.readings and not look.walk.cut_short:
+        elif "host/live_heap" in look.curves.latest and not look.walk.cut_short:
             if ready and size >= _TELL_FROM * look.scale / 2:
                 self._watching.request(HEAP, host.malloc_bytes)
             ready &= self._watching.settled(HEAP)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from leakcb import LeakCallback
 from leakcb.diagnosis.advice import advise
+from leakcb.probes.host import read_heap
 
 LEAKS, HEALTHY = [], []
 
@@ -299,3 +300,30 @@ with leakcb.LeakMonitor() as monitor:
         monitor.step()
 """
     assert "job.py:9   kept.append(" in script(job, tmp_path)
+
+
+@pytest.mark.skipif(not read_heap(), reason="needs glibc's heap")
+def test_gaps_in_a_heap_too_costly_to_read_are_not_a_second_leak(tmp_path):
+    job = """
+import ctypes, torch, leakcb
+libc = ctypes.CDLL(None)
+libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+kept = []
+with leakcb.LeakMonitor() as monitor:
+    for step in range(3000):
+        kept.append(torch.ones(2048))
+        if step == 600:
+            monitor._run.sampler._slow["heap"][1].ration.charge(60)
+            monitor._run.sampler.refill = lambda donor: None
+        if step > 600:
+            # Each block is too large for the gaps that the earlier ones have left.
+            size = 40_000 + 32 * step
+            gap, _ = libc.malloc(size), libc.malloc(size)
+            ctypes.memset(gap, 1, size)
+            libc.realloc(ctypes.c_void_p(_), 16)
+            libc.free(gap)
+        monitor.step()
+print([finding.holder for finding in monitor.findings])
+"""
+    output = script(job, tmp_path)
+    assert output.endswith("['kept[*]']\n"), output
