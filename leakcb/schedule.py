@@ -48,9 +48,11 @@ class Schedule:
         """Growth that is new, or much faster than before, starts a run of looks."""
         for gauge, growth in curves.growing().items():
             rate, step = self._alerts.get(gauge, (0.0, 0))
-            if growth.rate > 1.7 * rate or at.step > 4 * step:
+            faster = growth.rate > 1.7 * rate
+            if faster or at.step > 4 * step:
                 self._alerts[gauge] = (growth.rate, at.step)
-                if not self._owed:
+                # Old growth that is already being followed needs no fresh start, which would cost dozens of looks.
+                if not self._owed and (faster or not self.busy):
                     self._since, self.next_step = max(growth.since, at.step - 200), at.step
                 self._owed, self.busy = _LOOKS_AFTER_ALERT, True
 
