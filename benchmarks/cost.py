@@ -4,7 +4,8 @@
 
 Ten microseconds are lost in the noise of two whole runs, so this adds up the CPU time spent inside the calls
 themselves, cold caches included, and that of all other threads. The first third of each run is left out. The run
-with a leak is five times as long, since the diagnosis has its own allowance at first.
+with a leak is fifteen times as long, since the diagnosis has its own allowance at first. It can take 4 GiB: each
+tensor that it keeps may pin a gap in the heap.
 """
 
 from __future__ import annotations
@@ -82,8 +83,8 @@ def plain_loop(step: Callable[[], object], seconds: float, width: int, *, leak: 
         optimizer.zero_grad()
         outputs.square().mean().backward()
         optimizer.step()
-        if leak:
-            kept.append(inputs[:8].clone())
+        if leak and meter.steps % 10 == 0:
+            kept.append(inputs[:40].clone())
         step()
     return meter
 
@@ -155,7 +156,7 @@ def main() -> None:
         base.start_up *= 3
         for name, leak in (("plain loop", False), ("plain loop with a standing leak", True)):
             with LeakMonitor(log_dir=folder) as monitor:
-                show(name, plain_loop(monitor.step, seconds * (5 if leak else 1), width, leak=leak), base)
+                show(name, plain_loop(monitor.step, seconds * (15 if leak else 1), width, leak=leak), base)
             assert bool(monitor.findings) == leak
         base = lightning_fit([], seconds, folder)
         show("Lightning, an empty Callback", lightning_fit([lightning.Callback()], seconds, folder), base)
