@@ -13,6 +13,7 @@ import functools
 import gc
 import io
 import itertools
+import math
 import mmap
 import socket
 import struct
@@ -178,10 +179,11 @@ def cached_entries(cache: Any) -> int:
 
 
 def elements(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
-    """Up to about `most` (key or index, value) pairs, spread evenly."""
+    """About `most` (key or index, value) pairs, spread evenly."""
     base = shape.container
-    # Odd, so that it does not fall in step with pairs of elements.
-    stride = max(1, -(-length(obj, shape) // most)) | 1
+    # No multiple of 2, 3 or 5, so that it does not fall in step with groups of elements, such as an lru_cache's threes.
+    even = max(1, -(-length(obj, shape) // most))
+    stride = next(even + shift for shift in (0, 1, -1, 2, -2, 3) if math.gcd(even + shift, 30) == 1)
     if base is dict:
         return list(itertools.islice(dict.items(obj), 0, None, stride))
     if base in (list, tuple):

@@ -41,6 +41,12 @@ def test_state_is_shown_apart_and_tied_weights_count_once():
     }
 
 
+@pytest.mark.parametrize(("period", "count"), [(2, 20_000), (3, 15_000), (5, 5000)])
+def test_a_sample_does_not_fall_in_step_with_repeating_elements(period, count):
+    flat = [each for _ in range(count) for each in (torch.ones(100), *[None] * (period - 1))]  # noqa: F841
+    assert here(census()) == {("flat[*]", "tensors"): pytest.approx(400 * count, rel=0.1)}
+
+
 def test_unusual_tensors():
     base = torch.ones(1000)
     views = [base[:10], base.view(10, 100)]  # noqa: F841
