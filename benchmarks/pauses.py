@@ -49,6 +49,7 @@ def main(kind: str = "objects") -> None:
         f"a run      {max(pauses):.2f} s at most, {sum(pauses):.2f} s in all, to find {causes} in {len(pauses)} steps"
     )
     print(f"extra peak {peak_mib() - before - len(pauses) / 16:.0f} MiB")
+    assert causes == ["reference_cycle"], "short pauses count only if the search succeeds"
 
 
 if __name__ == "__main__":

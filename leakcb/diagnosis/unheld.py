@@ -52,7 +52,8 @@ class Unheld:
         look.search_seconds += time.thread_time() - start
         self._quiet_looks = 0 if self._disturbed else self._quiet_looks + 1
         for memory in look.curves.memories():
-            rise = self._residual(look, memory)
+            pinning = memory == "host" and any(each.memory == memory and each.verdict != "harmless" for each in held)
+            rise = self._residual(look, memory, pinning=pinning)
             growth = next(filter(None, map(look.curves.growth, live_gauges(memory))), None)
             if not (rise and growth) or rise.size < _SEARCH_FROM * (1 if rise.size / rise.steps > _LEAST_RATE else 16):
                 continue
@@ -77,12 +78,12 @@ class Unheld:
         """Whether the wider search has had time to name a holder."""
         return self._scans > 1 and self._quiet_looks > 4 and not self._candidates[0]
 
-    def _residual(self, look: Look, memory: str) -> Rise | None:
+    def _residual(self, look: Look, memory: str, *, pinning: bool) -> Rise | None:
         """The rise of what the process keeps beyond what the walks add up."""
         at = look.at
         series = self._series.setdefault(memory, Series(tolerance=MIB))
-        if memory == "host" and "host/live_heap" in look.curves.latest and "host/live_heap" not in at.readings:
-            # A heap with many gaps is too costly to read at every look, and those gaps would pass for live memory.
+        if pinning and "host/live_heap" in look.curves.latest and "host/live_heap" not in at.readings:
+            # The heap was too costly to read, and the gaps that a growing holder pins would pass for live memory.
             self._widened_unread |= self._widened
         elif (at.phase == "train" or not at.train_step) and not look.final:
             before, total = self._previous.get(memory, (at, 0.0))
@@ -136,7 +137,7 @@ class Unheld:
             if ready and memory not in self._locations:
                 self._locations[memory] = self._history.largest_line(memory)
             suspect.location = self._locations.get(memory)
-        elif "host/live_heap" in look.curves.latest and not look.walk.cut_short:
+        elif "host/live_heap" in look.at.readings and not look.walk.cut_short:
             if ready and size >= _TELL_FROM * look.scale / 2:
                 self._watching.request(HEAP, host.malloc_bytes)
             ready &= self._watching.settled(HEAP)

@@ -327,3 +327,21 @@ print([finding.holder for finding in monitor.findings])
 """
     output = script(job, tmp_path)
     assert output.endswith("['kept[*]']\n"), output
+
+
+def test_garbage_is_found_though_the_heap_is_too_costly_to_read(tmp_path):
+    job = """
+import gc, torch, leakcb
+gc.disable()
+with leakcb.LeakMonitor() as monitor:
+    for step in range(1500):
+        if step == 20:
+            monitor._run.sampler._slow["heap"][1].ration.charge(60)
+            monitor._run.sampler.refill = lambda donor: None
+        cycle = [torch.ones(16_384)]
+        cycle.append(cycle)
+        monitor.step()
+print(*[finding.cause for finding in monitor.findings])
+"""
+    output = script(job, tmp_path)
+    assert output.endswith("\nreference_cycle\n"), output
