@@ -4,7 +4,7 @@
 
 Ten microseconds are lost in the noise of two whole runs, so this adds up the CPU time spent inside the calls
 themselves, cold caches included, and that of all other threads. The first third of each run is left out. The run
-with a leak is fifteen times as long, since the diagnosis has its own allowance at first. It can take 4 GiB: each
+with a leak is fifteen times as long, since the diagnosis has its own allowance at first. It can take 6 GiB: each
 tensor that it keeps may pin a gap in the heap.
 """
 
