@@ -6,7 +6,7 @@ import ast
 import dataclasses
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from leakcb.diagnosis import objects, source, tree
@@ -87,12 +87,21 @@ def keeping_graphs(lines: tuple[Location, ...]) -> tuple[Location, ...]:
     return tuple(line for line in lines if not re.search(r"\.(item|detach|tolist)\(\)|float\(", line.source)) or lines
 
 
-def first_call(look: Look, pattern: str, *, keyword: str = "", holder: str = "") -> Location | None:
+def home_files(look: Look, path: Path, nodes: list[Node]) -> set[str]:
+    """The files of the functions whose variables are on the path."""
+    named = [(label, node.owner) for label, node in zip(path, nodes, strict=True) if word(label)]
+    return {target.scope[0] for each in named for target in _targets(look, *each) if target.scope}
+
+
+def first_call(
+    look: Look, pattern: str, *, keyword: str = "", holder: str = "", homes: Container[str] = ()
+) -> Location | None:
     """A hint: the call of a matching function that is on a line with the holder, or likeliest to be repeated."""
     calls = look.sources.calls(pattern)
     if keyword:
         calls = [call for call in calls if any(each.arg == keyword for each in getattr(call.node, "keywords", ()))]
-    calls.sort(key=lambda call: (not call.in_loop, call.function_name in ("", "__init__"), call.file.name, call.line))
+    calls.sort(key=lambda call: (call.file.name not in homes, call.file.name, call.line))
+    calls.sort(key=lambda call: (not call.in_loop, call.function_name in ("", "__init__")))
     calls.sort(key=lambda call: holder not in source.identifiers((call.enclosing(ast.stmt) or call).node))
     return calls[0].location(hint=True) if calls else None
 

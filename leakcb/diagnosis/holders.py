@@ -67,7 +67,8 @@ class Holders:
         where = code_reading.choose_location(intent, seen_at, sure=sure)
         if not seen_at and topic in _LIBRARY_CALLS and (where is None or topic == "hooks"):
             name = code_reading.short_name(lead.path, lead.nodes)
-            where = code_reading.first_call(look, _LIBRARY_CALLS[topic], holder=name)
+            homes = code_reading.home_files(look, lead.path, lead.nodes)
+            where = code_reading.first_call(look, _LIBRARY_CALLS[topic], holder=name, homes=homes)
         if where is None and "._predictions" in lead.path:  # Lightning keeps what this returns
             where = code_reading.returned_by(look, "predict_step")
         return intent, where

@@ -345,3 +345,22 @@ print(*[finding.cause for finding in monitor.findings])
 """
     output = script(job, tmp_path)
     assert output.endswith("\nreference_cycle\n"), output
+
+
+def test_a_hint_prefers_the_holders_own_file(tmp_path):
+    (tmp_path / "helper.py").write_text("def inspect(model):\n    model.register_forward_hook(print)\n")
+    job = """
+import sys, torch, leakcb, helper
+sys.settrace(lambda *_: None)  # beside another tracer, lines come from the source alone
+def train(tool=helper.inspect):
+    model = torch.nn.Linear(2, 2)
+    def step():
+        model.register_forward_hook(lambda *_, kept=torch.ones(16_384): None)
+    with leakcb.LeakMonitor() as monitor:
+        for _ in range(200):
+            step()
+            monitor.step()
+train()
+"""
+    output = script(job, tmp_path)
+    assert "Hint     job.py:7 " in output, output
