@@ -68,8 +68,9 @@ def rank_main(rank, store):
         results[name] = [max(float((a.grad - b.grad).abs().max()) for a, b in pairs), len(reductions)]
     with pytest.raises(RuntimeError, match="other DDP ranks would not repeat it"):
         chunked_backward(lambda _: torch.empty(1 << 58), torch.ones(4), chunk_size=4, module=ddp)
-    print(json.dumps(results))
-    dist.destroy_process_group()
+    print(json.dumps(results), flush=True)
+    dist.barrier()
+    os._exit(0)  # on torch 2.4, destroying a gloo group just after a Python comm hook has run can deadlock
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
