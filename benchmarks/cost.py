@@ -27,7 +27,7 @@ from lightning.pytorch.trainer import call
 from torch import nn
 
 from leakcb import LeakCallback, LeakMonitor
-from leakcb.probes.host import read_heap
+from leakcb.probes.malloc import read_heap
 
 
 class Meter:

@@ -27,7 +27,7 @@ Cause = Literal[
     "unknown",
 ]
 
-_PLACES = {"host": "on the host", "workers": "in the DataLoader workers"}
+_PLACES = {"host": "on the host", "workers": "in the DataLoader workers", "shm": "in /dev/shm"}
 
 
 @dataclass(frozen=True)

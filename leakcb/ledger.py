@@ -45,13 +45,9 @@ class Ledger:
         return any(entry.missed for entry in self.standing())
 
     def standing(self, memory: str | None = None) -> list[Entry]:
-        """Of this stage. The workers' memory is the host's too."""
-        places = (memory, "workers") if memory == "host" else (memory,)
-        return [
-            entry
-            for entry in self.entries
-            if entry.seen and entry.finding.status != "resolved" and (memory is None or entry.finding.memory in places)
-        ]
+        """Of this stage, and if a memory is given, those that add to it."""
+        entries = [entry for entry in self.entries if entry.seen and entry.finding.status != "resolved"]
+        return [entry for entry in entries if memory is None or _adds_to(entry.suspect, memory)]
 
     def review(self, suspects: list[Suspect], at: Moment, plan: Plan, forecaster: Forecaster) -> list[Entry]:
         """Return the entries whose status has changed."""
@@ -100,7 +96,13 @@ class Ledger:
         self._publish()
         return entry if status != before or named else None
 
-    def refresh(self, entry: Entry, at: Moment, plan: Plan, forecast: Forecast | None) -> None:
+    def refresh(self, entry: Entry, at: Moment, plan: Plan, forecast: Forecast | None, memory: str) -> None:
+        """Tell it for `memory`, which has turned out to be the one that fills first."""
+        if memory in entry.suspect.elsewhere:
+            suspect, rates = entry.suspect, entry.suspect.rates
+            rate = rates.pop(memory)
+            size = suspect.size * rate / (suspect.rate or rate)
+            entry.suspect = dataclasses.replace(suspect, memory=memory, rate=rate, size=size, elsewhere=rates)
         entry.finding = self._finding(entry.suspect, entry.finding.status, at, plan, forecast)
         self._publish()
 
@@ -132,6 +134,13 @@ class Ledger:
             seconds_to_oom=round(forecast.seconds, 1) if forecast else None,
             finishes_first=forecast.allows(plan.steps_left) if forecast else None,
         )
+
+
+def _adds_to(suspect: Suspect, memory: str) -> bool:
+    """The workers' memory is the host's too, and so is that of MPS. A tensor's few Python bytes do not count."""
+    if suspect.memory == memory or (memory == "host" and suspect.memory in ("workers", "mps")):
+        return True
+    return suspect.elsewhere.get(memory, 0) > suspect.rate / 16
 
 
 def fits(suspect: Suspect, plan: Plan, forecast: Forecast) -> bool | None:

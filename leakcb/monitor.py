@@ -16,7 +16,7 @@ from leakcb import crashes, switches
 from leakcb.driver import Driver
 from leakcb.faults import Faults
 from leakcb.findings import Finding
-from leakcb.oom import is_out_of_memory
+from leakcb.oom import is_out_of_memory, is_out_of_shared_memory
 from leakcb.policy.loading import PolicySource, load_policy
 from leakcb.relay import Relay
 from leakcb.run import Run
@@ -164,7 +164,7 @@ class LeakMonitor:
         """An error is passing through. It is never changed, kept or swallowed."""
         crashes.release_reserve()
         with self._faults.contained("closing"):
-            oom = is_out_of_memory(error)
+            oom = is_out_of_memory(error) or is_out_of_shared_memory(error)
             if oom:
                 self._explain(error, stage or self._standby)
             if self._supervisor:

@@ -35,3 +35,13 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     message = str(error).lower()
     return any(text in message for text in _MESSAGES)
+
+
+def is_out_of_shared_memory(error: BaseException) -> bool:
+    """Whether `error` reports a DataLoader worker that could not put its batch in /dev/shm."""
+    cause = error.__cause__
+    texts = [str(each).lower() for each in (error, cause) if isinstance(each, RuntimeError)]
+    return any(
+        ("dataloader worker" in text and "bus error" in text) or ("</torch_" in text and "no space left" in text)
+        for text in texts
+    )

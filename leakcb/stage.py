@@ -9,6 +9,7 @@ from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast
 from leakcb.detection.series import Moment
 from leakcb.diagnosis.advice import advise
+from leakcb.diagnosis.hidden_peaks import HiddenPeaks
 from leakcb.diagnosis.investigator import Investigator
 from leakcb.diagnosis.suspects import Plan, Suspect, live_gauges
 from leakcb.driver import Driver
@@ -35,7 +36,8 @@ class Stage:
         self.phase = "train"
         self.due_time = 0.0
         self.curves = Curves()
-        self.investigator = Investigator(run.policy.ignore)
+        self.investigator = Investigator(run.policy.ignore, snapshots=run.policy_snapshots)
+        self.hidden_peaks = HiddenPeaks(run.sampler, self.investigator.history)
         self.at = Moment(0, time=time.perf_counter(), axis=run.axis)
         self._cadence = Cadence(0.001, 0.08, gap=1, thinning=128)
         self._schedule = Schedule(run.rations)
@@ -62,6 +64,7 @@ class Stage:
         if (
             now < self.due_time
             and self._cadence.ration.balance(now) <= 0
+            and not self.hidden_peaks.running
             and not self._schedule.wants(step, now, boundary and self._epochs < 100)
         ):
             self._plan_next()
@@ -75,6 +78,8 @@ class Stage:
             urgent = bool(curves.surging(rises=2))
             looks = self._schedule.due(at, urgent=urgent)
             alarms = self._pressure()
+        with run.rations.alert.spending():
+            self.hidden_peaks.update(curves)
         if looks:
             alarms += self.look(readings, urgent=bool(urgent and curves.surging()))
         with self._cadence.ration.spending():
@@ -100,8 +105,6 @@ class Stage:
             ration.charge(-self.investigator.search_seconds)
         news = ledger.review(self._suspects, at, self.plan(), self._forecast)
         self._schedule.looked(at, self._suspects, pending=self.investigator.pending, doubtful=ledger.doubtful)
-        if self.curves.growing() and run.policy_snapshots and any(m.startswith("cuda") for m in self.curves.memories()):
-            self.investigator.history.begin()
         self.investigator.watching.begin(at.step, allowed=run.rations.alert.balance(at.time) > 0)
         if news or at.time - self._holders_at > _HOLDERS_SECONDS:
             self._holders_at = at.time
@@ -198,7 +201,7 @@ class Stage:
                 alarms += [Alarm("growing", (entry.finding,))] if entry else []
             entries = ledger.standing(memory)
             for entry in entries:
-                ledger.refresh(entry, self.at, plan, forecast)
+                ledger.refresh(entry, self.at, plan, forecast, memory)
             self._warned_soon.add(memory)
             self.record_state(
                 [entry for entry in entries if any(a.findings[0].holder == entry.finding.holder for a in alarms)]
@@ -210,7 +213,7 @@ class Stage:
         """A healthy buffer may fill most of the headroom and stop, so the weaker the evidence, the later the alarm."""
         if any(entry.finding.status == "leak" for entry in self.run.ledger.standing(memory)):
             return True
-        suspects = [each for each in self._suspects if each.memory == memory and each.verdict != "harmless"]
+        suspects = [each for each in self._suspects if memory in each.rates and each.verdict != "harmless"]
         verdicts = [fits(each, plan, forecast) for each in suspects]
         if verdicts and all(verdicts):
             return False
@@ -232,7 +235,9 @@ class Stage:
         )
         suspect = dataclasses.replace(max(known, key=lambda each: each.rate, default=unknown))
         if not suspect.explanation:
-            suspect.explanation, suspect.fix = advise("results" if suspect.holder else "unknown")
+            suspect.explanation, suspect.fix = advise(
+                "results" if suspect.holder else "shared_memory" if memory == "shm" else "unknown"
+            )
         return suspect
 
     def _pressure(self) -> list[Alarm]:
@@ -270,5 +275,6 @@ class Stage:
         due = self._cadence.next_step if ration.balance(now) > 0 else 1 << 62
         if self._schedule.ration.balance(now) > 0:
             due = min(due, self._schedule.next_step)
-        self.due_step = step + 1 if at_once or self.investigator.watching.running else max(step + 1, due)
+        watching = self.investigator.watching.running or self.hidden_peaks.running
+        self.due_step = step + 1 if at_once or watching else max(step + 1, due)
         self.due_time = min(ration.rested_at, self.at.time + 1)

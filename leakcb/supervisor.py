@@ -92,7 +92,9 @@ class Supervisor:
             growth = stage.curves.recent_growth(memory)
             grown = max([growth.size if growth else 0, *(entry.suspect.size for entry in entries)])
             findings = tuple(entry.finding for entry in entries)
-            result = post_mortem.examine(error, memory, at.axis, readings, findings, grown, self.driver.seeds())
+            result = post_mortem.examine(
+                error, memory, at.axis, readings, findings, grown, self.driver.seeds(), run.sampler.devices.get(memory)
+            )
             run.journal.note("oom", at.axis, verdict=result.verdict, message=result.message)
             run.journal.text(result.message, at.axis)
             stage.investigator.largest = [vars(row) for row in result.census.rows[:12]]
@@ -106,6 +108,7 @@ class Supervisor:
             else:
                 stage.record_state([])
         with run.faults.contained("watching"):
+            stage.hidden_peaks.finish(stage.curves)
             stage.investigator.close()
             if stage.steps:
                 stage.at = stage.moment(stage.at.phase)
@@ -182,6 +185,8 @@ class Supervisor:
         if self.run.ranks > 1:
             verdict += " on rank 0" + f", and findings on {others} other rank{'s' * (others != 1)}," * (others > 0)
         ending = {"aborted": ", then aborted", "oom": ", then out of memory"}.get(outcome, "")
+        if self.run.sampler.missing:
+            ending += f", though {' and '.join(self.run.sampler.missing)} could not be read"
         say = console.warn if standing or others > 0 else console.inform
         say(f"leakcb: {verdict} in {steps:,} step{'s' * (steps != 1)}{ending}; curves and record in {self.run.log_dir}")
 

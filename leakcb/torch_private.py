@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -118,13 +119,49 @@ def cuda_history_is_on() -> bool:
 
 
 @_or_else(False)
-def set_cuda_history(entries: int) -> bool:
-    """Record the last `entries` allocations with Python stacks, or stop with 0."""
-    if entries:
-        torch.cuda.memory._record_memory_history(enabled="all", stacks="python", max_entries=entries)
-    else:
-        torch.cuda.memory._record_memory_history(enabled=None)
+def set_cuda_history(entries: int, *, stacks: bool = False) -> bool:
+    """Record the last `entries` allocations, or stop with 0."""
+    record, context = torch.cuda.memory._record_memory_history, "alloc" if stacks else None
+    record("all" if entries else None, context=context, stacks="python", max_entries=entries or 1)
     return True
+
+
+def before_cuda_history_changes(hook: Callable[[], object]) -> Callable[[], None]:
+    """Call `hook` before anyone starts or stops the history, as torch cannot say whose it is. Returns the undoing."""
+    names = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+    originals = {name: getattr(torch._C, name) for name in names if hasattr(torch._C, name)}
+
+    def hooked(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        hook()
+        return original(*args, **kwargs)
+
+    for name, original in originals.items():
+        setattr(torch._C, name, functools.partial(hooked, original))
+    return lambda: vars(torch._C).update(originals)
+
+
+@_or_else(())
+def cuda_segments() -> list[dict[str, Any]]:
+    """The allocator's segments. Where torch allows it they come without the history, which may be huge."""
+    brief = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
+    return list(torch.cuda.memory_snapshot(include_traces=False) if brief else torch.cuda.memory_snapshot())
+
+
+@_or_else("native")
+def cuda_allocator() -> str:
+    """`native`, `cudaMallocAsync` or `pluggable`."""
+    return str(torch._C._cuda_getAllocatorBackend())
+
+
+@_or_else(True)
+def cuda_caches() -> bool:
+    """False under PYTORCH_NO_CUDA_MEMORY_CACHING, where every statistic stays at zero."""
+    return bool(torch._C._cuda_cudaCachingAllocator_is_enabled())
+
+
+@_or_else(False)
+def cuda_is_capturing() -> bool:
+    return bool(torch._C._cuda_isCurrentStreamCapturing())
 
 
 @_or_else(None)

@@ -24,7 +24,7 @@ def record_allocations(devices: set[torch.device]) -> Iterator[Changes]:
     """
     changes: Changes = []
     # The profiler also sees a kernel's scratch memory, but it knows only two kinds of device and cannot be nested.
-    stop = torch_private.start_allocation_profile() if all(d.type in ("cpu", "cuda") for d in devices) else None
+    stop = torch_private.start_allocation_profile() if _is_profiled(devices) else None
     if stop is None:
         with torch_private.observing_operators(lambda given, result: _count(given, result, changes)):
             yield changes
@@ -35,6 +35,15 @@ def record_allocations(devices: set[torch.device]) -> Iterator[Changes]:
         events = stop()
     gpu = next((device for device in devices if device.type == "cuda"), torch.device("cuda"))
     changes.extend((gpu, on_gpu) if on_gpu else (torch.device("cpu"), on_host) for on_host, on_gpu in events)
+
+
+def _is_profiled(devices: set[torch.device]) -> bool:
+    """Whether the profiler hears of every allocation. Of CUDA's allocators, only torch's own cache tells it."""
+    kinds = {device.type for device in devices}
+    # The function may move its input to a device that is not among those known.
+    uses_cuda = "cuda" in kinds or torch.cuda.is_initialized()
+    reports = not uses_cuda or (torch_private.cuda_allocator() == "native" and torch_private.cuda_caches())
+    return kinds <= {"cpu", "cuda"} and reports and sum(device.type == "cuda" for device in devices) < 2
 
 
 def _count(given: Any, result: Any, changes: Changes) -> None:

@@ -6,11 +6,13 @@ import contextlib
 import logging
 import math
 import operator
+import sys
 from collections.abc import Iterator
 
 import torch
 
 from leakcb.chunking.measuring import Changes, record_allocations
+from leakcb.probes import devices as device_probes
 from leakcb.probes.limits import host_available_bytes
 from leakcb.sizes import MIB, format_bytes, parse_bytes
 
@@ -102,12 +104,11 @@ def _peaks(changes: Changes, keeps_all: bool) -> dict[torch.device, int]:
 
 
 def _device_free_bytes(device: torch.device) -> int:
-    backend = getattr(torch, device.type, None)
-    if backend and hasattr(backend, "mem_get_info"):
-        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
-        return int(backend.mem_get_info(device)[0] + cached)
-    # MPS shares the host's memory. Any other device is left to the back-off.
-    return host_available_bytes()
+    room = device_probes.room(device)
+    # MPS shares the host's memory. A device that cannot tell is left to the back-off.
+    if room is None or device.type == "mps":
+        return min(host_available_bytes(), room.free if room else sys.maxsize)
+    return room.free
 
 
 def _checked_rows(chunk_size: int) -> int:

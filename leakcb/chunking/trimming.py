@@ -7,7 +7,8 @@ import sys
 
 import torch
 
-from leakcb.probes.host import Resident, trim_heap
+from leakcb.probes.host import Resident
+from leakcb.probes.malloc import trim_heap
 from leakcb.sizes import MIB
 
 _TOLERATED_BYTES = 16 * MIB

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 
 from leakcb.detection.forecast import SOON_STEPS, Forecast, forecast
 from leakcb.detection.series import Moment
+from leakcb.detection.step_peak import StepPeak
 from leakcb.detection.trend import Growth, Surge, Trend
 from leakcb.sizes import MIB
 
@@ -13,6 +15,7 @@ from leakcb.sizes import MIB
 _LEAST = {"used": MIB, "live_heap": MIB, "allocated": MIB, "largest": MIB, "files": 16, "threads": 16}
 _EPOCH_FLOORS = 4
 _MAX_PHASES = 8
+_TURNOVERS = 12
 
 
 class Curves:
@@ -23,6 +26,9 @@ class Curves:
         self._trends: dict[str, dict[str, Trend]] = {}
         self._surges: dict[str, Surge] = {}
         self._epoch_floors: dict[str, list[tuple[int, float]]] = {}
+        self.peaks: dict[str, StepPeak] = {}
+        self._turnovers: dict[str, deque[float]] = {}
+        """By device: the bytes that were allocated per step, at the last few samples."""
         self._phase = "train"
         self.step = 0
         self._pace_marks: list[Moment] = []
@@ -30,6 +36,7 @@ class Curves:
         self.worker_generation = 0
 
     def add(self, moment: Moment, readings: Mapping[str, float]) -> None:
+        self._follow_steps(moment, readings)
         self._phase, self.step = moment.phase, moment.step
         self._time(moment)
         for gauge, value in readings.items():
@@ -44,7 +51,7 @@ class Curves:
                 phases[moment.phase] = Trend(_LEAST[kind] * self._scale, smooth=kind == "largest")
             if trend := phases.get(moment.phase):
                 trend.add(moment.step, value)
-            if kind == "used":
+            if kind in ("used", "allocated"):
                 (self._surges.get(gauge) or self._surges.setdefault(gauge, Surge())).add(moment.step, value)
             if moment.boundary:
                 self._epoch_floors[gauge] = [*self._epoch_floors.get(gauge, ()), (moment.step, value)][-_EPOCH_FLOORS:]
@@ -64,41 +71,74 @@ class Curves:
         return {gauge: growth for gauge in self._trends if (growth := self.growth(gauge))}
 
     def memories(self) -> list[str]:
-        return [gauge.rpartition("/")[0] for gauge in self._surges]
+        return [gauge.rpartition("/")[0] for gauge in self._surges if gauge.endswith("/used")]
 
     def surging(self, rises: int = Surge.RISES) -> list[str]:
         """The memories that their last few rises would fill within a few dozen steps."""
-        return [memory for memory in self.memories() if self._surge(memory, rises)]
+        return [memory for memory in self.memories() if any(self._surge(each, rises) for each in _footprints(memory))]
 
     def stirring(self) -> bool:
         """Whether a footprint has just risen twice to a new high: too little to judge, but worth closer readings."""
         return any((growth := surge.growth(2)) and growth.size >= MIB / 8 for surge in self._surges.values())
 
     def footprint_growth(self, memory: str) -> Growth | None:
-        return self._surge(memory, Surge.RISES) or self.growth(f"{memory}/used")
+        growths = (self._surge(gauge, Surge.RISES) or self.growth(gauge) for gauge in _footprints(memory))
+        return max(filter(None, growths), key=lambda growth: growth.rate, default=None)
 
-    def recent_growth(self, memory: str) -> Growth | None:
-        """On any evidence at all, for when memory has run out."""
-        surge = self._surges.get(f"{memory}/used")
-        return self.growth(f"{memory}/used") or (surge.growth() or surge.growth(2) if surge else None)
+    def recent_growth(self, memory: str, rises: int = 2) -> Growth | None:
+        """On any evidence at all, down to that many rises in a row."""
+        surges = [self._surges[gauge] for gauge in _footprints(memory) if gauge in self._surges]
+        recent = (surge.growth(count) for count in (Surge.RISES, rises) for surge in surges)
+        return self.footprint_growth(memory) or next(filter(None, recent), None)
+
+    def hidden_peaks(self, share: float) -> list[str]:
+        """The growing memories in which a step's peak is unknown, and could take that share of what is free."""
+        hidden = []
+        for memory, peak in self.peaks.items():
+            turnover = max(self._turnovers.get(memory) or [float("inf")])
+            # Only a device's mark can have been reset by the user.
+            most = turnover if memory != "host" and not peak.hidden_room else min(turnover, peak.hidden_room)
+            if not peak.known and most > share * (self.headroom(memory) or float("inf")):
+                growth = self.recent_growth(memory, rises=3)
+                hidden += [memory] if growth and growth.size >= MIB else []
+        return hidden
+
+    def shapes_vary(self) -> bool | None:
+        """Whether the steps on a device allocate ever different amounts; None if no device tells."""
+        return any(len(set(each)) > _TURNOVERS // 3 for each in self._turnovers.values()) if self._turnovers else None
+
+    def headroom(self, memory: str) -> float | None:
+        """What growth can still take. A step's peak needs its share, and can reuse the free parts of split blocks."""
+        memory = "host" if memory == "workers" else memory
+        free, peak = self.latest.get(f"{memory}/free"), self.peaks.get(memory)
+        if free is None:
+            return None
+        return free + self.latest.get(f"{memory}/stranded", 0) - (peak.height if peak else 0)
 
     def forecast(self, memory: str, others_rate: float = 0.0) -> Forecast | None:
         """`others_rate` is the growth per step of other ranks that share the host."""
-        latest = self.latest
+        free = self.headroom(memory)
         if memory == "handles":
-            growth, free = self.growth("handles/files"), latest.get("handles/free")
+            growth = self.growth("handles/files")
         elif memory in ("host", "workers"):
             own, workers = self.footprint_growth("host"), self.worker_growth()
             parts = [growth for growth in (own, workers) if growth]
             rate, size = sum(part.rate for part in parts) + others_rate, sum(part.size for part in parts)
-            growth, free = Growth(rate, 0, size) if parts else None, self._headroom("host")
+            growth = Growth(rate, 0, size) if parts else None
         else:
-            growth, free = self.footprint_growth(memory), self._headroom(memory)
+            growth, live = self.footprint_growth(memory), self.recent_growth_of(f"{memory}/allocated")
+            if growth and live and free is not None:
+                # What the growth itself has stranded, the step cannot reuse.
+                lost = growth.size * max(0.0, 1 - live.rate / growth.rate)
+                free -= min(lost, self.latest.get(f"{memory}/stranded", 0))
         return forecast(growth, free, self.seconds_per_step) if growth and free is not None else None
+
+    def recent_growth_of(self, gauge: str) -> Growth | None:
+        return self.growth(gauge) or (self._surges[gauge].growth() if gauge in self._surges else None)
 
     def forecast_at(self, memory: str, rate: float, size: float) -> Forecast | None:
         """For a holder that grows while the footprint does not yet, because it refills freed memory."""
-        free = self._headroom("host" if memory == "workers" else memory)
+        free = self.headroom(memory)
         return forecast(Growth(rate, 0, size), free, self.seconds_per_step) if rate > 0 and free is not None else None
 
     def worker_growth(self) -> Growth | None:
@@ -108,12 +148,21 @@ class Curves:
         scale = max(1.0, self.latest["workers/private"] / max(1.0, self.latest["workers/largest"]))
         return Growth(growth.rate * scale, growth.since, growth.size * scale)
 
-    def _headroom(self, memory: str) -> float | None:
-        free = self.latest.get(f"{memory}/free")
-        return None if free is None else free - self.latest.get(f"{memory}/spike", 0)
+    def _follow_steps(self, moment: Moment, readings: Mapping[str, float]) -> None:
+        for gauge, value in readings.items():
+            memory, _, kind = gauge.rpartition("/")
+            if kind == "high_water":
+                on_host = readings.get("host/used", 0) + readings.get("host/mapped_files", 0)
+                level = readings.get(f"{memory}/allocated", on_host)
+                (self.peaks.get(memory) or self.peaks.setdefault(memory, StepPeak())).add(moment.step, level, value)
+            elif (
+                kind == "turnover" and gauge in self.latest and moment.phase == self._phase and moment.step > self.step
+            ):
+                per_step = (value - self.latest[gauge]) / (moment.step - self.step)
+                self._turnovers.setdefault(memory, deque(maxlen=_TURNOVERS)).append(per_step)
 
-    def _surge(self, memory: str, rises: int) -> Growth | None:
-        surge, free = self._surges.get(f"{memory}/used"), self._headroom(memory)
+    def _surge(self, gauge: str, rises: int) -> Growth | None:
+        surge, free = self._surges.get(gauge), self.headroom(gauge.rpartition("/")[0])
         growth = surge.growth(rises) if surge and free is not None else None
         return growth if growth and free is not None and free < 2 * SOON_STEPS * growth.rate else None
 
@@ -135,3 +184,8 @@ class Curves:
             marks[:] = [*marks[-1:], moment]
         if moment.step > marks[0].step:
             self.seconds_per_step = (moment.time - marks[0].time) / (moment.step - marks[0].step)
+
+
+def _footprints(memory: str) -> tuple[str, str]:
+    """A device's `used` rises in stairs as blocks are split, so its `allocated` may show growth sooner."""
+    return f"{memory}/used", f"{memory}/allocated"

@@ -119,6 +119,16 @@ _ADVICE = {
         "The back end keeps a compiled kernel for each input shape, and the shapes keep changing.",
         f"Pad or bucket inputs to a few shapes, or lower ONEDNN_PRIMITIVE_CACHE_CAPACITY. {_NO_TRIM}",
     ),
+    "plan_cache": (
+        "cuDNN keeps a plan on the host for each shape that a convolution gets, and the shapes keep changing.",
+        f"Pad or bucket inputs to a few shapes, or set TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=1000. {_NO_TRIM}",
+    ),
+    "graph_cache": (
+        "MPS's graph cache is being fed new shapes, and keeps a compiled graph for each. Boolean masks, as in"
+        " x[mask], are the usual source.",
+        "Keep shapes fixed: use torch.where or masked_fill in place of x[mask], and pad or bucket inputs to a few"
+        " sizes.",
+    ),
     "recompiles": (
         "torch.compile keeps compiling, and keeps every result.",
         f"Compile once, outside the loop; TORCH_LOGS=recompiles shows which guard fails. {_NO_TRIM}",
@@ -148,6 +158,14 @@ _ADVICE = {
         f"Add snapshot to the policy and open its pickle in PyTorch's memory viewer. {_NO_TRIM}",
     ),
     "unknown": ("No holder was found.", "Print leakcb.census() at two steps and compare them."),
+    "unread_heap": (
+        "No holder was found. The heap's live bytes cannot be read with this allocator, so native code may hold it.",
+        "Print leakcb.census() at two steps and compare them; memray's --native mode can show a C caller.",
+    ),
+    "shared_memory": (
+        "/dev/shm is filling, and DataLoader workers pass their batches through it.",
+        "Clone any batch that you keep, or enlarge /dev/shm (docker run --shm-size=8g).",
+    ),
     "bounded": (
         "{name} has a limit, but memory will run out before it is reached.",
         "Lower the limit, or keep smaller items.",

@@ -10,29 +10,12 @@ from leakcb import torch_private
 from leakcb.diagnosis import source, user_code
 from leakcb.findings import Location
 
-# An entry costs kilobytes.
-_ENTRIES = 20_000
 
-
-class History:
-    """Records from the first suspicion until the stage ends, unless the user is recording already."""
-
-    def __init__(self) -> None:
-        self._ours = False
-
-    def begin(self) -> None:
-        if not self._ours and not torch_private.cuda_history_is_on():
-            self._ours = torch_private.set_cuda_history(_ENTRIES)
-
-    def end(self) -> None:
-        if self._ours:
-            self._ours = False
-            torch_private.set_cuda_history(0)
-
-    def largest_line(self, device: str) -> Location | None:
-        snapshot = torch_private.cuda_snapshot() if device.startswith("cuda") else None
-        lines = active_bytes_by_line(snapshot or {}, int(device.partition(":")[2] or 0))
-        return source.location(*lines.most_common(1)[0][0], hint=True) if lines else None
+def largest_line(device: str) -> Location | None:
+    """The line whose allocations on `device` have the most bytes still alive."""
+    segments = torch_private.cuda_segments() if device.startswith("cuda") else ()
+    lines = active_bytes_by_line({"segments": segments}, int(device.partition(":")[2] or 0))
+    return source.location(*lines.most_common(1)[0][0], hint=True) if lines else None
 
 
 def active_bytes_by_line(snapshot: Mapping[str, Any], device: int) -> Counter[tuple[str, int]]:

@@ -127,6 +127,13 @@ def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach:
         return Reach(steps, len(visited), spent=freed > len(saved) / 2)
 
 
+def is_spent(tensor: torch.Tensor) -> bool:
+    """Whether backward has freed what the newest nodes of the graph saved."""
+    with _Walk(tensor, _SIDE_LOOK) as walk:
+        saved = [entry for _, node in walk.nodes(_SIDE_LOOK) for entry in torch_private.saved_tensors(node) or ()]
+    return bool(saved) and all(entry is None for entry in saved)
+
+
 def held_by(tensor: torch.Tensor, most: int) -> tuple[list[torch.Tensor], bool]:
     """The tensors that the graph keeps, and whether that is all of them."""
     held: list[Any] = []

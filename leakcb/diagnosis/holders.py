@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,11 +15,13 @@ from leakcb.diagnosis.advice import advise
 from leakcb.diagnosis.causes import cause_of, is_compilers, is_model_state, is_unmeasured
 from leakcb.diagnosis.intent import Intent
 from leakcb.diagnosis.objects import is_a
+from leakcb.diagnosis.occupancy import Occupancy
 from leakcb.diagnosis.piles import Pile, contents, declared_bound
 from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges, merge
 from leakcb.diagnosis.tracks import Grower
 from leakcb.diagnosis.verdicts import Evidence, judge
 from leakcb.diagnosis.watching import Watching
+from leakcb.findings import Cause
 from leakcb.sizes import KIB, MIB
 
 LEAST_RATE, LEAST_SIZE = KIB, MIB
@@ -36,6 +39,7 @@ _LIBRARY_CALLS = {
 class Holders:
     def __init__(self, ignore: Sequence[str], watching: Watching) -> None:
         self._ignore, self._watching = ignore, watching
+        self._occupancy = Occupancy()
         self._intents: dict[Hashable, Intent] = {}
         self._recurring: dict[tree.Path, Suspect] = {}
         """Leaks that are cleared at a boundary and then begin again."""
@@ -43,7 +47,8 @@ class Holders:
     def suspects(self, look: Look, piles: list[Pile]) -> list[Suspect]:
         if len(self._intents) > 256:
             self._intents.clear()
-        found = [suspect for pile in piles[:16] if (suspect := self._suspect(look, pile))]
+        shares = self._occupancy.graph_shares(piles[:16])
+        found = [each for pile in piles[:16] if (each := self._suspect(look, pile, shares.get(pile.lead.path, 0)))]
         filled = {path for path, node in look.walk.top.descendants() if node.items} if self._recurring else set()
         told = {key for suspect in found if suspect.verdict == "leak" for key in suspect.keys}
         again = [suspect for path, suspect in self._recurring.items() if path in filled and not suspect.keys & told]
@@ -73,19 +78,21 @@ class Holders:
             where = code_reading.returned_by(look, "predict_step")
         return intent, where
 
-    def _suspect(self, look: Look, pile: Pile) -> Suspect | None:
-        lead, rise, memory = pile.lead, pile.lead.rise, pile.memory
+    def _suspect(self, look: Look, pile: Pile, graph_share: float) -> Suspect | None:
+        lead, rise = pile.lead, pile.lead.rise
         cause, topic = cause_of(look, pile)
-        size = pile.size if memory == "host" else tree.data_bytes(pile.change, memory)
+        sizes = self._occupancy.sizes(look, pile, graph_share if cause == "autograd_graph" else 0)
+        size = sum(size for memory, size in sizes.items() if memory != "shm")
         holder = pile.holder()
-        suspect = Suspect(pile.keys, "harmless", cause, memory, size / rise.steps, size, rise.first.at, holder)
+        suspect = Suspect(pile.keys, "harmless", cause, "host", 0, 0, rise.first.at, holder)
+        suspect.occupy(sizes, rise.steps, look.curves)
         suspect.trains, suspect.root = rise.trains, lead.path[0]
         suspect.unmeasured = is_unmeasured(pile)
         if self.ignores(holder, "".join([lead.path[0].text, *lead.path[1:]])) or is_model_state(pile):
             return suspect
         if is_compilers(look, pile):
             return None
-        if not _matters(look, pile, suspect):
+        if not _matters(look, pile, cause, size):
             suspect.unmeasured = False
             return suspect
         intent, suspect.location = self.locate(look, pile, topic)
@@ -96,7 +103,7 @@ class Holders:
         evidence = Evidence(
             rise=rise,
             rising_floors=sum(point.at.step > rise.first.at.step for point in lead.series.floors),
-            size=suspect.size if cause == "autograd_graph" else size,
+            size=size,
             topic=topic,
             items=lead.by_items * lead.node.items / lead.node.count,
             bound=declared_bound(look.walk.reader, lead),
@@ -109,15 +116,15 @@ class Holders:
             self._watching.request_length(lead.path, lead.node.example, look.walk.reader)
         if intent.keyed_by_shape and cause in ("tensor_accumulation", "python_objects"):
             suspect.cause = "compile_cache"
-        if cause == "handles":
-            suspect.memory = "handles"
+        if cause == "handles" and not _fills_shared_memory_first(look, pile, suspect):
+            suspect.memory, suspect.elsewhere = "handles", suspect.rates
         name = code_reading.short_name(lead.path, lead.nodes)
         suspect.explanation, suspect.fix = advise(topic, name, source)
         suspect.contents = contents(pile, cause)
         if look.walk.cut_short or lead.node.items > 64:
             suspect.contents += " (estimated from a sample)" * (cause not in ("handles", "hook_accumulation"))
         enough = rise.rises >= 3 or look.urgent
-        if not (enough and _confirmed_by_gauges(look, pile, suspect) and _is_enough(pile, suspect, look.scale)):
+        if not (enough and _confirmed_by_gauges(look, pile, suspect) and _is_enough(pile, cause, size / look.scale)):
             look.pending |= suspect.verdict != "expected"
             suspect.verdict, suspect.leak_at_end = "harmless", False
         if suspect.verdict == "leak" and intent.cleared and topic in ("graph_list", "views", "array_views"):
@@ -134,44 +141,32 @@ def _accumulates(grower: Grower) -> bool:
     return not grower.rise.replaced or (not grower.by_items and bool(grower.node.children))
 
 
-def _unclaimed(pile: Pile, gauge: str) -> float:
-    """The gauge's rise, less what the walks saw arrive in other holders."""
-    first, last, memory = pile.lead.rise.first.at, pile.lead.rise.last.at, gauge.rpartition("/")[0]
-    own = tree.data_bytes(pile.change, memory) + pile.change.get(tree.PYTHON, 0) * (memory == "host")
-    return gauge_change(first, last, gauge) - max(0.0, gauge_change(first, last, f"{memory}/walked") - own)
+def _fills_shared_memory_first(look: Look, pile: Pile, suspect: Suspect) -> bool:
+    """A worker's batch that is kept takes a file descriptor, and its size in /dev/shm."""
+    descriptors = (look.curves.headroom("handles") or math.inf) / pile.change[tree.HANDLES]
+    return suspect.memory == "shm" and (look.curves.headroom("shm") or 0) / suspect.size < descriptors
 
 
-def _matters(look: Look, pile: Pile, suspect: Suspect) -> bool:
-    if suspect.cause in ("hook_accumulation", "handles"):
+def _matters(look: Look, pile: Pile, cause: Cause, size: float) -> bool:
+    if cause in ("hook_accumulation", "handles") or (pile.change.get(tree.OPAQUE, 0) > 0 and size > 4 * pile.size):
         return True
     rise = pile.lead.rise
-    if suspect.cause == "autograd_graph":
-        # A walk does not follow graphs; the gauge says what they hold.
-        grown = _unclaimed(pile, next((each for each in live_gauges(suspect.memory) if each in look.at.readings), ""))
-        if grown > suspect.size:
-            suspect.size, suspect.rate = grown, grown / rise.steps
-    elif pile.change.get(tree.OPAQUE, 0) > 0:
-        # Objects with memory of their own, such as images: the gauge says how much.
-        grown = _unclaimed(pile, "host/live_heap")
-        if grown > max(8 * MIB, 4 * suspect.size) and look.curves.growth("host/live_heap"):
-            suspect.size, suspect.rate = grown, grown / rise.steps
-            return True
     # A list for each of many logged numbers is no fault.
     lists = min(8.0, sum(grower.node.count for grower in pile.growers))
-    heaviest = suspect.size / (lists if suspect.cause == "python_objects" else 1)
+    heaviest = size / (lists if cause == "python_objects" else 1)
     if heaviest / rise.steps >= LEAST_RATE:
-        return suspect.size >= LEAST_SIZE * look.scale / 8
+        return size >= LEAST_SIZE * look.scale / 8
     # Something large that is kept rarely, such as a figure an epoch.
-    return suspect.size >= 8 * LEAST_SIZE and pile.lead.by_items and heaviest / rise.size >= 16 * KIB
+    return size >= 8 * LEAST_SIZE and pile.lead.by_items and heaviest / rise.size >= 16 * KIB
 
 
-def _is_enough(pile: Pile, suspect: Suspect, scale: float) -> bool:
+def _is_enough(pile: Pile, cause: Cause, size: float) -> bool:
     rise = pile.lead.rise
-    if suspect.cause == "hook_accumulation":
+    if cause == "hook_accumulation":
         return rise.size / rise.last.count >= (_LEAST_HOOKS if rise.epochs < 4 else 4)
-    if suspect.cause == "handles":
+    if cause == "handles" and pile.change.get(tree.SHARED, 0) < 8 * LEAST_SIZE:
         return pile.change[tree.HANDLES] >= _LEAST_HANDLES * (1 if rise.epochs > 2 else 2)
-    return suspect.size >= LEAST_SIZE * scale
+    return size >= LEAST_SIZE
 
 
 def _confirmed_by_gauges(look: Look, pile: Pile, suspect: Suspect) -> bool:

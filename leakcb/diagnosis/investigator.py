@@ -11,8 +11,8 @@ from leakcb.detection.series import Moment
 from leakcb.diagnosis import heap, holders, tree
 from leakcb.diagnosis.census import largest_holders
 from leakcb.diagnosis.chains import Chains
-from leakcb.diagnosis.cuda_stacks import History
 from leakcb.diagnosis.footprint import Footprint
+from leakcb.diagnosis.kernel_caches import GraphCache
 from leakcb.diagnosis.piles import gather
 from leakcb.diagnosis.roots import find_roots
 from leakcb.diagnosis.source import Sources, remember
@@ -22,13 +22,18 @@ from leakcb.diagnosis.unheld import Unheld
 from leakcb.diagnosis.walk import Walk, paused
 from leakcb.diagnosis.watching import Watching
 from leakcb.diagnosis.workers import Workers
+from leakcb.probes.devices.history import History
 
 _WORTH_FINDING = 1 << 18
+_MOST_HISTORY_LOOKS = 40
 
 
 class Investigator:
-    def __init__(self, ignore: Sequence[str], scale: float = 1.0) -> None:
-        self._scale = scale
+    def __init__(self, ignore: Sequence[str], scale: float = 1.0, *, snapshots: bool = False) -> None:
+        """`snapshots` is whether the policy takes any, as those should show which lines allocated the growth."""
+        self._scale, self._snapshots = scale, snapshots
+        self._history_looks = 0
+        self._graph_cache = GraphCache()
         self.watching = Watching()
         self.history = History()
         self._tracks = Tracks()
@@ -65,6 +70,8 @@ class Investigator:
             found += self._unheld.suspects(look, list(found))
             found += self._footprint.suspects(look, piles, list(found))
             found += self._workers.suspects(look)
+            found += self._graph_cache.suspects(look)
+            self._steer_history(look, found)
             self.pending, self.search_seconds = look.pending, look.search_seconds
             self._roots = [repr(name) for name, _ in roots.first + roots.later if name.scope] if final else []
             self.largest = largest_holders(
@@ -80,13 +87,22 @@ class Investigator:
 
     def close(self) -> None:
         self.watching.poll(0, stop=True)
-        self.history.end()
+        self.history.close()
+
+    def _steer_history(self, look: Look, found: list[Suspect]) -> None:
+        """Record the allocator's stacks while growth on a device has no explanation, and for a few looks at most."""
+        growing = [m for m in look.curves.memories() if m.startswith("cuda") and look.curves.recent_growth(m, rises=4)]
+        settled = [each for each in found if each.verdict != "harmless" or not look.pending]
+        unexplained = any(not any(memory in each.rates for each in settled) for memory in growing)
+        wanted = self._unheld.wants_stacks or (self._snapshots and unexplained)
+        self._history_looks += wanted
+        self.history.need("stacks", wanted and self._history_looks <= _MOST_HISTORY_LOOKS and not look.final)
+        look.pending |= self.history.running
 
 
 def _own_readings(walk: Walk, curves: Curves) -> dict[str, float]:
-    total = walk.top.total
-    readings = {f"{memory}/walked": tree.data_bytes(total, memory) for memory in curves.memories()}
-    readings["host/walked"] = tree.data_bytes(total, "host") + total.get(tree.PYTHON, 0)
+    sizes = tree.bytes_by_memory(walk.top.total)
+    readings = {f"{memory}/walked": sizes.get(memory, 0) for memory in ("host", *curves.memories())}
     readings["graph_nodes"] = torch_private.next_sequence_number()
     readings["compilations"] = torch_private.compilations()
     return readings

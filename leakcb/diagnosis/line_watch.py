@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
+
 from leakcb import torch_private
 from leakcb.diagnosis import user_code
 
@@ -20,6 +22,7 @@ Measure = Callable[[], float]
 _SECONDS = 0.6
 _SECONDS_PER_CALL = 1e-6
 _MAX_CHANGES = 256
+_KERNEL_FILES = {torch.nn.modules.conv.__file__: "convolution", torch.autograd.__file__: "backward"}
 
 
 def length_of(container: Any, length: Callable[[Any], int]) -> Measure:
@@ -47,6 +50,8 @@ class LineWatch:
         self.net: dict[Hashable, dict[Line, float]] = {key: {} for key in measures}
         self.library_files: dict[Line, set[str]] = {}
         """The files of the torch.nn layers that each line ran."""
+        self.kernels: dict[Line, set[str]] = {}
+        """The kinds of torch's work that each line ran: `convolution` and `backward`."""
         self.seconds = 0.0
         self.active = True
         self._measures = measures
@@ -95,6 +100,8 @@ class LineWatch:
             self._on_line(None, "call", None)  # what an untraced function of the user's does is not its caller's doing
         if code.co_name == "forward" and len(self.library_files) < _MAX_CHANGES:
             self.library_files.setdefault(self._line, set()).add(os.path.basename(code.co_filename))
+        if code.co_filename in _KERNEL_FILES and len(self.kernels) < _MAX_CHANGES:
+            self.kernels.setdefault(self._line, set()).add(_KERNEL_FILES[code.co_filename])
         return None
 
     def _on_line(self, frame: types.FrameType | None, event: str, _arg: Any) -> Any:

@@ -34,10 +34,11 @@ class Pile:
         return weight(self.change)
 
     @property
-    def memory(self) -> str:
-        devices = {key[0] for key in self.change if type(key) is tuple} - {"host"}
-        device = max(devices, key=lambda name: tree.data_bytes(self.change, name), default=None)
-        return str(device) if device and tree.data_bytes(self.change, device) > self.size / 8 else "host"
+    def sizes(self) -> dict[str, float]:
+        """By memory, as far as a walk can add it up."""
+        sizes = tree.bytes_by_memory(self.change)
+        sizes["host"] += _GRAPH_BYTES * self.change.get(tree.GRAPHS, 0)
+        return {memory: size for memory, size in sizes.items() if size > 0 or memory == "host"}
 
     @property
     def keys(self) -> frozenset[str]:

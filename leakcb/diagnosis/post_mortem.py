@@ -8,16 +8,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from leakcb.diagnosis import source, user_code
+from leakcb.diagnosis.advice import advise
 from leakcb.diagnosis.census import Census, take_census
 from leakcb.findings import Finding, place
-from leakcb.sizes import format_bytes, parse_bytes
+from leakcb.oom import is_out_of_shared_memory
+from leakcb.probes import limits
+from leakcb.probes.devices import Device
+from leakcb.sizes import GIB, format_bytes, parse_bytes
 
 _ASKED = re.compile(r"(?:[Tt]ried to allocate|Unable to allocate|buffer size:) ([\d.]+ ?[A-Za-z]+)")
 _FIXES = {
     "leak": "No holder was traced in time; see whether the largest one gains something at every step.",
     "step_too_big": "Use a smaller batch, or split it with leakcb.chunked_apply or leakcb.chunked_backward.",
-    "fragmentation": "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or keep tensor shapes steady.",
 }
+_OTHER_ALLOCATIONS = re.compile(r"MPS allocated: ([\d.]+ \w+), other allocations: ([\d.]+ \w+)")
+# With this much free in /dev/shm after the error, a worker's batches are not the likeliest reason for it.
+_AMPLE_SHARED_MEMORY = 8 * GIB
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class PostMortem:
 
 
 def memory_of(error: BaseException, memories: Sequence[str]) -> str:
+    if is_out_of_shared_memory(error):
+        return "shm"
     text = str(error)
     for kind, pattern in (
         ("cuda", r"CUDA|CUBLAS|cuDNN|HIP|would exceed allowed"),
@@ -49,6 +57,26 @@ def _asked(error: BaseException) -> int:
         return 0
 
 
+def _graph_cache_bytes(error: BaseException) -> int:
+    """What the driver of MPS holds outside the allocator, if that is most of the memory."""
+    match = _OTHER_ALLOCATIONS.search(str(error))
+    own, other = (
+        (0 if float(size.split()[0]) == 0 else parse_bytes(size) for size in match.groups()) if match else (0, 0)
+    )
+    return other if other > own else 0
+
+
+def _shared_memory_rows(*, fix: bool) -> list[tuple[str, str]]:
+    room = limits.shared_memory_room()
+    why = "Workers pass their batches through /dev/shm, and get a bus error when it is full."
+    if room:
+        why += f" It holds {format_bytes(room.limit)}."
+    if room and room.free >= _AMPLE_SHARED_MEMORY:
+        why += f" Now {format_bytes(room.free)} is free, so the cause may instead be a mapped file that was cut short."
+    remedy = "Enlarge /dev/shm (docker run --shm-size=8g), or lower num_workers, prefetch_factor or the batch size."
+    return [("Why", why), ("Fix", remedy if fix else "")]
+
+
 def examine(
     error: BaseException,
     memory: str,
@@ -57,6 +85,7 @@ def examine(
     findings: Sequence[Finding],
     grown: float,
     seeds: Mapping[str, object],
+    device: Device | None,
 ) -> PostMortem:
     """`grown` is how much the memory had been rising by. Keeps no reference to the error or its frames."""
     frames = list(traceback.walk_tb(error.__traceback__))
@@ -67,13 +96,19 @@ def examine(
         stranded = readings.get("host/slack", 0)
     else:
         stranded = readings.get(f"{memory}/reserved", 0) - readings.get(f"{memory}/allocated", 0)
+        stranded -= readings.get(f"{memory}/pools", 0)
     size = f" ({format_bytes(asked)} more was asked for)" if asked else ""
     # A request that would not have fitted before the growth either is not the growth's fault.
     could_fit = asked <= grown + readings.get(f"{memory}/free", asked)
-    if could_fit and grown > 0 and (findings or grown >= 0.1 * used) and grown >= 0.02 * used:
+    in_graph_cache = _graph_cache_bytes(error)
+    if in_graph_cache:
+        verdict, headline = "leak", f"the driver holds {format_bytes(in_graph_cache)} that is in no tensor"
+    elif could_fit and grown > 0 and (findings or grown >= 0.1 * used) and grown >= 0.02 * used:
         verdict, headline = "leak", f"a leak; memory had grown by {format_bytes(grown)}"
     elif asked and stranded >= max(asked, 0.1 * used):
         verdict, headline = "fragmentation", f"fragmentation; {format_bytes(stranded)} is free, but in pieces{size}"
+    elif memory == "shm":
+        verdict, headline = "step_too_big", "a DataLoader worker found no room for its batch"
     else:
         verdict, headline = "step_too_big", f"one step was too big{size}"
     rows = []
@@ -86,12 +121,18 @@ def examine(
     for index, row in enumerate(largest):
         kind = "" if row.kind == "tensors" else f" ({row.kind})"
         rows.append(("" if index else "Largest", f"{row.holder}   {format_bytes(row.bytes)}{kind}"))
-    if verdict == "leak" and findings:
+    if memory == "shm":
+        rows += _shared_memory_rows(fix=not (verdict == "leak" and findings))
+    if in_graph_cache:
+        rows += zip(("Why", "Fix"), advise("graph_cache"), strict=True)
+    elif verdict == "leak" and findings:
         first = findings[0]
         rows += [("Held by", first.holder or ""), ("At", str(first.location or "")), ("Fix", first.fix)]
     elif verdict == "fragmentation" and memory == "host":
         rows.append(("Fix", "Add empty_cache to on_pressure, or set MALLOC_MMAP_THRESHOLD_=65536."))
-    else:
-        rows.append(("Fix", _FIXES.get(verdict, "")))
+    elif verdict == "fragmentation":
+        rows.append(("Fix", device.fragmentation_fix() if device else ""))
+    elif memory != "shm":
+        rows.append(("Fix", _FIXES[verdict]))
     lines = [f"out of memory {place(memory)} at step {step:,}: {headline}"]
     return PostMortem(verdict, "\n".join(lines + [f"  {label:8} {text}" for label, text in rows if text]), census)

@@ -48,7 +48,8 @@ class Rounds:
                     continue
                 in_tensors = tree.data_bytes(pile.change) > pile.size / 2
                 cause: Cause = "tensor_accumulation" if in_tensors else "python_objects"
-                suspect = Suspect(pile.keys, "growing", cause, pile.memory, 0, pile.size, Moment(0), holder, where)
+                memory = max(pile.sizes, key=lambda name: pile.sizes[name] * (1 if name == "host" else 8))
+                suspect = Suspect(pile.keys, "growing", cause, memory, 0, pile.size, Moment(0), holder, where)
                 suspect.contents = f"{contents(pile, cause)}, +{format_bytes(each)} per {stage}"
                 suspect.explanation, suspect.fix = advise(
                     "between_runs", code_reading.short_name(lead.path, lead.nodes)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -44,6 +46,25 @@ class Suspect:
     root: Name | None = None
     unmeasured: bool = False
     """It holds more than a walk can add up, so it accounts for whatever else grows in its memory."""
+    elsewhere: dict[str, float] = field(default_factory=dict)
+    """Its rate in each memory other than `memory`, which is the one that it fills first."""
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {**self.elsewhere, self.memory: self.rate}
+
+    def occupy(self, sizes: dict[str, float], steps: float, curves: Curves) -> None:
+        """Take its growth in each memory over `steps` steps, and go by the memory that it fills first."""
+
+        def lasts(memory: str) -> tuple[float, bool]:
+            headroom = curves.headroom(memory)
+            if headroom is None:  # a device of unknown size is taken to be the smaller memory
+                return (0.0 if ":" in memory and sizes[memory] >= max(sizes.values()) / 8 else math.inf), True
+            return max(1.0, headroom) / max(1.0, sizes[memory]), memory == "host"
+
+        self.memory = min(sizes, key=lasts)
+        self.size, self.rate = sizes[self.memory], sizes[self.memory] / steps
+        self.elsewhere = {memory: size / steps for memory, size in sizes.items() if memory != self.memory}
 
 
 @dataclass(frozen=True)
@@ -94,7 +115,7 @@ def gauge_change(before: Moment, after: Moment, gauge: str) -> float:
 
 
 def live_gauges(memory: str) -> tuple[str, ...]:
-    return ("host/live_heap", "host/used") if memory == "host" else (f"{memory}/allocated",)
+    return ("host/live_heap", "host/used") if memory == "host" else (f"{memory}/allocated", f"{memory}/used")
 
 
 def merge(suspects: list[Suspect]) -> list[Suspect]:
@@ -107,8 +128,12 @@ def merge(suspects: list[Suspect]) -> list[Suspect]:
             merged.append(dataclasses.replace(suspect))
         else:
             same.keys |= suspect.keys
-            if same.memory == suspect.memory and bool(same.holder) == bool(suspect.holder):
-                same.rate, same.size = same.rate + suspect.rate, same.size + suspect.size
+            if bool(same.holder) == bool(suspect.holder):
+                rates = Counter(same.rates)
+                rates.update(suspect.rates)
+                if own := suspect.rates.get(same.memory):
+                    same.size += suspect.size * own / (suspect.rate or own)
+                same.rate, same.elsewhere = rates.pop(same.memory), dict(rates)
             if same.location != suspect.location and suspect.holder:
                 same.explanation += f" The same goes for {suspect.holder}."
     return merged

@@ -26,10 +26,13 @@ PYTHON, VIEWED, TENSORS, GRAPHS, HANDLES, OPAQUE, ERRORS = (
     "objects of unknown size",
     "exceptions",
 )
+SHARED = "bytes in shared memory"
 PARAMETERS, GRADIENTS, OPTIMIZER, GRAPH, ARRAYS = "parameters", "gradients", "optimizer state", "graph", "arrays"
 STATE = (PARAMETERS, GRADIENTS, OPTIMIZER)
 EVERY = "[*]"
 MAX_HOLDER_CHARS = 110
+# The least that the allocators of CUDA and XPU hand out.
+_DEVICE_BLOCK_BYTES = 512
 
 
 class Node:
@@ -91,6 +94,16 @@ class Node:
 def data_bytes(tally: Mapping[Any, float], device: str | None = None) -> float:
     """In tensors and arrays."""
     return sum(n for key, n in tally.items() if type(key) is tuple and len(key) == 2 and device in (None, key[0]))
+
+
+def bytes_by_memory(tally: Mapping[Any, float]) -> dict[str, float]:
+    """What it takes in each memory. Python objects are on the host, also those of a device's tensors."""
+    sizes = {"host": tally.get(PYTHON, 0)}
+    for key, size in tally.items():
+        if type(key) is tuple and len(key) == 2:
+            least = _DEVICE_BLOCK_BYTES * tally.get((*key, TENSORS), 0) if ":" in key[0] else 0
+            sizes[key[0]] = sizes.get(key[0], 0) + max(size, least, key=abs)
+    return sizes
 
 
 def all_bytes(tally: Mapping[Any, float]) -> float:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 import time
 from collections.abc import Iterator
 
 from leakcb.detection.series import Moment, Point, Rise, Series
-from leakcb.diagnosis import code_reading, cuda_stacks, heap, registries, source
+from leakcb.diagnosis import code_reading, cuda_stacks, heap, kernel_caches, registries, source
 from leakcb.diagnosis.advice import advise
 from leakcb.diagnosis.heap import Orphans
 from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges
 from leakcb.diagnosis.watching import HEAP, Watching
 from leakcb.findings import Cause, Location
-from leakcb.probes import host
+from leakcb.probes import malloc
+from leakcb.probes.devices.history import History
 from leakcb.sizes import KIB, MIB, format_bytes
 
 _SEARCH_FROM, _TELL_FROM = MIB, 8 * MIB
@@ -31,19 +33,23 @@ _ORPHANS: dict[str, tuple[Cause, str]] = {
 
 
 class Unheld:
-    def __init__(self, watching: Watching, history: cuda_stacks.History) -> None:
+    def __init__(self, watching: Watching, history: History) -> None:
         self._watching, self._history = watching, history
         self._series: dict[str, Series] = {}
         self._previous: dict[str, tuple[Moment, float]] = {}
         self.deep = self._widened = self._disturbed = False
         """Whether the next walk should also start from iterators that have no name."""
-        self._widened_unread = False
+        self._widened_unread = self._heap_is_read = False
         self.registries: registries.Registries | None = None
         self._scans = self._quiet_looks = 0
         self._scanned_at = 0.0
         self._orphans: Orphans | None = None
         self._candidates: tuple[dict[str, Orphans], float] = ({}, 0.0)
         self._locations: dict[str, Location | None] = {}
+        self._unfilled: float | None = None
+        """The most that arrays made in advance can still add to the resident pages as they are filled."""
+        self.wants_stacks = False
+        """Whether the allocator's history could name the line for growth on a device."""
 
     def suspects(self, look: Look, held: list[Suspect]) -> Iterator[Suspect]:
         self._widened, self.deep = self.deep or self._disturbed, False
@@ -51,7 +57,10 @@ class Unheld:
         self._disturbed = bool(self.registries and self.registries.poll())
         look.search_seconds += time.thread_time() - start
         self._quiet_looks = 0 if self._disturbed else self._quiet_looks + 1
+        self.wants_stacks, self._heap_is_read = False, "host/live_heap" in look.curves.latest
         for memory in look.curves.memories():
+            if memory == "shm":  # other processes fill it too
+                continue
             pinning = memory == "host" and any(each.memory == memory and each.verdict != "harmless" for each in held)
             rise = self._residual(look, memory, pinning=pinning)
             growth = next(filter(None, map(look.curves.growth, live_gauges(memory))), None)
@@ -59,8 +68,8 @@ class Unheld:
                 continue
             if gauge_change(rise.first.at, look.at, "compilations") >= 3:  # the compiler's; `Footprint` judges that
                 continue
-            holders = [each for each in held if each.memory in (memory, "handles") or each.cause == "autograd_graph"]
-            explained = sum(each.rate for each in holders)
+            holders = [each for each in held if memory in each.rates or each.cause == "autograd_graph"]
+            explained = sum(each.rates.get(memory, 0) for each in holders)
             if any(each.unmeasured for each in holders) or rise.size / rise.steps < 0.7 * explained:
                 continue
             if not look.final:
@@ -71,6 +80,7 @@ class Unheld:
             if rise.size / rise.steps > _LEAST_RATE or memory != "host" or self._orphans:
                 suspect = self._explain(look, memory, rise)
                 look.pending |= suspect.verdict == "harmless"
+                self.wants_stacks |= memory.startswith("cuda") and not self._orphans and memory not in self._locations
                 yield suspect
 
     @property
@@ -82,7 +92,10 @@ class Unheld:
         """The rise of what the process keeps beyond what the walks add up."""
         at = look.at
         series = self._series.setdefault(memory, Series(tolerance=MIB))
-        if pinning and "host/live_heap" in look.curves.latest and "host/live_heap" not in at.readings:
+        if memory == "host" and (self._history.ran or self._history.running):
+            # The allocator's history takes host memory of its own, so this stretch says nothing.
+            self._previous[memory], self._history.ran = (at, self._previous.get(memory, (at, 0.0))[1]), False
+        elif pinning and "host/live_heap" in look.curves.latest and "host/live_heap" not in at.readings:
             # The heap was too costly to read, and the gaps that a growing holder pins would pass for live memory.
             self._widened_unread |= self._widened
         elif (at.phase == "train" or not at.train_step) and not look.final:
@@ -95,15 +108,13 @@ class Unheld:
                 rise = series.rise()
                 total += rise.size / rise.steps * (at.step - before.step) if rise else 0
             else:
-                total += _kept(before, at, memory) - gauge_change(before, at, f"{memory}/walked")
+                total += self._kept(before, at, memory) - gauge_change(before, at, f"{memory}/walked")
             self._previous[memory] = (at, total)
             # Series compares sizes by ratio too, so keep them well above zero.
             series.add(Point(at, total + (1 << 44)))
         return series.rise()
 
     def _search(self, look: Look, memory: str, rise: Rise) -> None:
-        if memory.startswith("cuda"):
-            self._history.begin()
         if self._scans >= _MAX_SCANS or rise.last.size < self._scanned_at or self._orphans:
             return
         if self.registries is None:
@@ -135,15 +146,29 @@ class Unheld:
         elif memory != "host":
             topic = "device"
             if ready and memory not in self._locations:
-                self._locations[memory] = self._history.largest_line(memory)
+                self._locations[memory] = cuda_stacks.largest_line(memory)
             suspect.location = self._locations.get(memory)
         elif "host/live_heap" in look.at.readings and not look.walk.cut_short:
             if ready and size >= _TELL_FROM * look.scale / 2:
-                self._watching.request(HEAP, host.malloc_bytes)
+                self._watching.request(HEAP, malloc.live_bytes)
             ready &= self._watching.settled(HEAP)
             suspect.location, shapes = self._heap_hint()
-            suspect.cause, topic = ("compile_cache", "shape_cache") if shapes else ("native_heap", "native")
+            plans, line = kernel_caches.cudnn_plans(look, self._watching.heap) if ready else (False, None)
+            room = kernel_caches.cudnn_capacity() - size
+            if plans and room > 0:
+                suspect.cause, suspect.location, shapes = "compile_cache", line, True
+                suspect.explanation, suspect.fix = advise("plan_cache")
+                if room < math.inf:
+                    suspect.verdict, suspect.horizon = "expected", room / suspect.rate
+                    return suspect
+            elif plans:  # it has outgrown the cache's limit, so it is something else
+                shapes = False
+            suspect.cause, topic = (
+                ("compile_cache", "plan_cache" if plans else "shape_cache") if shapes else ("native_heap", "native")
+            )
             by_kind = shapes and rise.steps >= 200 and rise.late_share > 0.46 and not look.awaits_boundary(rise.epochs)
+        elif "host/live_heap" not in look.curves.latest:
+            topic = "unread_heap"
         suspect.explanation, suspect.fix = advise(topic, name, suspect.location.source if suspect.location else "")
         if look.urgent or (ready and size >= _TELL_FROM * (look.scale / 2 if by_kind else look.scale**0.5)):
             steady, known = rise.late_share >= 0.42, suspect.cause != "unknown" or memory != "host"
@@ -175,21 +200,31 @@ class Unheld:
 
         return (source.location(*min(lines, key=oddness), hint=True) if lines else None), False
 
+    def _kept(self, before: Moment, after: Moment, memory: str) -> float:
+        """The change in live bytes."""
 
-def _kept(before: Moment, after: Moment, memory: str) -> float:
-    """The change in live bytes."""
-    if memory != "host":
-        return gauge_change(before, after, f"{memory}/allocated")
-    used = gauge_change(before, after, "host/used")
-    if "host/address_space" not in after.readings:
-        return used
-    # Pages of a buffer allocated in advance raise `used` alone, and are no growth. What is mapped past malloc is.
-    mapped = min(used, gauge_change(before, after, "host/address_space"))
-    if "host/live_heap" not in after.readings:
-        return mapped
-    live = gauge_change(before, after, "host/live_heap")
-    beyond = mapped - live - gauge_change(before, after, "host/slack")
-    return live + (beyond if beyond > 4 * MIB else 0)
+        def change(gauge: str) -> float:
+            return gauge_change(before, after, gauge)
+
+        if memory != "host":
+            return change(f"{memory}/allocated") + change(f"{memory}/pools")
+        # Pinned blocks are rounded up to a power of two, so a holder's can be twice what a walk adds up.
+        pinned = change("host/pinned") - min(max(0.0, change("host/pinned")) / 2, max(0.0, change("host/walked")))
+        # On a Mac the device's memory is part of the process's footprint.
+        used = change("host/used") - change("host/pinned")
+        used -= min(max(0.0, used), max(0.0, change("mps/driver")))
+        # Pages of a buffer allocated in advance raise `used` alone, and are no growth. What is mapped past malloc is.
+        mapped = min(used, change("host/address_space")) if "host/address_space" in after.readings else used
+        if "host/live_heap" in after.readings:
+            beyond = mapped - change("host/live_heap") - change("host/slack")
+            return pinned + change("host/live_heap") + (beyond if beyond > 4 * MIB else 0)
+        if self._heap_is_read:
+            return pinned + mapped
+        # Other allocators reserve address space far ahead, so only the size of the arrays limits that excuse.
+        unfilled = before.readings["host/walked"] if self._unfilled is None else self._unfilled
+        filled = min(unfilled, used - mapped)
+        self._unfilled = unfilled - filled
+        return pinned + used - filled
 
 
 def _accounts_for(orphans: Orphans, earlier: Orphans | None, memory: str, growth: float) -> bool:

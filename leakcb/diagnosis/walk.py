@@ -236,6 +236,7 @@ class Walk:
         node.add((*key, tree.TENSORS), share)
         if block.shared_memory:
             node.add(tree.HANDLES, share)
+            node.add(tree.SHARED, block.size * share)
 
 
 def _size(obj: Any, shape: Shape) -> int:

@@ -11,7 +11,7 @@ from leakcb.faults import Faults
 from leakcb.findings import Event, Finding, describe, format_duration, place, prefix
 from leakcb.policy.schema import Action, Policy
 from leakcb.policy.snapshot import Snapshots
-from leakcb.probes import host
+from leakcb.probes import malloc
 from leakcb.probes.sampler import Sampler
 from leakcb.reporting import console
 from leakcb.reporting.journal import Journal
@@ -139,7 +139,7 @@ class Actions:
         gc.collect()
         for device in self._sampler.devices.values():
             device.empty_cache()
-        host.trim_heap()
+        malloc.trim_heap()
         after = self._sampler.read()
         held = ("host/used", *(f"{name}/{'driver' if name == 'mps' else 'reserved'}" for name in self._sampler.devices))
         regained = {gauge.split("/")[0]: max(0, before[gauge] - after[gauge]) for gauge in held if gauge in after}

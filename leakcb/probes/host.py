@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import mmap
 import os
+import re
 import sys
 import weakref
-from typing import Any
+from pathlib import Path
 
-# The mean size of a small Python object; these live in the interpreter's arenas, which malloc does not see.
-_PYTHON_BLOCK_BYTES = 64
+from leakcb.probes import macos
 
 
 class Resident:
-    """Anonymous resident memory, which is what the kernel kills for, apart from mapped files, which it can drop."""
+    """The memory that the kernel kills for: anonymous and pinned pages, but not mapped files, which it can drop."""
 
     def __init__(self) -> None:
         self._statm: int | None = None
-        self._peak = self._spike = 0
+        self._pinned = self._pinned_as_shared = 0
 
-    def __call__(self) -> dict[str, float]:
+    def __call__(self, pinned: int = 0) -> dict[str, float]:
+        """`pinned` is the size of CUDA's pinned host memory."""
+        if sys.platform == "darwin":
+            now, highest = macos.footprint(os.getpid())
+            return {"host/used": now, "host/high_water": highest}
         if sys.platform != "linux":
             import psutil
 
@@ -33,16 +35,15 @@ class Resident:
             self._close = weakref.finalize(self, os.close, self._statm)
             self._close.atexit = False  # the last reading is taken at exit
         _, resident, shared, _, _, data, _ = (int(n) * mmap.PAGESIZE for n in os.pread(self._statm, 128, 0).split())
-        # A step's peak is above what it leaves behind. The first high-water mark may date from loading, so it is not
-        # counted.
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        if peak > self._peak:
-            self._peak, self._spike = peak, max(0, peak - resident) if self._peak else 0
+        if pinned != self._pinned:
+            # The driver's pinned pages count as shared. Those that torch registers itself are anonymous already.
+            self._pinned, self._pinned_as_shared = pinned, min(pinned, _shared_memory_bytes(shared))
+        droppable = shared - self._pinned_as_shared
         return {
-            "host/used": resident - shared,
-            "host/mapped_files": shared,
+            "host/used": resident - droppable,
+            "host/mapped_files": droppable,
             "host/address_space": data,
-            "host/spike": self._spike,
+            "host/high_water": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         }
 
     def close(self) -> None:
@@ -51,37 +52,6 @@ class Resident:
             self._close()
 
 
-class _MallInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    )
-
-
-@functools.cache
-def _glibc(name: str) -> Any:
-    function = getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
-    if function is not None and name == "mallinfo2":
-        function.restype = _MallInfo
-    return function
-
-
-def malloc_bytes() -> int:
-    """Bytes that malloc has handed out; 0 without glibc 2.33."""
-    info = _glibc("mallinfo2")() if _glibc("mallinfo2") else _MallInfo()
-    return int(info.uordblks + info.hblkhd)
-
-
-def read_heap() -> dict[str, float]:
-    """Live bytes, and the free ones that the heap still holds. Takes longer the more holes the heap has."""
-    info = _glibc("mallinfo2")() if _glibc("mallinfo2") else _MallInfo()
-    live = info.uordblks + info.hblkhd
-    # With jemalloc or tcmalloc preloaded, glibc's heap is all but empty and says nothing.
-    if live < 1 << 20:
-        return {}
-    return {"host/live_heap": live + _PYTHON_BLOCK_BYTES * sys.getallocatedblocks(), "host/slack": info.fordblks}
-
-
-def trim_heap() -> None:
-    if trim := _glibc("malloc_trim"):
-        trim(0)
+def _shared_memory_bytes(at_most: int) -> int:
+    found = re.search(rb"RssShmem:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return int(found[1]) * 1024 if found else at_most

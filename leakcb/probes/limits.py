@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
-# The limit, the use, and the keys of memory.stat that count page cache, which the kernel drops before it kills.
+# The limit, the use, and the keys of memory.stat that count caches, which the kernel drops before it kills.
 _CGROUP_FILES = {
-    "cgroup2": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "cgroup2": ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 }
 _UNLIMITED = 1 << 60
 
 
 class Room(NamedTuple):
+    """The bytes that can still be had in some memory, and its limit."""
+
     free: int
     limit: int
 
@@ -42,6 +45,14 @@ def host_room(proc: Path = Path("/proc")) -> Room:
             rooms += _cgroup_room(folder, version)
     free, limit = min(rooms)
     return Room(max(0, free), limit)
+
+
+def shared_memory_room() -> Room | None:
+    """Of /dev/shm, through which DataLoader workers pass their batches on Linux. None if it has no limit."""
+    if sys.platform != "linux" or not os.path.isdir("/dev/shm"):
+        return None
+    info = os.statvfs("/dev/shm")
+    return Room(info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize) if info.f_blocks else None
 
 
 def _table(path: Path) -> dict[str, int]:

@@ -3,26 +3,66 @@
 from __future__ import annotations
 
 import multiprocessing.process
+import re
 import sys
 from collections import deque
 
 import psutil
 
+from leakcb.probes import macos
+from leakcb.probes.missing import MissingReading
 
-def _daemon_children() -> list[int]:
+_PRIVATE, _ANONYMOUS = re.compile(rb"\nPrivate_Dirty: *(\d+)"), re.compile(rb"\nAnonymous: *(\d+)")
+
+
+def daemon_children() -> list[int]:
     # Not `active_children()`: that reaps a dead worker before the DataLoader can say why it died.
     children = list(getattr(multiprocessing.process, "_children", ()))
     return [child.pid for child in children if child.daemon and child.pid]
 
 
-def _read(pid: int) -> tuple[int, int]:
-    """Private and anonymous resident bytes."""
-    if sys.platform != "linux":
+def _read(pid: int) -> tuple[int, int] | None:
+    """Private and anonymous resident bytes; None for a worker that has just exited."""
+    try:
+        if sys.platform == "linux":
+            return _read_smaps(pid)
+        if sys.platform == "darwin":
+            footprint = macos.footprint(pid).now
+            return footprint, footprint
         info = psutil.Process(pid).memory_full_info()
         return info.uss, info.rss
-    with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
-        table = {row[0]: int(row[1]) * 1024 for row in map(bytes.split, file.readlines()[1:])}
-    return table[b"Private_Dirty:"], table[b"Anonymous:"]
+    except (ProcessLookupError, psutil.NoSuchProcess):
+        return None
+    except (FileNotFoundError, PermissionError, psutil.AccessDenied) as error:
+        if _has_exited(pid):
+            return None
+        raise MissingReading(str(error) or "access is denied") from None
+
+
+def _read_smaps(pid: int) -> tuple[int, int] | None:
+    try:
+        text = _read_proc(pid, "smaps_rollup")
+    except FileNotFoundError:  # old kernels and some sandboxes have only the list of all mappings
+        text = _read_proc(pid, "smaps")
+    private, anonymous = (sum(map(int, pattern.findall(text))) * 1024 for pattern in (_PRIVATE, _ANONYMOUS))
+    if private or _has_exited(pid):
+        return (private, anonymous) if private else None
+    raise MissingReading("this kernel does not count private pages")
+
+
+def _read_proc(pid: int, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
+
+
+def _has_exited(pid: int) -> bool:
+    try:
+        # A process gives up its memory a moment before it becomes a zombie.
+        return not psutil.Process(pid).memory_info().rss
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.AccessDenied:
+        return False
 
 
 class Workers:
@@ -41,7 +81,7 @@ class Workers:
         return len(sizes) > 2 and sizes[-1] - self._first >= 3 << 20 and sizes[-1] - sizes[0] >= 1 << 18
 
     def __call__(self) -> dict[str, float]:
-        pids = _daemon_children()
+        pids = daemon_children()
         if not pids and not self._known:
             return {}
         largest = max(self._known, key=self._known.__getitem__, default=None)
@@ -50,9 +90,9 @@ class Workers:
         if pids:
             pid = self._turns[0]
             self._turns.rotate(-1)
-            try:
-                self._known[pid] = _read(pid)
-            except (OSError, KeyError, psutil.Error):  # it has just exited
+            if sizes := _read(pid):
+                self._known[pid] = sizes
+            else:
                 self._known.pop(pid, None)
         private, resident = max(self._known.values(), default=(0, 0))
         if largest not in self._known:

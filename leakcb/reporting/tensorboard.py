@@ -35,7 +35,7 @@ def shown(readings: Mapping[str, float]) -> dict[str, float]:
         gauge: value
         for gauge, value in readings.items()
         if (what := gauge.rpartition("/")[2]) in _SIZES or what in _COUNTS or what == _RATE
-        if what != "used" or gauge == "host/used"
+        if what != "used" or gauge in ("host/used", "shm/used")
     }
 
 

@@ -16,7 +16,8 @@ from torch import nn
 from leakcb import Finding, LeakError, LeakMonitor
 from leakcb import ledger as ledger_module
 from leakcb.findings import Location
-from leakcb.probes.host import Resident, trim_heap
+from leakcb.probes.host import Resident
+from leakcb.probes.malloc import trim_heap
 
 
 def leak(monitor, epochs=6, steps=20, kib=64):
@@ -237,7 +238,7 @@ def test_messages_show_by_default_on_lines_of_their_own_and_without_close(tmp_pa
 def test_logged_floats_and_leakcb_itself_stay_harmless_over_a_million_steps(tmp_path):
     output = script(
         "import gc, leakcb\n"
-        "from leakcb.probes.host import read_heap\n"
+        "from leakcb.probes.malloc import read_heap\n"
         "losses, sizes = [], []\n"
         "with leakcb.LeakMonitor(log_dir='logs') as monitor:\n"
         "    for step in range(1_000_000):\n"

@@ -8,7 +8,7 @@ from runs import MIB, events
 from torch.utils.data import DataLoader
 
 from leakcb import LeakMonitor
-from leakcb.probes import devices, handles, host, limits
+from leakcb.probes import handles, host, limits, malloc
 from leakcb.probes.workers import Workers
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -30,12 +30,12 @@ def test_resident_memory_leaves_out_mapped_files(tmp_path):
     assert after["host/mapped_files"] - before["host/mapped_files"] == pytest.approx(64 * MIB, abs=8 * MIB)
 
 
-@pytest.mark.skipif(not host.read_heap(), reason="needs glibc 2.33")
+@pytest.mark.skipif(not malloc.read_heap(), reason="needs glibc 2.33")
 def test_live_heap_falls_when_slack_does_not():
     small = [torch.ones(1024) for _ in range(20_000)]
-    before = host.read_heap()
+    before = malloc.read_heap()
     small = small[::50]
-    after = host.read_heap()
+    after = malloc.read_heap()
     assert before["host/live_heap"] - after["host/live_heap"] > 70 * MIB
     assert after["host/slack"] - before["host/slack"] > 50 * MIB
 
@@ -77,12 +77,12 @@ V1, V2 = "1 0 0:1 / {} rw - cgroup cgroup rw,memory\n", "1 0 0:1 / {} rw - cgrou
 
 
 @linux
-def test_a_v2_limit_on_an_ancestor_counts_and_page_cache_does_not(tmp_path):
+def test_a_v2_limit_on_an_ancestor_counts_and_reclaimable_caches_do_not(tmp_path):
     files = {
         "job/step/memory.max": "max",
         "job/memory.max": 8 * GIB,
         "job/memory.current": 7 * GIB,
-        "job/memory.stat": f"anon 1\nactive_file {GIB}\ninactive_file {3 * GIB}\n",
+        "job/memory.stat": f"anon 1\nactive_file {GIB}\ninactive_file {2 * GIB}\nslab_reclaimable {GIB}\n",
     }
     assert machine(tmp_path, "0::/job/step\n", V2, files) == (5 * GIB, 8 * GIB)
 
@@ -105,15 +105,6 @@ def test_without_a_cgroup_limit_the_machine_is_the_limit(tmp_path):
     assert machine(tmp_path, "0::/\n", V2, {"cgroup.procs": ""}) == (40 * GIB, 64 * GIB)
 
 
-def test_other_systems_get_what_psutil_offers(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    room, used, counts = limits.host_room(), host.Resident()(), handles.read_handles()
-    monkeypatch.undo()
-    assert 0 < room.free < room.limit
-    assert list(used) == ["host/used"] and used["host/used"] > 50 * MIB
-    assert counts["handles/files"] >= 3 and counts["handles/threads"] >= 1
-
-
 class Allocator:
     """Stands in for two 16 GiB devices, of which only the second is in use."""
 
@@ -126,7 +117,7 @@ class Allocator:
             "memory_stats_as_nested_dict": self.stats,
             "mem_get_info": self.info,
             "get_per_process_memory_fraction": lambda index: 1.0,
-            "host_memory_stats": lambda: {"allocated_bytes.current": 64 * MIB},
+            "host_memory_stats_as_nested_dict": lambda: {"allocated_bytes": {"current": 64 * MIB}},
             "device": self.select,
             "empty_cache": self.empty_cache,
         }
@@ -192,15 +183,3 @@ def test_device_growth_without_a_holder_gets_a_forecast(monkeypatch, tmp_path):
     (finding,) = fired[0].findings
     assert (finding.memory, finding.cause, finding.bytes_per_step) == ("cuda:1", "unknown", 128 * MIB)
     assert finding.steps_to_oom == (4 * GIB - allocator.allocated) // (128 * MIB) >= 10
-
-
-def test_mps_is_read_once_it_is_in_use(monkeypatch):
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 0)
-    assert "mps" not in devices.in_use()
-    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: GIB)
-    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 3 * GIB)
-    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10 * GIB, raising=False)
-    assert "mps" in devices.in_use()
-    assert devices.Device("mps").read() == {"mps/allocated": GIB, "mps/used": GIB, "mps/driver": 3 * GIB}
-    assert devices.Device("mps").room() == (9 * GIB, 10 * GIB)

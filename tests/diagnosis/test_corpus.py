@@ -5,7 +5,7 @@ import json
 import pytest
 from runs import ROOT, python
 
-from leakcb.probes.host import read_heap
+from leakcb.probes.malloc import read_heap
 
 CASES = {
     "caption_topic_model": "worker_growth",

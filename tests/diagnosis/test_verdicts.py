@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from leakcb import LeakCallback
 from leakcb.diagnosis.advice import advise
-from leakcb.probes.host import read_heap
+from leakcb.probes.malloc import read_heap
 
 LEAKS, HEALTHY = [], []
 

@@ -12,7 +12,7 @@ from leakcb import crashes, switches
 from leakcb.faults import Faults
 from leakcb.integrations.launcher.inside.link import Link
 from leakcb.integrations.launcher.settings import Settings
-from leakcb.oom import is_out_of_memory
+from leakcb.oom import is_out_of_memory, is_out_of_shared_memory
 
 if TYPE_CHECKING:
     from leakcb.monitor import LeakMonitor
@@ -54,7 +54,8 @@ class Watch:
         return False
 
     def _fail(self, error: BaseException) -> None:
-        if self._monitor is None and is_out_of_memory(error) and (monitor := self.monitor()):
+        oom = is_out_of_memory(error) or is_out_of_shared_memory(error)
+        if self._monitor is None and oom and (monitor := self.monitor()):
             monitor._fail(error)
 
     def _make(self) -> LeakMonitor:

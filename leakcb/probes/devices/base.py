@@ -1,0 +1,41 @@
+"""What leakcb needs from a device."""
+
+from __future__ import annotations
+
+import abc
+
+import torch
+
+from leakcb.probes.limits import Room
+
+
+class Device(abc.ABC):
+    """One device, named as in a finding: `cuda:0`, `mps`."""
+
+    name: str
+
+    @classmethod
+    @abc.abstractmethod
+    def in_use(cls) -> list[Device]:
+        """The devices of this kind on which the process has memory. May raise `MissingReading`."""
+
+    @classmethod
+    @abc.abstractmethod
+    def of(cls, device: torch.device) -> Device:
+        """The device that torch means by this name."""
+
+    @abc.abstractmethod
+    def read(self) -> dict[str, float]:
+        """The gauges, with at least `allocated` (in tensors) and `used` (which counts toward the limit)."""
+
+    @abc.abstractmethod
+    def room(self) -> Room | None:
+        """What the allocator could still hand out. Slower than `read`, and only for a device that is in use."""
+
+    @abc.abstractmethod
+    def empty_cache(self) -> None:
+        """Give the allocator's unused memory back to the driver."""
+
+    def fragmentation_fix(self) -> str:
+        """What to do when enough memory was free, but in pieces."""
+        return "Keep tensor shapes steady, by padding or bucketing the inputs."

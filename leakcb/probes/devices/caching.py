@@ -1,0 +1,83 @@
+"""The caching allocator that CUDA, ROCm and XPU share."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+
+from leakcb.probes.devices.base import Device
+from leakcb.probes.limits import Room
+from leakcb.probes.missing import MissingReading
+
+
+def stat(stats: dict[str, Any], name: str, which: str = "current") -> int:
+    return int(stats.get(name, {}).get("all", {}).get(which, 0))
+
+
+class CachingDevice(Device):
+    """`used` is what the allocator cannot give back, so a full but healthy cache is no pressure."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, index: int) -> None:
+        self.index, self.name = index, f"{self.kind}:{index}"
+
+    @classmethod
+    def backend(cls) -> Any:
+        return getattr(torch, cls.kind, None)
+
+    @classmethod
+    def in_use(cls) -> list[Device]:
+        backend = cls.backend()
+        if backend is None or not backend.is_initialized():
+            return []
+        devices = [cls(index) for index in range(backend.device_count())]
+        return [device for device in devices if stat(device.stats(), "reserved_bytes")]
+
+    @classmethod
+    def of(cls, device: torch.device) -> Device:
+        return cls(cls.backend().current_device() if device.index is None else device.index)
+
+    def stats(self) -> dict[str, Any]:
+        # One call, as memory_allocated() and its kin each flatten and sort every statistic.
+        try:
+            return dict(self.backend().memory_stats_as_nested_dict(self.index))
+        except (AttributeError, RuntimeError):
+            raise MissingReading("its allocator keeps no statistics") from None
+
+    def read(self) -> dict[str, float]:
+        return {f"{self.name}/{what}": value for what, value in self.figures(self.stats()).items()}
+
+    def figures(self, stats: dict[str, Any]) -> dict[str, float]:
+        allocated, stranded = stat(stats, "allocated_bytes"), stat(stats, "inactive_split_bytes")
+        return {
+            "allocated": allocated,
+            "used": allocated + stranded,
+            "stranded": stranded,
+            "reserved": stat(stats, "reserved_bytes"),
+            "retries": stats.get("num_alloc_retries", 0),
+            "high_water": stat(stats, "allocated_bytes", "peak"),
+            "turnover": stat(stats, "requested_bytes", "allocated"),
+        }
+
+    def room(self) -> Room | None:
+        backend = self.backend()
+        try:
+            now = self.figures(self.stats())
+        except MissingReading:  # the driver's figures still hold
+            now = {"reserved": 0, "used": 0}
+        try:
+            free, total = backend.mem_get_info(self.index)
+        except (AttributeError, RuntimeError):  # some XPUs cannot tell
+            total = backend.get_device_properties(self.index).total_memory
+            free = total - now["reserved"]
+        try:
+            limit = int(total * backend.get_per_process_memory_fraction(self.index)) or total
+        except (AttributeError, RuntimeError):  # older torch, or another allocator
+            limit = total
+        return Room(max(0, int(min(free + now["reserved"], limit) - now["used"])), limit)
+
+    def empty_cache(self) -> None:
+        with self.backend().device(self.index):  # or it takes memory on device 0
+            self.backend().empty_cache()

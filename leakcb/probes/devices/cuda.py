@@ -1,0 +1,67 @@
+"""CUDA, and ROCm, which torch also calls CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from leakcb import torch_private
+from leakcb.probes.devices.base import Device
+from leakcb.probes.devices.caching import CachingDevice
+from leakcb.probes.devices.private_pools import PrivatePools
+from leakcb.probes.limits import Room
+from leakcb.probes.missing import MissingReading
+
+
+class Cuda(CachingDevice):
+    """Adds the private pools of CUDA graphs, whose free blocks no other allocation may use."""
+
+    kind = "cuda"
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._pools = PrivatePools(index)
+        self._room: Room | None = None
+
+    @classmethod
+    def in_use(cls) -> list[Device]:
+        if torch.cuda.is_initialized() and not torch_private.cuda_caches():
+            raise MissingReading("its caching allocator is turned off")
+        return super().in_use()
+
+    def figures(self, stats: dict[str, Any]) -> dict[str, float]:
+        figures = super().figures(stats)
+        if torch_private.cuda_allocator() == "cudaMallocAsync":  # it leaves these at zero
+            del figures["retries"], figures["turnover"]
+        figures["stranded"] = max(0, figures["stranded"] - self._pools.stranded)
+        figures["pools"] = min(self._pools.idle, figures["reserved"] - figures["allocated"])
+        figures["used"] = figures["allocated"] + figures["stranded"] + figures["pools"]
+        return figures
+
+    def room(self) -> Room | None:
+        # A call into the driver can spoil the capture of a CUDA graph.
+        if not torch_private.cuda_is_capturing():
+            with contextlib.suppress(MissingReading):
+                self._pools.update(self.stats())
+            self._room = super().room()
+        return self._room
+
+    def fragmentation_fix(self) -> str:
+        expandable = any(segment.get("is_expandable") for segment in torch_private.cuda_segments())
+        if expandable or torch_private.cuda_allocator() != "native":
+            return super().fragmentation_fix()
+        # Every release reads this name, and some ignore PYTORCH_ALLOC_CONF.
+        return "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or keep tensor shapes steady."
+
+
+def pinned_bytes() -> int | None:
+    """Pinned host memory, its cache included. None until CUDA is in use."""
+    if not torch.cuda.is_initialized():
+        return None
+    if not hasattr(torch.cuda, "host_memory_stats_as_nested_dict"):
+        raise MissingReading("torch reports it only from version 2.7")
+    stats = torch.cuda.host_memory_stats_as_nested_dict()
+    # Which of the two includes the cache depends on the release.
+    return max(int(stats.get(name, {}).get("current", 0)) for name in ("allocated_bytes", "reserved_bytes"))

@@ -1,0 +1,59 @@
+"""The CUDA allocator's own record of allocations, which leakcb borrows for a few steps at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+from leakcb import torch_private
+
+Purpose = Literal["peak", "stacks"]
+# Enough for a step of a large model. An entry takes about 200 bytes, or kilobytes with its stack.
+_ENTRIES = {False: 40_000, True: 10_000}
+
+
+class History:
+    """Records while some purpose needs it. A recording of the user's, begun before or meanwhile, is left alone."""
+
+    def __init__(self) -> None:
+        self._purposes: set[Purpose] = set()
+        self._unhook: Callable[[], None] | None = None
+        self.ran = False
+        """Whether it has recorded since this was last cleared. Recording takes host memory, which is no leak."""
+
+    @property
+    def running(self) -> bool:
+        return self._unhook is not None
+
+    def need(self, purpose: Purpose, needed: bool) -> None:
+        had_stacks, was_running = "stacks" in self._purposes, self.running
+        self._purposes = self._purposes | {purpose} if needed else self._purposes - {purpose}
+        stacks = "stacks" in self._purposes
+        if was_running and self._purposes and stacks == had_stacks:
+            return
+        self._stop()
+        free = self._purposes and not torch_private.cuda_history_is_on()
+        if free and torch_private.set_cuda_history(_ENTRIES[stacks], stacks=stacks):
+            self._unhook, self.ran = torch_private.before_cuda_history_changes(self._stop), True
+
+    def close(self) -> None:
+        self._purposes = set()
+        self._stop()
+
+    def height(self, index: int) -> int | None:
+        """How far the recorded allocations on a device rose above their present level. None without a recording."""
+        traces = (torch_private.cuda_snapshot() or {}).get("device_traces", ()) if self.running else ()
+        if index >= len(traces) or not traces[index]:
+            return None
+        level = highest = 0
+        for entry in reversed(traces[index]):
+            level += {"alloc": -1, "free_requested": 1}.get(entry["action"], 0) * entry.get("size", 0)
+            highest = max(highest, level)
+        return highest
+
+    def _stop(self) -> None:
+        unhook, self._unhook = self._unhook, None
+        if unhook:
+            unhook()
+            torch_private.set_cuda_history(0)
+            self.ran = True

@@ -1,0 +1,82 @@
+"""The memory that CUDA graphs and `torch.cuda.MemPool`s have set aside. It looks like free cache, and is not."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from typing import Any
+
+import torch
+
+from leakcb import torch_private
+from leakcb.probes.devices.caching import stat
+from leakcb.sizes import MIB
+
+_SHARED_POOL = (0, 0)
+# With less cache than this, no pool is worth the listing of every block.
+_LEAST_CACHE = 32 * MIB
+
+
+class PrivatePools:
+    """`idle` is their free bytes, and `stranded` the part of those that the allocator counts as split blocks."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self.idle = self.stranded = 0
+        self._listed_at: object = None
+        self._owned_at: object = None
+        self._owned: set[object] | None = None
+
+    def update(self, stats: dict[str, Any]) -> None:
+        cache = stat(stats, "reserved_bytes") - stat(stats, "allocated_bytes")
+        # Releases before 2.13 do not say whether there are any pools.
+        if cache < _LEAST_CACHE or not stats.get("reserved_bytes_by_private_pools", True):
+            self.idle = self.stranded = 0
+            self._listed_at = None
+            return
+        state = (stat(stats, "reserved_bytes"), _owner_references(), self.idle and cache)
+        if state == self._listed_at:
+            return
+        self._listed_at = state
+        segments = [
+            segment
+            for segment in torch_private.cuda_segments()
+            if segment["device"] == self._index and segment.get("segment_pool_id", _SHARED_POOL) != _SHARED_POOL
+        ]
+        owned = self._still_owned({segment["segment_pool_id"] for segment in segments})
+        free = [
+            (each, each["total_size"] - each["active_size"]) for each in segments if each["segment_pool_id"] in owned
+        ]
+        self.idle = sum(size for _, size in free)
+        self.stranded = sum(size for each, size in free if each["active_size"] and not each.get("is_expandable"))
+
+    def _still_owned(self, pools: set[object]) -> set[object]:
+        """A pool stays listed after its graph has gone, but the allocator then frees it when it needs the room."""
+        if not pools or gc.get_freeze_count():  # frozen objects cannot be searched
+            return pools
+        # The search takes tens of milliseconds, so it waits until an owner has come or gone.
+        if self._owned is None or self._owned_at != (pools, _owner_references()):
+            self._owned, self._owned_at = _owned_pools(), (pools, _owner_references())
+        return self._owned
+
+
+def _owner_classes() -> list[type]:
+    classes = [cls for name in ("CUDAGraph", "MemPool") if (cls := getattr(torch.cuda, name, None))]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    return classes
+
+
+def _owner_references() -> int:
+    """Changes when a graph or pool is made or freed, since each instance refers to its class."""
+    return sum(map(sys.getrefcount, _owner_classes()))
+
+
+def _owned_pools() -> set[object]:
+    classes, pools = _owner_classes(), set()
+    for each in gc.get_referrers(*classes):
+        if any(type(each) is cls for cls in classes):
+            with contextlib.suppress(RuntimeError):  # a graph that is not captured, or was reset, has no pool
+                pools.add(each.pool() if issubclass(type(each), torch.cuda.CUDAGraph) else each.id)
+    return pools

@@ -1,0 +1,9 @@
+"""Intel's GPUs."""
+
+from leakcb.probes.devices.caching import CachingDevice
+
+
+class Xpu(CachingDevice):
+    """`torch.xpu` mirrors `torch.cuda`."""
+
+    kind = "xpu"
