@@ -18,11 +18,12 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
 from leakcb import torch_private
+from leakcb.attempts import Attempt
 from leakcb.findings import finding_from_dict
 from leakcb.policy.actions import Request
 from leakcb.sizes import MIB
@@ -37,6 +38,9 @@ _RATES = 1 << 36
 
 T = TypeVar("T")
 _inherited_groups: weakref.WeakSet[Any] = weakref.WeakSet()
+_channels_opened: weakref.WeakKeyDictionary[Any, Counter[tuple[str, int]]] = weakref.WeakKeyDictionary()
+Attendance = Literal["everyone", "watchers", "incomplete"]
+"""Who came to a meeting: every rank of the job, every rank that is watching, or not even those."""
 
 
 def _group() -> Any:
@@ -64,6 +68,8 @@ class Round:
 
 
 class Channel:
+    """One rank's line to the others, for the length of one stage."""
+
     def __init__(self, stage: str, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
         self.position: Callable[[], int] = lambda: 0
@@ -71,14 +77,16 @@ class Channel:
         self.round: Round | None = None
         self.saving = False
         """While true, the ranks that have already stopped wait for this one."""
-        self.failed_to_save = False
-        """Then the others may be stuck in a collective, and only this rank's exit frees them."""
+        self.others_stuck = False
+        """Whether others are still in a save that failed here. Only this rank's exit frees them from a collective."""
         self.own = (0.0, 0.0)
         """This rank's host bytes and their growth per step."""
         self.neighbours = (0.0, 0.0)
         """The same, summed over the other ranks on this host."""
         self._host = socket.gethostname()
-        self._published, self._number, self._prefix = 0, 1, ""
+        self._published, self._number = 0, 1
+        self._opened_at = time.monotonic()
+        self._attempt = Attempt(self._store, rank, ranks)
         self._raised: Counter[str] = Counter()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._broken = self._left = False
@@ -86,7 +94,11 @@ class Channel:
         self._interval, self._retry = max(0.2, ranks / 1000), max(0.01, ranks / 10_000)
         self._thread = threading.Thread(target=self._serve, name="leakcb-ranks", daemon=True)
         self._thread.start()
-        self._ask(lambda: self._join(stage), BRIEF_SECONDS, None)
+        # The n-th channel of each rank talks to the n-th of the others.
+        opened = _channels_opened.setdefault(_group(), Counter())
+        opened[stage, rank] += 1
+        name = f"{stage}/{opened[stage, rank]}"
+        self._ask(lambda: self._join(name), BRIEF_SECONDS, None)
 
     def first(self, name: str, value: str | None) -> str | None:
         """The value that was offered first. A rank without one waits for it."""
@@ -117,24 +129,33 @@ class Channel:
             self._broken = True
         return round_.target
 
-    def meet(self, *, everyone: bool, seconds: float) -> bool:
-        """End the round: wait for the others at the agreed position. All get the same answer, whether all came."""
+    def meet(self, *, everyone: bool, seconds: float) -> Attendance:
+        """End the round: wait for the others at the agreed position. All get the same answer."""
         name, deadline = f"met/{self._number}", time.monotonic() + seconds
 
         def outcome() -> str | None:
             joined = self._add("joined", 0)
             came = self._add(name, 0) >= (self._ranks if everyone else joined)
             hopeless = self._add("left", 0) or (everyone and joined < self._ranks) or time.monotonic() > deadline
-            return (
-                self._settle(f"{name}/all", "yes" if came else "no") if came or hopeless else self._get(f"{name}/all")
-            )
+            if not came and not hopeless:
+                return self._get(f"{name}/all")
+            who = "incomplete" if not came else "everyone" if joined >= self._ranks else "watchers"
+            return self._settle(f"{name}/all", who)
 
         self.count(name, int(seconds > 0))
         # A rank that has been counted waits longer for a slow store, as the others may be saving.
         answer = self._until(outcome, seconds + (TIMEOUT_SECONDS if seconds else BRIEF_SECONDS))
         self._number += 1
         self.round = None
-        return answer == "yes"
+        return cast(Attendance, answer or "incomplete")
+
+    def end_save(self, *, failed: bool) -> None:
+        """Tell the others that this rank is out of the save. If it failed here, wait until they are out too."""
+        name = f"saved/{self._number}"
+        self.count(name, 1)
+        if failed:
+            all_out = self._until(lambda: self._add(name, 0) >= self._add("joined", 0) or None, TIMEOUT_SECONDS)
+            self.others_stuck = not all_out
 
     def close(self, *, linger: bool = False) -> None:
         """`linger` waits for the others' files and checkpoint: a launcher kills them once one rank has failed."""
@@ -158,7 +179,7 @@ class Channel:
         beats, seconds, deadline = 0, BRIEF_SECONDS, time.monotonic() + _SAVING_SECONDS
         while not self._until(all_left, seconds) and time.monotonic() < deadline:
             before, beats, seconds = beats, self.count("saving"), TIMEOUT_SECONDS
-            if beats <= before or self.failed_to_save:
+            if beats <= before or self.others_stuck:
                 return
 
     def _serve(self) -> None:
@@ -183,11 +204,8 @@ class Channel:
             if round_ := self.round:
                 round_.decided.set()
 
-    def _join(self, stage: str) -> None:
-        # A store outlives restarts and stages; the n-th channel of each rank talks to the n-th of the others.
-        base = f"leakcb/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{stage}"
-        self._prefix = f"{base}/{self._store().add(f'{base}/channels/{self._rank}', 1)}"
-        self._add("joined", 1)
+    def _join(self, name: str) -> None:
+        self._attempt.join(name, TIMEOUT_SECONDS, max(0.05, self._retry))
         self._poll()
 
     def _leave(self) -> None:
@@ -199,6 +217,7 @@ class Channel:
     def _poll(self) -> None:
         if self._left:
             return
+        self._attempt.show_life()
         if self.saving:
             self._add("saving", 1)
         # In this order, since `meet` changes them in the other.
@@ -212,7 +231,9 @@ class Channel:
                 self._vote(name, self.position() + 1)
         if round_ and not round_.decided.is_set():
             joined = self._add("joined", 0)  # 0 in the store of a group that has replaced ours
-            answered = joined and self._add(f"{name}/votes", 0) >= joined - self._add("left", 0)
+            # A rank joins at its first step, which may come a little after another's first request.
+            may_join = joined < self._ranks and time.monotonic() < self._opened_at + BRIEF_SECONDS
+            answered = joined and not may_join and self._add(f"{name}/votes", 0) >= joined - self._add("left", 0)
             if answered or not joined or time.monotonic() > round_.since + TIMEOUT_SECONDS:
                 highest = self._get(f"{name}/highest") if answered else None
                 round_.target, round_.since = int(self._settle(f"{name}/target", highest or "0")), time.monotonic()
@@ -265,7 +286,7 @@ class Channel:
         return torch_private.default_store()
 
     def _key(self, name: str) -> str:
-        return f"{self._prefix}/{name}"
+        return f"{self._attempt.prefix}/{name}"
 
     def _add(self, name: str, amount: int) -> int:
         return int(self._store().add(self._key(name), amount))

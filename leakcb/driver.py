@@ -6,18 +6,27 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from leakcb.diagnosis.suspects import Plan
 from leakcb.findings import LeakError
+from leakcb.reporting import folders
+
+if TYPE_CHECKING:
+    from leakcb.reporting.journal import Journal
 
 
 class Driver:
+    """Answers a monitor's questions about the loop, and saves or stops it."""
+
     repeats = False
     """Whether stages come one after another, so that growth between them is worth a look."""
     saves_together = False
     """Whether saving is a collective that needs every rank of the job."""
     owner: Callable[[], object] | None = None
     """A weak reference to the Trainer."""
+    journal: Journal
+    """Where leakcb's own files go. It is set when the stage opens."""
 
     def __init__(self, checkpoint: Callable[[], object] | None = None) -> None:
         self._checkpoint = checkpoint
@@ -33,7 +42,7 @@ class Driver:
         rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
         return (int(rank), int(ranks)) if rank.isdigit() and ranks.isdigit() else (0, 1)
 
-    def default_log_dir(self, run: str) -> Path:
+    def default_log_dir(self, run: str) -> str | Path:
         return Path("leakcb_logs", run)
 
     def knows_log_dir(self) -> bool:
@@ -61,6 +70,14 @@ class Driver:
     def log(self, scalars: dict[str, float], step: int) -> None:
         """Hand the curves to the loop's other loggers."""
 
+    def draw_in_tensorboard(self, folder: str, draw: Callable[[], object]) -> None:
+        """Call `draw`, which feeds a writer of the loop's in `folder`, unless leakcb's own events are there."""
+        if not folders.is_url(folder):
+            if folders.absolute(folder) != self.journal.log_dir:
+                draw()
+        elif folder.rstrip("/") != str(self.journal.log_dir):
+            self.journal.writer.submit(draw)  # TensorBoard's writer blocks its caller when the store is slow
+
     def can_save(self) -> bool:
         return self._checkpoint is not None
 
@@ -68,7 +85,7 @@ class Driver:
         """Whether a checkpoint made at this step would lose nothing, such as half-accumulated gradients."""
         return True
 
-    def save(self, log_dir: Path) -> str:
+    def save(self, log_dir: folders.AnyPath) -> str:
         """Return what to tell the user."""
         assert self._checkpoint is not None
         self._checkpoint()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from leakcb.reporting.folders import RemotePath
 from leakcb.sizes import format_bytes
 
 Status = Literal["growing", "leak", "resolved"]
@@ -78,7 +79,7 @@ class Event:
     trigger: str
     step: int
     findings: tuple[Finding, ...]
-    log_dir: Path
+    log_dir: Path | RemotePath
 
 
 class LeakError(RuntimeError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
-from pathlib import Path
 from time import perf_counter
 from types import TracebackType
 from typing import Any, Generic, TypeVar
@@ -19,6 +18,7 @@ from leakcb.findings import Finding
 from leakcb.oom import is_out_of_memory, is_out_of_shared_memory
 from leakcb.policy.loading import PolicySource, load_policy
 from leakcb.relay import Relay
+from leakcb.reporting import folders
 from leakcb.run import Run
 from leakcb.supervisor import Supervisor
 
@@ -32,7 +32,7 @@ class LeakMonitor:
 
     Args:
         policy: A preset's name, a YAML file's path, a mapping or a `DictConfig`.
-        log_dir: Where the curves and the run record go; by default `leakcb_logs/<run id>`.
+        log_dir: The folder or fsspec URL for the curves and the run record; by default `leakcb_logs/<run id>`.
         checkpoint: Saves the loop's state, for the `checkpoint` action. It takes no arguments, and runs on every rank.
         **overrides: Policy keys, which go on top of `policy`.
     """
@@ -48,7 +48,7 @@ class LeakMonitor:
         if checkpoint is not None and not callable(checkpoint):
             raise TypeError(f"checkpoint is {checkpoint!r}; pass a function that saves the loop's state")
         self._policy = load_policy(policy, **overrides)
-        self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        self._log_dir = None if log_dir is None else folders.absolute(log_dir)
         self._checkpoint = checkpoint
         self._inherited: list[Finding] = []
         self._relay: Relay | None = None

@@ -15,12 +15,15 @@ from leakcb.ledger import Ledger
 from leakcb.policy.actions import Actions
 from leakcb.policy.schema import Policy
 from leakcb.probes.sampler import Sampler
+from leakcb.reporting import folders
 from leakcb.reporting.journal import Journal
 from leakcb.schedule import Rations
 
 
 class Run:
-    def __init__(self, policy: Policy, log_dir: Path | None, driver: Driver, faults: Faults) -> None:
+    """The policy, the findings and the files, which outlast each stage."""
+
+    def __init__(self, policy: Policy, log_dir: folders.AnyPath | None, driver: Driver, faults: Faults) -> None:
         self.policy, self.faults, self._chosen_dir = policy, faults, log_dir
         self.pid = os.getpid()
         self.rank, self.ranks = driver.ranks()
@@ -40,14 +43,26 @@ class Run:
     def open_folder(self, driver: Driver, channel: Channel | None) -> None:
         """At the first stage, when the step axis starts again, and for each Trainer that has a folder of its own."""
         moved = self._chosen_dir is None and driver.owner is not None and driver.owner is not self._owner
-        if self._opened and not moved and driver.continues(self.axis):
-            return
+        if not self._opened or moved or not driver.continues(self.axis):
+            self._open(driver, channel)
+        driver.journal = self.journal
+
+    def _open(self, driver: Driver, channel: Channel | None) -> None:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         name = (channel and channel.first("run", name)) or name
-        self.log_dir = self._chosen_dir or driver.default_log_dir(name).absolute()
+        self.log_dir = self._chosen_dir or self._usable(driver.default_log_dir(name), name)
         if channel and not self._chosen_dir:
             shared = channel.first("folder", str(self.log_dir) if driver.knows_log_dir() else None)
-            self.log_dir = Path(shared or self.log_dir)
+            self.log_dir = self._usable(shared, name) if shared else self.log_dir
         self.journal = Journal(self.log_dir, name, self.rank, self.ranks, self.faults)
         self.actions = Actions(self.policy, self.journal, self.sampler, self.faults)
         self._opened, self._owner, self.axis = True, driver.owner, 0
+
+    def _usable(self, folder: str | Path, name: str) -> folders.AnyPath:
+        """TensorBoard can write to some URLs that fsspec has no driver for, and those must not stop the watching."""
+        try:
+            return folders.absolute(folder)
+        except ValueError as error:
+            local = Path("leakcb_logs", name).absolute()
+            self.faults.report("log folder", f"the files go to {local}, since {error}")
+            return local

@@ -20,7 +20,7 @@ class LeakCallback(LightningHooks, TransformersHooks):
 
     Args:
         policy: A preset's name, a YAML file's path, a mapping or a `DictConfig`.
-        log_dir: Where the curves and the run record go; by default the Trainer's own log folder.
+        log_dir: The folder or fsspec URL for the curves and the run record; by default the Trainer's own log folder.
         **overrides: Policy keys, which go on top of `policy`.
     """
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import math
 import multiprocessing
 import weakref
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
@@ -16,6 +16,7 @@ import lightning.pytorch
 from leakcb.diagnosis.suspects import Plan
 from leakcb.driver import Driver
 from leakcb.monitor import LeakMonitor
+from leakcb.reporting.folders import AnyPath, is_url
 
 # Older releases accept only their own namespace's callbacks.
 if not TYPE_CHECKING and importlib.util.find_spec("pytorch_lightning"):
@@ -32,6 +33,8 @@ _BATCH_COUNTS = {"val": "num_val_batches", "test": "num_test_batches", "predict"
 
 
 class LightningDriver(Driver):
+    """Reads one stage's progress from a Lightning Trainer, and saves through it."""
+
     repeats = saves_together = True
 
     def __init__(self, trainer: Any) -> None:
@@ -49,13 +52,11 @@ class LightningDriver(Driver):
     def ranks(self) -> tuple[int, int]:
         return self.trainer.global_rank, self.trainer.world_size
 
-    def default_log_dir(self, run: str) -> Path:
+    def default_log_dir(self, run: str) -> str:
         # Not `trainer.log_dir`, which is a collective.
         loggers = sorted(self.trainer.loggers, key=lambda logger: not _is_tensorboard(logger))
         folders = [getattr(logger, "log_dir", None) for logger in loggers if self.trainer.is_global_zero]
-        local = [str(folder) for folder in folders if folder and "://" not in str(folder)]
-        root = str(self.trainer.default_root_dir)
-        return Path(local[0]) if local else Path("" if "://" in root else root, "leakcb_logs", run)
+        return str(next(filter(None, folders), _join(self.trainer.default_root_dir, f"leakcb_logs/{run}")))
 
     def knows_log_dir(self) -> bool:
         return bool(self.trainer.is_global_zero)
@@ -95,8 +96,11 @@ class LightningDriver(Driver):
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         for logger in self.trainer.loggers if self.trainer is not None and self.trainer.is_global_zero else ():
-            if not _is_tensorboard(logger):  # that one's folder has leakcb's own events
-                logger.log_metrics(dict(scalars), step=step)
+            send = functools.partial(logger.log_metrics, dict(scalars), step=step)
+            if _is_tensorboard(logger):
+                self.draw_in_tensorboard(str(logger.log_dir), send)
+            else:
+                send()
 
     def can_save(self) -> bool:
         return self._fits
@@ -105,8 +109,8 @@ class LightningDriver(Driver):
         accumulating = getattr(self.trainer.fit_loop, "_should_accumulate", lambda: False)
         return phase != "train" or not accumulating()
 
-    def save(self, log_dir: Path) -> str:
-        path = log_dir / "checkpoints" / f"leakcb-step={self.trainer.global_step}.ckpt"
+    def save(self, log_dir: AnyPath) -> str:
+        path = _join(self._checkpoint_dir(log_dir), f"leakcb-step={self.trainer.global_step}.ckpt")
         # Older releases count a batch only after this hook, and would train on it again when they resume.
         loop = self.trainer.fit_loop.epoch_loop
         uncounted = int(self.trainer.training and not hasattr(loop, "restarted_on_train_batch_end"))
@@ -114,18 +118,26 @@ class LightningDriver(Driver):
         for counter in counters:
             counter.completed += uncounted
         try:
-            self.trainer.save_checkpoint(path)
-        except Exception:
-            # Only rank 0 writes, so the others are waiting at the barrier that it has skipped.
-            self.trainer.strategy.barrier("Trainer.save_checkpoint")
-            raise
+            with _without_last_barrier(self.trainer.strategy):
+                self.trainer.save_checkpoint(path)
         finally:
             for counter in counters:
                 counter.completed -= uncounted
         return f"saved {path}"
 
+    def _checkpoint_dir(self, log_dir: AnyPath) -> str:
+        trainer = self.trainer
+        for callback in trainer.checkpoint_callbacks:
+            if folder := getattr(callback, "dirpath", None):
+                return str(folder)
+        # The Trainer saves none of its own. If it was given a URL, the local disk may not outlive the job.
+        root = getattr(trainer.logger, "save_dir", None) or trainer.default_root_dir
+        return _join(root if is_url(root) and not is_url(log_dir) else log_dir, "checkpoints")
+
 
 class LightningHooks(lightning.pytorch.Callback, _LegacyCallback):
+    """Passes Lightning's hooks on to the monitor."""
+
     monitor: LeakMonitor
     _driver: Any = None
 
@@ -201,6 +213,32 @@ def _run_stage(hooks: LightningHooks, trainer: Any, run: Callable[[], object]) -
     except BaseException as error:
         hooks.on_exception(trainer, None, error)
         raise
+
+
+@contextlib.contextmanager
+def _without_last_barrier(strategy: Any) -> Iterator[None]:
+    """A rank whose save fails skips the barrier that ends it, and cannot know which collective the others are in.
+
+    So no rank enters that barrier, and they learn through the store who has finished.
+    """
+    own, barrier = vars(strategy).get("barrier"), strategy.barrier
+
+    def others_only(*args: Any, **kwargs: Any) -> None:
+        if args != ("Trainer.save_checkpoint",):
+            barrier(*args, **kwargs)
+
+    strategy.barrier = others_only
+    try:
+        yield
+    finally:
+        del strategy.barrier
+        if own:
+            strategy.barrier = own
+
+
+def _join(folder: object, name: str) -> str:
+    """`Path` would drop one of the two slashes of a URL."""
+    return f"{str(folder).removesuffix('/')}/{name}"
 
 
 def _is_tensorboard(logger: object) -> bool:

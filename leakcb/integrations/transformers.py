@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import weakref
@@ -14,12 +15,15 @@ from leakcb.diagnosis.suspects import Plan
 from leakcb.driver import Driver
 from leakcb.findings import LeakError
 from leakcb.monitor import LeakMonitor
+from leakcb.reporting.folders import AnyPath
 
 # These integrations take what `on_log` gives them; the progress bar would print it.
 _LOGGERS = ("WandbCallback", "MLflowCallback", "CometCallback", "ClearMLCallback", "TrackioCallback", "SwanLabCallback")
 
 
 class TransformersDriver(Driver):
+    """Reads one stage's progress from a Hugging Face Trainer, and asks it to save."""
+
     repeats = saves_together = True
 
     def __init__(self, args: Any, state: Any, control: Any, *, trains: bool) -> None:
@@ -34,9 +38,9 @@ class TransformersDriver(Driver):
     def ranks(self) -> tuple[int, int]:
         return self.args.process_index, self.args.world_size
 
-    def default_log_dir(self, run: str) -> Path:
+    def default_log_dir(self, run: str) -> str | Path:
         named = os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(self.args, "logging_dir", None)
-        return Path(named) if named and "://" not in str(named) else Path(self.args.output_dir, "runs", run)
+        return named or Path(self.args.output_dir, "runs", run)
 
     def axis(self) -> int | None:
         return self.state.global_step if self.trains else None
@@ -61,6 +65,9 @@ class TransformersDriver(Driver):
         for callback in trainer.callback_handler.callbacks if trainer is not None and self.trains else ():
             if any(cls.__name__ in _LOGGERS for cls in type(callback).__mro__):
                 callback.on_log(self.args, self.state, self.control, model=trainer.model, logs=dict(scalars))
+            elif writer := getattr(callback, "tb_writer", None):
+                # TensorBoard's `on_log` would put "train/" before each tag, and wait for the disk.
+                self.draw_in_tensorboard(str(writer.get_logdir()), functools.partial(_draw, writer, scalars, step))
 
     def can_save(self) -> bool:
         return self.trains
@@ -68,7 +75,7 @@ class TransformersDriver(Driver):
     def is_resumable(self, phase: str) -> bool:
         return phase == "train"
 
-    def save(self, log_dir: Path) -> str:
+    def save(self, log_dir: AnyPath) -> str:
         # The Trainer saves right after this step's callbacks.
         self.control.should_save = self._saving = True
         return f"saving {Path(self.args.output_dir, f'checkpoint-{self.state.global_step}')}"
@@ -84,6 +91,11 @@ class TransformersDriver(Driver):
         finish, self.after_save = self.after_save, None
         if finish:
             raise finish()
+
+
+def _draw(writer: Any, scalars: dict[str, float], step: int) -> None:
+    for tag, value in scalars.items():
+        writer.add_scalar(tag, value, step)
 
 
 def _calling_trainer() -> Callable[[], Any]:
@@ -102,6 +114,8 @@ def _no_trainer() -> None:
 
 
 class TransformersHooks:
+    """Passes the Hugging Face Trainer's events on to the monitor."""
+
     monitor: LeakMonitor
     _driver: Any = None
 

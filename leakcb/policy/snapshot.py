@@ -6,12 +6,12 @@ import dataclasses
 import json
 import pickle
 from collections.abc import Mapping
-from pathlib import Path
 
 from leakcb import torch_private
 from leakcb.diagnosis.census import take_census
 from leakcb.findings import Event
 from leakcb.reporting import writer
+from leakcb.reporting.folders import AnyPath
 from leakcb.reporting.journal import Journal
 
 FORMAT = 1
@@ -19,6 +19,8 @@ _MAX_ROWS = 500
 
 
 class Snapshots:
+    """Numbers one rank's snapshots, and keeps only a few of them."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._count = 0
@@ -40,19 +42,21 @@ class Snapshots:
             files[".pickle"] = pickle.dumps(allocator, protocol=4)  # the viewer reads no later protocol
         self._count += 1
         stem = f"{self._count:04}-step{event.step}-{event.trigger}"
-        written: list[Path] = []
+        written: list[AnyPath] = []
         self._journal.save(lambda folder: written.append(_write(folder / "snapshots", stem, files, keep)))
-        self._journal.flush(wait=True)
+        self._journal.flush_in_step()
+        if self._journal.is_remote:
+            return f"sending the snapshot {stem}.json to {self._journal.log_dir}"
         return f"wrote {written[0]}" if written else None
 
 
-def _write(folder: Path, stem: str, files: dict[str, bytes], keep: int) -> Path:
+def _write(folder: AnyPath, stem: str, files: dict[str, bytes], keep: int) -> AnyPath:
     folder.mkdir(exist_ok=True)
     for suffix, data in files.items():
         writer.replace(folder / f"{stem}{suffix}", data)
     # The first shows how it began, and the latest how it ended.
-    all_ = sorted(folder.glob("[0-9]*-step*.json"))
+    all_ = sorted(path.name.removesuffix(".json") for path in folder.rglob("[0-9]*-step*.json"))
     for old in all_[keep > 1 : len(all_) - max(1, keep - 1)]:
-        old.unlink()
-        old.with_suffix(".pickle").unlink(missing_ok=True)
+        for suffix in (".json", ".pickle"):
+            (folder / f"{old}{suffix}").unlink(missing_ok=True)
     return folder / f"{stem}.json"

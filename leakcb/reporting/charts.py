@@ -6,10 +6,10 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 from leakcb.reporting.entries import is_number, printable, read_entries
+from leakcb.reporting.folders import AnyPath
 from leakcb.reporting.reading import Attempt, Rank
 from leakcb.reporting.record import Entry
 from leakcb.reporting.summary import MOST_FINDINGS
@@ -98,7 +98,7 @@ def thin(points: list[Point], buckets: int) -> list[Point]:
     return [points[index] for index in sorted({0, *kept, len(points) - 1})]
 
 
-def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[Path], list[Entry]]) -> Chart | None:
+def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], list[Entry]]) -> Chart | None:
     entries = read(rank.path)
     curves = {label: points for gauge, label in _gauges(memory).items() if (points := _curve(entries, gauge))}
     if not curves:

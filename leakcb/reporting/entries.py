@@ -6,9 +6,9 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from leakcb.reporting.folders import AnyPath, RemotePath
 from leakcb.reporting.record import FORMAT, Entry
 from leakcb.sizes import KIB, MIB, format_bytes
 
@@ -65,7 +65,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < _MAX_NUMBER
 
 
-def read_entries(path: Path) -> Iterator[Entry]:
+def read_entries(path: AnyPath) -> Iterator[Entry]:
     """The entries of known types, `start` first, with known fields only and printable text."""
     name = printable(path)
     lines = _read(path, name).rstrip().split(b"\n")
@@ -97,14 +97,17 @@ def read_entries(path: Path) -> Iterator[Entry]:
             raise RecordError(f"{name}, line {number}, is damaged ({error}); delete it to read the rest") from None
 
 
-def _read(path: Path, name: str) -> bytes:
+def _read(path: AnyPath, name: str) -> bytes:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise RecordError(f"{name} is not a regular file; pass a run's log folder")
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        if isinstance(path, RemotePath):
+            data = path.read_bytes(MAX_FILE_BYTES + 1)
+        else:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise RecordError(f"cannot read {name}: {error.strerror}") from None
+        raise RecordError(f"cannot read {name}: {printable(error.strerror or error)}") from None
     if len(data) > MAX_FILE_BYTES:
         raise RecordError(f"{name} is over {format_bytes(MAX_FILE_BYTES)}, which no run record is; pass a log folder")
     if data.count(b"\n") > MAX_LINES:

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import linecache
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from leakcb.faults import Faults
 from leakcb.findings import Finding, describe
 from leakcb.ration import Ration
 from leakcb.reporting import record, tensorboard, writer
+from leakcb.reporting.folders import AnyPath, RemotePath
+from leakcb.reporting.rank_files import Batch, rank_files
 
 _FLUSH_SECONDS = 2.0
+# An object store is sent whole files, and charges for each request.
+_UPLOAD_SECONDS = 30.0
+_MAX_UNWRITTEN = 256
 # Points lie this share of the run apart, so their number grows with the logarithm of its length.
 _SPACING = 1 / 300
 _CURVE_POINTS = 512
@@ -25,19 +29,21 @@ _CONTEXT_LINES = 3
 
 
 class Journal:
-    def __init__(self, log_dir: Path, run: str, rank: int, ranks: int, faults: Faults) -> None:
+    """Gathers entries on the loop's thread, and has them written on another."""
+
+    def __init__(self, log_dir: AnyPath, run: str, rank: int, ranks: int, faults: Faults) -> None:
         self.log_dir, self.rank, self.ranks = log_dir, rank, ranks
         self.writer = writer.Writer(faults)
         self.curve: list[record.Entry] = []
         """A thinned copy of the samples, for snapshots."""
-        self._header = self._entry(
+        header = self._entry(
             "start", format=record.FORMAT, run=run, rank=rank, ranks=ranks, host=socket.gethostname(), pid=os.getpid()
         )
         self.recorded: dict[int, Finding] = {}
         """The last word on each finding, by its number."""
-        self._folder: Path | None = None
-        self._headed = False
-        self._events_name = f"events.out.tfevents.{int(time.time())}.leakcb.{os.getpid()}"
+        self.is_remote = isinstance(log_dir, RemotePath)
+        self._files = rank_files(log_dir, header, tensorboard.opening(time.time()))
+        self._unwritten: deque[tuple[list[record.Entry], list[record.Entry]]] = deque(maxlen=_MAX_UNWRITTEN)
         self._entries: list[record.Entry] = []
         self._drawn: list[record.Entry] = []
         self._ration = Ration(0.0008, 0.04)
@@ -66,7 +72,7 @@ class Journal:
             # The writer's cost is known only afterwards; this is about what it will be.
             self._ration.charge(2e-4)
             self._charged += 2e-4
-        if now - self._flushed_at >= _FLUSH_SECONDS:
+        if now - self._flushed_at >= (_UPLOAD_SECONDS if self.is_remote else _FLUSH_SECONDS):
             self.flush()
         return draw
 
@@ -96,9 +102,9 @@ class Journal:
     def text(self, text: str, step: int) -> None:
         self._drawn.append(self._entry("text", step=step, text=text))
 
-    def save(self, job: Callable[[Path], object]) -> None:
+    def save(self, job: Callable[[AnyPath], object]) -> None:
         """Run `job` with this rank's folder, on the writer's thread."""
-        self.writer.submit(lambda: job(self._open()))
+        self.writer.submit(lambda: job(self._files.open()))
 
     def flush(self, *, wait: bool = False) -> None:
         entries, drawn, self._entries, self._drawn = self._entries, self._drawn, [], []
@@ -107,46 +113,30 @@ class Journal:
             self._ration.charge(unpaid)
             self._charged += unpaid
         if entries or drawn:
-            self.save(lambda folder: self._write(folder, entries, drawn))
+            self._unwritten.append((entries, drawn))
+            self.writer.submit(lambda: self._files.write(self._batches()))
         if wait:
             self.writer.wait()
 
-    @property
-    def folder(self) -> Path:
-        return self._folder or self.log_dir / f"rank{self.rank}"
+    def flush_in_step(self) -> None:
+        """Flush and wait for a disk, but not for an object store, whose requests take longer than a step may."""
+        self.flush(wait=not self.is_remote)
 
     def _draws(self, step: int, now: float) -> bool:
         gap = max(1.0, (step - (self._first_step or 0)) * _SPACING)
         return step >= self._drawn_step + gap and self._ration.balance(now) > 0
 
-    def _write(self, folder: Path, entries: list[record.Entry], drawn: list[record.Entry]) -> None:
-        record.add(folder / record.FILE_NAME, entries)
-        events = [
-            tensorboard.text_event(entry["text"], entry["time"], entry["step"])
-            if entry["type"] == "text"
-            else tensorboard.scalar_event(tensorboard.shown(entry["values"]), entry["time"], entry["step"])
-            for entry in drawn
-        ]
-        if events:
-            writer.append(folder / self._events_name, tensorboard.encode(events))
-
-    def _open(self) -> Path:
-        """Claim a folder that no other attempt has. A folder that someone deletes is not made again."""
-        if self._folder is None:
-            self.log_dir.mkdir(parents=True, exist_ok=True)
-            for attempt in itertools.count(1):
-                folder = self.log_dir / (f"rank{self.rank}" + f"-attempt{attempt}" * (attempt > 1))
-                try:
-                    folder.mkdir()
-                    break
-                except FileExistsError:
-                    continue
-            self._folder, self._header["attempt"] = folder, attempt
-        if not self._headed:  # the disk may have been full at first
-            record.add(self._folder / record.FILE_NAME, [self._header])
-            self._headed = True
-            writer.append(self._folder / self._events_name, tensorboard.opening(time.time()))
-        return self._folder
+    def _batches(self) -> Iterator[Batch]:
+        """All that is waiting, so that a slow store catches up in one request."""
+        while self._unwritten:
+            entries, drawn = self._unwritten.popleft()
+            events = [
+                tensorboard.text_event(entry["text"], entry["time"], entry["step"])
+                if entry["type"] == "text"
+                else tensorboard.scalar_event(tensorboard.shown(entry["values"]), entry["time"], entry["step"])
+                for entry in drawn
+            ]
+            yield entries, tensorboard.encode(events)
 
     @staticmethod
     def _entry(kind: str, **fields: Any) -> record.Entry:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ import psutil
 from leakcb.detection.forecast import SOON_SECONDS, SOON_STEPS
 from leakcb.findings import Finding, finding_from_dict
 from leakcb.reporting.entries import RecordError, printable, read_entries
+from leakcb.reporting.folders import AnyPath, RemotePath, is_url, locate
 from leakcb.reporting.record import FILE_NAME, Entry
 
 __all__ = ["Attempt", "Group", "Rank", "RecordError", "RunData", "Told", "read_run"]
@@ -41,7 +42,7 @@ class Told:
 class Rank:
     """One record, without its curves: those of a thousand ranks would not fit in memory."""
 
-    path: Path
+    path: AnyPath
     start: Entry
     step: int = 0
     time: float = 0.0
@@ -88,7 +89,7 @@ class Attempt:
     ranks: list[Rank]
 
     @property
-    def log_dir(self) -> Path:
+    def log_dir(self) -> AnyPath:
         return self.ranks[0].path.parent.parent
 
     @property
@@ -130,7 +131,7 @@ class Attempt:
 class RunData:
     """All that lies under `path`."""
 
-    path: Path
+    path: AnyPath
     attempts: list[Attempt]
     """Oldest first; never empty."""
     unreadable: list[str]
@@ -145,17 +146,22 @@ class RunData:
         return RunData(self.path, self.attempts[-1:], self.unreadable, self.attempts[:-1])
 
 
-def read_run(log_dir: str | os.PathLike[str]) -> RunData:
+def read_run(log_dir: str | os.PathLike[str] | RemotePath) -> RunData:
     """Read a record file, or every record at any depth under a folder. Raises `RecordError` if none can be read."""
-    path = Path(os.path.expanduser(log_dir))
-    if not os.path.exists(path):
-        raise RecordError(f"{printable(path)} does not exist; pass the folder that leakcb named at the end of the run")
     unreadable: list[str] = []
-    runs: dict[tuple[Path, str], list[Rank]] = {}
-    for file in _find(path, unreadable) if path.is_dir() else [path]:
+    try:
+        path = locate(log_dir) if is_url(log_dir) else Path(os.path.expanduser(log_dir))  # type: ignore[arg-type]
+        files = _remote_records(path) if isinstance(path, RemotePath) else _local_records(path, unreadable)
+    except OSError as error:
+        raise RecordError(f"cannot read {printable(log_dir)}: {printable(error.strerror or error)}") from None
+    except ValueError as error:
+        raise RecordError(printable(error)) from None
+    if files is None:
+        raise RecordError(f"{printable(path)} does not exist; pass the folder that leakcb named at the end of the run")
+    runs: dict[tuple[AnyPath, str], list[Rank]] = {}
+    for file in files:
         try:
-            # A path such as "record.jsonl" does not name the log folder above it.
-            rank = _read_rank(file if len(file.parts) > 1 and ".." not in file.parts else file.resolve())
+            rank = _read_rank(file)
             runs.setdefault((rank.path.parent.parent, rank.start["run"]), []).append(rank)
         except RecordError as error:
             unreadable.append(str(error))
@@ -169,6 +175,20 @@ def read_run(log_dir: str | os.PathLike[str]) -> RunData:
 
 def numbers(ranks: Iterable[Rank]) -> list[int]:
     return sorted({rank.number for rank in ranks})
+
+
+def _remote_records(path: RemotePath) -> Sequence[AnyPath] | None:
+    if not path.exists():
+        return None
+    return [path] if path.is_file() else path.rglob(FILE_NAME)
+
+
+def _local_records(path: Path, unreadable: list[str]) -> Sequence[AnyPath] | None:
+    if not os.path.exists(path):
+        return None
+    files = _find(path, unreadable) if path.is_dir() else [path]
+    # A path such as "record.jsonl" does not name the log folder above it.
+    return [file if len(file.parts) > 1 and ".." not in file.parts else file.resolve() for file in files]
 
 
 def _find(root: Path, unreadable: list[str]) -> Iterator[Path]:
@@ -187,7 +207,7 @@ def _find(root: Path, unreadable: list[str]) -> Iterator[Path]:
             yield Path(folder, FILE_NAME)
 
 
-def _read_rank(path: Path) -> Rank:
+def _read_rank(path: AnyPath) -> Rank:
     entries = read_entries(path)
     start = next(entries)
     rank, outcome = Rank(path, start, time=start["time"]), None

@@ -20,8 +20,12 @@ Entry = dict[str, Any]
 
 
 def add(path: Path, entries: Iterable[Entry]) -> None:
-    if writer.append(path, _encode(entries)) > MAX_BYTES:
-        writer.replace(path, _encode(compact([json.loads(line) for line in path.read_bytes().splitlines()])))
+    if writer.append(path, encode(entries)) > MAX_BYTES:
+        writer.replace(path, thinned(path.read_bytes()))
+
+
+def thinned(lines: bytes) -> bytes:
+    return encode(compact([json.loads(line) for line in lines.splitlines()]))
 
 
 def compact(entries: list[Entry]) -> list[Entry]:
@@ -40,5 +44,5 @@ def compact(entries: list[Entry]) -> list[Entry]:
     return [entries[index] for index in sorted(kept)]
 
 
-def _encode(entries: Iterable[Entry]) -> bytes:
+def encode(entries: Iterable[Entry]) -> bytes:
     return "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()

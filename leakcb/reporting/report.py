@@ -35,7 +35,11 @@ def main(arguments: list[str]) -> int:
         description="Print the verdict of a finished, running or killed job, over all its ranks.",
         epilog="Exits with 1 if there was a leak, 0 if not, and 2 if the run could not be read.",
     )
-    parser.add_argument("log_dir", metavar="LOG_DIR", help="a log folder, a folder of several, or one record file")
+    parser.add_argument(
+        "log_dir",
+        metavar="LOG_DIR",
+        help="a log folder, a folder of several, or one record file; a path or an fsspec URL",
+    )
     parser.add_argument("--latest", action="store_true", help="judge only the newest run under LOG_DIR")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that works offline")

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from leakcb.faults import Faults
+from leakcb.reporting.folders import AnyPath, RemotePath
 
 PATIENCE_SECONDS = 10.0
 _BACKLOG = 256
@@ -102,8 +103,11 @@ def append(path: Path, data: bytes) -> int:
         return size + len(data)
 
 
-def replace(path: Path, data: bytes) -> None:
+def replace(path: AnyPath, data: bytes) -> None:
     """Write atomically."""
+    if isinstance(path, RemotePath):
+        path.write_bytes(data)
+        return
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.write_bytes(data)

@@ -262,7 +262,7 @@ def fail_before_a_barrier():
             raise OSError("the disk is full")
         dist.barrier()
 
-    distributed.BRIEF_SECONDS = 1.0
+    impatient()
     rank = connect()
     monitor = LeakMonitor(checkpoint=save, memory_limit="1MiB", **STOP)
     with pytest.raises(LeakError):
@@ -282,7 +282,7 @@ def agree_among(ranks):
 
     def stop(channel):
         target = channel.target(until(lambda: channel.round))
-        return target, channel.meet(everyone=True, seconds=120), channel.may_print("one finding")
+        return target, channel.meet(everyone=True, seconds=120) == "everyone", channel.may_print("one finding")
 
     connect()
     channels = [distributed.Channel("fit", rank, ranks) for rank in range(ranks)]

@@ -21,7 +21,7 @@ from leakcb.policy.loading import load_policy
 from leakcb.policy.presets import PRESETS
 from leakcb.policy.schema import Policy
 from leakcb.policy.values import canonical
-from leakcb.reporting import console
+from leakcb.reporting import console, folders
 
 _BOOT = Path(__file__).absolute().parents[1] / "boot"
 # The path of a socket may have about 100 bytes.
@@ -75,7 +75,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--policy", default="warn", help=f"{', '.join(PRESETS)} or a YAML file; by default warn")
-    parser.add_argument("--log-dir", metavar="FOLDER", help="by default the Trainer's own, or leakcb_logs/<run id>")
+    parser.add_argument(
+        "--log-dir",
+        metavar="FOLDER",
+        help="a path or an fsspec URL; by default the Trainer's own, or leakcb_logs/<run id>",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument(
         "script", nargs=argparse.REMAINDER, help="a script, or a command such as torchrun, and its ARGS"
@@ -107,7 +111,9 @@ def _check_policy(source: str, home: str) -> Policy:
 
 
 def _check_folder(given: str) -> str:
-    folder = Path(_absolute(given))
+    folder = folders.absolute(given)
+    if not isinstance(folder, Path):
+        return str(folder)
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise ValueError(f"--log-dir {given}: {nearest} is not a folder that can be written to; give another")

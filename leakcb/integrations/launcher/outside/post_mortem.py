@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import signal
 import socket
@@ -13,6 +12,8 @@ from pathlib import Path
 from leakcb.integrations.launcher.outside.members import Member, Members
 from leakcb.integrations.launcher.settings import Settings
 from leakcb.reporting import console, record, writer
+from leakcb.reporting.folders import AnyPath, RemotePath, locate
+from leakcb.reporting.rank_files import rank_files
 from leakcb.sizes import format_bytes
 
 
@@ -30,15 +31,19 @@ def tell(members: Members, child: subprocess.Popen[bytes], settings: Settings, *
     owner = _owner(victim, members)
     entry = {"type": "killed", "time": round(time.time(), 3), "step": owner.news.get("step", 0), "signal": number}
     entry.update(location=where, used=seen.used, limit=seen.limit)
-    from leakcb.reporting.reading import RecordError, read_run
+    from leakcb.reporting.reading import read_run
     from leakcb.reporting.summary import summary
 
     try:
         path = _find_record(owner) or _start_record(owner, settings)
-        torn = not path.read_bytes().endswith(b"\n")
-        writer.append(path, b"\n" * torn + json.dumps(entry).encode() + b"\n")
+        before = path.read_bytes()
+        line = b"\n" * (not before.endswith(b"\n")) + json.dumps(entry).encode() + b"\n"
+        if isinstance(path, RemotePath):
+            path.write_bytes(before + line)
+        else:
+            writer.append(path, line)
         console.warn(summary(read_run(path.parent.parent).latest()))
-    except (OSError, RecordError) as error:
+    except (OSError, ValueError) as error:
         use = f"{format_bytes(seen.used)} of {format_bytes(seen.limit)}"
         running = f"\n  {'Running':8} {seen.location}" * bool(seen.location)
         console.warn(f"leakcb: killed at {use}; the run record cannot be kept ({error}){running}")
@@ -65,10 +70,13 @@ def _owner(victim: Member, members: Members) -> Member:
     return parents[0] if parents and "log_dir" not in victim.news else victim
 
 
-def _find_record(member: Member) -> Path | None:
+def _find_record(member: Member) -> AnyPath | None:
     """The newest that this process has started."""
-    found = []
-    for path in Path(member.news["log_dir"]).glob(f"rank*/{record.FILE_NAME}") if "log_dir" in member.news else ():
+    if "log_dir" not in member.news:
+        return None
+    log_dir, pattern = locate(member.news["log_dir"]), f"rank*/{record.FILE_NAME}"
+    found: list[tuple[float, AnyPath]] = []
+    for path in log_dir.glob(pattern) if isinstance(log_dir, Path) else log_dir.rglob(pattern):
         try:
             with path.open("rb") as file:
                 start = json.loads(file.readline())
@@ -76,20 +84,16 @@ def _find_record(member: Member) -> Path | None:
                 found.append((start["time"], path))
         except (OSError, ValueError, KeyError, TypeError):
             continue
-    began, newest = max(found, default=(0.0, None))
+    began, newest = max(found, key=lambda pair: pair[0], default=(0.0, None))
     return newest if began >= member.started - 1 else None  # a container gives each attempt the same pid
 
 
-def _start_record(member: Member, settings: Settings) -> Path:
+def _start_record(member: Member, settings: Settings) -> AnyPath:
     news = member.news
     rank, ranks = (int(text) if text and text.isdigit() else 0 for text in news["launched_as"])
     rank, ranks = news.get("rank", rank), news.get("ranks", max(ranks, rank + 1))
-    log_dir = Path(news.get("log_dir") or settings.log_dir or settings.default_log_dir)
-    log_dir.mkdir(parents=True, exist_ok=True)
-    names = ((n, log_dir / (f"rank{rank}" + f"-attempt{n}" * (n > 1))) for n in itertools.count(1))
-    attempt, folder = next(pair for pair in names if not pair[1].exists())
-    folder.mkdir()
-    start = {"type": "start", "time": round(member.started, 3), "format": record.FORMAT, "attempt": attempt}
+    log_dir = locate(news.get("log_dir") or settings.log_dir or settings.default_log_dir)
+    start = {"type": "start", "time": round(member.started, 3), "format": record.FORMAT}
     start.update(run=Path(settings.default_log_dir).name, rank=rank, ranks=ranks)
-    record.add(folder / record.FILE_NAME, [{**start, "host": socket.gethostname(), "pid": member.pid}])
-    return folder / record.FILE_NAME
+    start.update(host=socket.gethostname(), pid=member.pid)
+    return rank_files(log_dir, start).open() / record.FILE_NAME
