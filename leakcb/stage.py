@@ -46,6 +46,7 @@ class Stage:
         self._warned_soon: set[str] = set()
         self._pressed: set[str] = set()
         self._holders_at = 0.0
+        self._latest_sample = 1 << 62
         self._looked: tuple[int, dict[str, float]] = (0, {})
         self._first_axis = run.axis
 
@@ -65,6 +66,7 @@ class Stage:
             now < self.due_time
             and self._cadence.ration.balance(now) <= 0
             and not self.hidden_peaks.running
+            and step < self._latest_sample
             and not self._schedule.wants(step, now, boundary and self._epochs < 100)
         ):
             self._plan_next()
@@ -186,9 +188,12 @@ class Stage:
         return own or self.curves.forecast_at(suspect.memory, suspect.rate, suspect.size)
 
     def _oom_soon(self) -> list[Alarm]:
-        alarms = []
+        alarms, self._latest_sample = [], 1 << 62
         for memory in (*self.curves.memories(), "handles"):
             forecast = self.curves.forecast(memory, self.run.neighbours_rate)
+            if forecast and memory not in self._warned_soon:
+                # Whatever the budget says, the end is never slept through. That takes only a few more samples.
+                self._latest_sample = min(self._latest_sample, self.steps + max(1, int(forecast.steps / 4)))
             if forecast is None or not forecast.soon or memory in self._warned_soon:
                 continue
             plan, ledger = self.plan(), self.run.ledger
@@ -275,6 +280,7 @@ class Stage:
         due = self._cadence.next_step if ration.balance(now) > 0 else 1 << 62
         if self._schedule.ration.balance(now) > 0:
             due = min(due, self._schedule.next_step)
+        due = min(due, self._latest_sample)
         watching = self.investigator.watching.running or self.hidden_peaks.running
         self.due_step = step + 1 if at_once or watching else max(step + 1, due)
         self.due_time = min(ration.rested_at, self.at.time + 1)

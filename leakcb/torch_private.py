@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -144,7 +144,8 @@ def before_cuda_history_changes(hook: Callable[[], object]) -> Callable[[], None
 def cuda_segments() -> list[dict[str, Any]]:
     """The allocator's segments. Where torch allows it they come without the history, which may be huge."""
     brief = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
-    return list(torch.cuda.memory_snapshot(include_traces=False) if brief else torch.cuda.memory_snapshot())
+    with _without_importing_inductor():
+        return list(torch.cuda.memory_snapshot(include_traces=False) if brief else torch.cuda.memory_snapshot())
 
 
 @_or_else("native")
@@ -166,7 +167,19 @@ def cuda_is_capturing() -> bool:
 
 @_or_else(None)
 def cuda_snapshot() -> dict[str, Any]:
-    return dict(torch.cuda.memory._snapshot())
+    with _without_importing_inductor():
+        return dict(torch.cuda.memory._snapshot())
+
+
+@contextlib.contextmanager
+def _without_importing_inductor() -> Iterator[None]:
+    """A snapshot with stacks asks for `torch._inductor`, which imports the whole compiler and takes seconds."""
+    vars(torch).setdefault("_inductor", None)
+    try:
+        yield
+    finally:
+        if vars(torch).get("_inductor", True) is None:
+            del vars(torch)["_inductor"]
 
 
 @_or_else(None)

@@ -82,7 +82,13 @@ class Curves:
         return any((growth := surge.growth(2)) and growth.size >= MIB / 8 for surge in self._surges.values())
 
     def footprint_growth(self, memory: str) -> Growth | None:
-        growths = (self._surge(gauge, Surge.RISES) or self.growth(gauge) for gauge in _footprints(memory))
+        growths = []
+        for gauge in _footprints(memory):
+            surge, trend = self._surge(gauge, Surge.RISES), self.growth(gauge)
+            # A surge has the latest rate, and a trend knows when the growth began.
+            growths.append(
+                Growth(surge.rate, trend.since, max(trend.size, surge.size)) if surge and trend else surge or trend
+            )
         return max(filter(None, growths), key=lambda growth: growth.rate, default=None)
 
     def recent_growth(self, memory: str, rises: int = 2) -> Growth | None:
@@ -131,7 +137,11 @@ class Curves:
                 # What the growth itself has stranded, the step cannot reuse.
                 lost = growth.size * max(0.0, 1 - live.rate / growth.rate)
                 free -= min(lost, self.latest.get(f"{memory}/stranded", 0))
-        return forecast(growth, free, self.seconds_per_step) if growth and free is not None else None
+        if growth is None or free is None:
+            return None
+        peak = self.peaks.get("host" if memory == "workers" else memory)
+        factor = 1 + (peak.rate if peak else 0) / growth.rate
+        return forecast(Growth(growth.rate * factor, 0, growth.size * factor), free, self.seconds_per_step)
 
     def recent_growth_of(self, gauge: str) -> Growth | None:
         return self.growth(gauge) or (self._surges[gauge].growth() if gauge in self._surges else None)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from leakcb.detection.trend import Surge
+
 # Two peaks are taken for the same one recurring if the lower is at least this share of the higher.
 _ALIKE = 0.7
 _KEPT_HIGHEST, _KEPT_LATEST = 6, 2
@@ -33,10 +35,17 @@ class StepPeak:
         self._mark: float | None = None
         self._sightings: list[_Sighting] = []
         self._recurring: float | None = None
+        self._heights = Surge()
 
     @property
     def height(self) -> float:
         return max(self._recurring or 0.0, self.measured or 0.0)
+
+    @property
+    def rate(self) -> float:
+        """By how much the height itself grows per step, as when a growing tensor is copied whole at each step."""
+        growth = self._heights.growth() if self._recurring else None
+        return growth.rate if growth else 0.0
 
     @property
     def known(self) -> bool:
@@ -52,6 +61,7 @@ class StepPeak:
                 *self._sightings[-_KEPT_LATEST + 1 :],
                 _Sighting(step, self.hidden_room),
             ]
+            self._heights.add(step, self.hidden_room)
         self._mark = mark
         self._recurring = self._highest_recurring(step)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from leakcb.detection.curves import Curves
 from leakcb.detection.series import Moment
 from leakcb.findings import Cause, Location
+from leakcb.sizes import KIB
 
 if TYPE_CHECKING:
     from leakcb.diagnosis.roots import Name, Roots
@@ -62,7 +63,9 @@ class Suspect:
                 return (0.0 if ":" in memory and sizes[memory] >= max(sizes.values()) / 8 else math.inf), True
             return max(1.0, headroom) / max(1.0, sizes[memory]), memory == "host"
 
-        self.memory = min(sizes, key=lasts)
+        # A few bytes a step, such as a scalar's, are not worth naming a memory for.
+        notable = [memory for memory, size in sizes.items() if size >= min(KIB * steps, max(sizes.values()))]
+        self.memory = min(notable, key=lasts)
         self.size, self.rate = sizes[self.memory], sizes[self.memory] / steps
         self.elsewhere = {memory: size / steps for memory, size in sizes.items() if memory != self.memory}
 

@@ -175,7 +175,7 @@ class Unheld:
             if by_kind or (steady and known and rise.epochs >= 3):
                 suspect.verdict = "leak"
             elif (look.awaits_boundary(rise.epochs) and not look.plan.only_epoch) or not steady:
-                suspect.verdict, suspect.leak_at_end = "waiting", steady and suspect.cause == "native_heap"
+                suspect.verdict, suspect.leak_at_end = "waiting", steady and known
             else:
                 suspect.verdict, suspect.leak_at_end = "growing", known
         return suspect

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from leakcb.detection.curves import Curves
 from leakcb.detection.series import Moment, Point, Series
+from leakcb.detection.step_peak import StepPeak
 from leakcb.detection.trend import Trend
 
 MIB = 1 << 20
@@ -133,3 +134,31 @@ def test_a_series_rises_only_if_it_is_steady_and_still_going(size, rises):
     for step in range(20, 1000, 45):
         series.add(Point(Moment(step, step), size(step)))
     assert bool(series.rise()) == rises
+
+
+def peak_after(heights, rate=10, first_mark=0):
+    peak, mark = StepPeak(), first_mark
+    for step, height in enumerate(heights):
+        mark = max(mark, rate * step + height)
+        peak.add(step, rate * step, mark)
+    return peak
+
+
+def test_a_peak_counts_if_it_recurs():
+    assert peak_after([500] * 10).height == 500
+    assert peak_after(([50] * 29 + [900]) * 3).height == 900
+
+
+def test_a_peak_that_passed_does_not_count():
+    assert peak_after([50] * 5 + [5000] + [50] * 20).height == 50
+    assert peak_after([50] * 5 + [900, 900] + [50] * 200).height == 50
+
+
+def test_a_peak_under_an_earlier_mark_is_unknown():
+    peak = peak_after([500] * 10, first_mark=9000)
+    assert not peak.known and peak.hidden_room == 9000 - 90
+
+
+def test_a_peak_that_grows_has_a_rate():
+    assert peak_after(range(0, 200, 10)).rate == 10
+    assert peak_after([500] * 20).rate == 0
