@@ -3,6 +3,7 @@
 
 python dev.py demo                 a Lightning run that leaks and is caught
 python dev.py test [PYTEST ARGS]   the test suite
+python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
 python dev.py lint                 ruff and mypy
 python dev.py versions [oldest|newest] [PYTEST ARGS]
                                    the suite on the oldest and newest supported versions
@@ -18,6 +19,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 USUAL = ["torch==2.13.0"]
+# The version that the simulated device runs too.
+CUDA = ["torch==2.14.1"]
+EVERYTHING = ["--editable", ".[dev]"]
+SIDE_BY_SIDE = ["--numprocesses", min(4, os.cpu_count() or 1)]
 # The oldest pins are the floors in pyproject.toml.
 VERSIONS = {
     "oldest": (
@@ -58,21 +63,49 @@ def environment(folder: Path, base: str, requirements: list[str]) -> Path:
     return python
 
 
+def succeeds(*command: object) -> bool:
+    return subprocess.run([str(part) for part in command], capture_output=True).returncode == 0
+
+
+def has_gpu() -> bool:
+    return bool(shutil.which("nvidia-smi")) and succeeds("nvidia-smi", "--id=0")
+
+
+def device_tests(arguments: tuple[str, ...]) -> None:
+    # The folder has its own settings, and is collected whole unless the arguments name files in it.
+    pytest = ["-m", "pytest", "--config-file", "tests/cuda/pytest.ini"]
+    if not any((ROOT / argument.partition("::")[0]).is_file() for argument in arguments):
+        pytest.append("tests/cuda")
+    if not has_gpu():
+        python = environment(ROOT / ".venv", sys.executable, USUAL + EVERYTHING)
+        # Each process has a simulated device of its own, whereas tests on a GPU would take each other's memory.
+        run(python, "tests/cuda/hollow/run.py", python, *pytest, *SIDE_BY_SIDE, *arguments)
+        return
+    # A machine with a GPU often has a torch that suits its driver, and no network to fetch another.
+    ready = "import accelerate, lightning, psutil, pytest, tensorboard, torch, transformers; torch.cuda.init()"
+    if succeeds(sys.executable, "-c", ready):
+        run(sys.executable, *pytest, *arguments)
+    else:
+        run(environment(ROOT / ".venvs" / "cuda", sys.executable, CUDA + EVERYTHING), *pytest, *arguments)
+
+
 def main(job: str = "", *arguments: str) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036 - this file runs before anything checks the version
         sys.exit("leakcb needs Python 3.10 or later")
-    everything = ["--editable", ".[dev]"]
-    pytest = ["-m", "pytest", "--numprocesses", min(4, os.cpu_count() or 1)]
+    pytest = ["-m", "pytest", *SIDE_BY_SIDE]
+    if job == "cuda":
+        device_tests(arguments)
+        return
     if job == "versions":
         named = [name for name in arguments if name in VERSIONS]
         for name in named or VERSIONS:
             base, pins = VERSIONS[name]
-            python = environment(ROOT / ".venvs" / name, base, pins + everything)
+            python = environment(ROOT / ".venvs" / name, base, pins + EVERYTHING)
             run(python, *pytest, *(argument for argument in arguments if argument not in named))
         return
     if job not in ("demo", "test", "lint"):
         sys.exit(__doc__)
-    python = environment(ROOT / ".venv", sys.executable, USUAL + everything)
+    python = environment(ROOT / ".venv", sys.executable, USUAL + EVERYTHING)
     if job == "demo":
         run(python, "-m", "leakcb", "demo", *arguments)
     elif job == "test":

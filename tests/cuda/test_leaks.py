@@ -1,0 +1,76 @@
+"""Each kind of leak is named with its memory, holder, line and true rate, and its repair is silent."""
+
+from typing import NamedTuple
+
+import leaks
+import pytest
+from device import Meter, pinned_bytes
+from loops import LOOPS, Job
+from models import MODELS
+from results import assert_silent
+
+
+class Case(NamedTuple):
+    kind: str
+    loop: str
+    model: str
+    cause: str
+    holder: str
+    line: str
+    memory: str = "cuda:0"
+
+    def run(self, suffix="", **settings):
+        make_model, make_batch = MODELS[self.model]
+        return LOOPS[self.loop](Job(make_model(), make_batch, getattr(leaks, self.kind + suffix)(), **settings))
+
+    def check(self, findings):
+        (finding,) = findings
+        assert (finding.status, finding.memory, finding.cause) == ("leak", self.memory, self.cause)
+        assert self.holder in (finding.holder or "")
+        assert self.line in finding.location.source
+        return finding
+
+
+ON_DEVICE = [
+    Case("TensorList", "hugging_face", "gpt2", "tensor_accumulation", "predictions[*]", "predictions.append("),
+    Case("KeptGraph", "hugging_face", "gpt2", "autograd_graph", "entropies[*]", "entropies.append(entropy)"),
+    Case("RunningHeldOutLoss", "lightning", "resnet", "autograd_graph", "held_out", "held_out += loss"),
+    Case("MissingNoGrad", "plain", "gpt2", "autograd_graph", "scores[*]", "scores.append("),
+    Case("View", "lightning", "resnet", "view_pins_storage", "corners[*]", "corners.append("),
+    Case("GrowingCat", "plain", "resnet", "tensor_accumulation", "bank", "torch.cat("),
+    Case("Cycle", "plain", "gpt2", "reference_cycle", "ctx.result", "result = x.exp()"),
+    Case("ActivationHook", "lightning", "resnet", "tensor_accumulation", "activations[*]", "activations.append("),
+    Case("PilingHooks", "hugging_face", "resnet", "hook_accumulation", "head.weight", "register_hook("),
+    Case("StoredException", "plain", "gpt2", "tensor_accumulation", "failures[*]", "failures.append(error)"),
+]
+PINNED = Case("PinnedCopy", "lightning", "gpt2", "tensor_accumulation", "copies[*]", "copies.append(", "host")
+RUNNING_LOSS = Case("RunningLoss", "plain", "gpt2", "autograd_graph", "total", "total += ", "host")
+
+
+def name(case):
+    return f"{case.kind}-{case.loop}"
+
+
+@pytest.mark.parametrize("case", ON_DEVICE, ids=name)
+def test_a_leak_on_the_device_is_named(case):
+    meter = Meter()
+    findings = case.run(meter=meter)
+    assert meter.bytes_per_step > 100_000, "the job does not leak"
+    finding = case.check(findings)
+    assert finding.bytes_per_step == pytest.approx(meter.bytes_per_step, rel=0.25)
+
+
+def test_kept_pinned_copies_are_a_leak_on_the_host():
+    meter = Meter(pinned_bytes)
+    finding = PINNED.check(PINNED.run(meter=meter))
+    assert finding.bytes_per_step == pytest.approx(meter.bytes_per_step, rel=0.25)
+
+
+def test_a_running_loss_whose_graph_was_freed_is_a_leak_on_the_host():
+    assert RUNNING_LOSS.check(RUNNING_LOSS.run()).bytes_per_step > 0
+
+
+@pytest.mark.parametrize("case", [*ON_DEVICE, PINNED, RUNNING_LOSS], ids=name)
+def test_its_repair_is_silent(case):
+    assert not case.run("Repaired", policy="abort")
+    assert_silent()
