@@ -4,7 +4,7 @@
 python dev.py demo                 a Lightning run that leaks and is caught
 python dev.py test [PYTEST ARGS]   the test suite
 python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
-python dev.py lint                 ruff and mypy
+python dev.py lint                 ruff, mypy and the order of the layers
 python dev.py versions [oldest|newest] [PYTEST ARGS]
                                    the suite on the oldest and newest supported versions
 """
@@ -114,6 +114,7 @@ def main(job: str = "", *arguments: str) -> None:
         run(python, "-m", "ruff", "check", ".")
         run(python, "-m", "ruff", "format", "--check", ".")
         run(python, "-m", "mypy")
+        run(python.with_name("lint-imports"), "--no-cache")
 
 
 if __name__ == "__main__":

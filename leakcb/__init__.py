@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from leakcb.chunking import chunked_apply, chunked_backward, iter_rows, release
-    from leakcb.diagnosis.census import census
-    from leakcb.diagnosis.why_alive import why_alive
-    from leakcb.findings import Event, Finding, LeakError
+    from leakcb.heap.census import census
+    from leakcb.heap.why_alive import why_alive
     from leakcb.integrations.callback import LeakCallback
-    from leakcb.monitor import LeakMonitor
-    from leakcb.testing import assert_no_leak
+    from leakcb.integrations.monitor import LeakMonitor
+    from leakcb.integrations.testing import assert_no_leak
+    from leakcb.model.findings import Event, Finding, LeakError
 
 __all__ = [
     "Event",
@@ -33,18 +33,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Event": "findings",
-    "Finding": "findings",
+    "Event": "model.findings",
+    "Finding": "model.findings",
     "LeakCallback": "integrations.callback",
-    "LeakError": "findings",
-    "LeakMonitor": "monitor",
-    "assert_no_leak": "testing",
-    "census": "diagnosis.census",
+    "LeakError": "model.findings",
+    "LeakMonitor": "integrations.monitor",
+    "assert_no_leak": "integrations.testing",
+    "census": "heap.census",
     "chunked_apply": "chunking",
     "chunked_backward": "chunking",
     "iter_rows": "chunking",
     "release": "chunking",
-    "why_alive": "diagnosis.why_alive",
+    "why_alive": "heap.why_alive",
 }
 
 

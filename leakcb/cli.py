@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 _COMMANDS = {
-    "run": ("leakcb.integrations.launcher", "watch a script without editing it"),
-    "report": ("leakcb.reporting.report", "print the verdict of a run, or write it as a web page"),
+    "run": ("leakcb.launcher", "watch a script without editing it"),
+    "report": ("leakcb.report.command", "print the verdict of a run, or write it as a web page"),
     "demo": ("leakcb.demo", "train a small Lightning model that leaks, and catch it"),
 }
 

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from leakcb import LeakCallback
+from leakcb.integrations.callback import LeakCallback
 
 
 class Autoencoder(lightning.LightningModule):

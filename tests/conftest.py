@@ -18,7 +18,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _unhurried(monkeypatch):
     """Looks are rationed by the clock, and cost far more in a process that has imported every test."""
-    from leakcb.ration import Ration
+    from leakcb.support.time_budget import Ration
 
     make = Ration.__init__
     monkeypatch.setattr(Ration, "__init__", lambda self, share, credit: make(self, share, 50 * credit))

@@ -17,8 +17,8 @@ from leakcb.chunking.nesting import Nest
 from leakcb.chunking.outputs import Layout, check_overlap, shares_storage
 from leakcb.chunking.recompute import Recompute
 from leakcb.chunking.sizing import Sizer
+from leakcb.model.sizes import MIB, format_bytes
 from leakcb.probes.limits import host_available_bytes
-from leakcb.sizes import MIB, format_bytes
 
 
 def chunked_apply(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leakcb import torch_private
 from leakcb.chunking.nesting import Nest
+from leakcb.support import torch_private
 
 
 class Batch:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from leakcb import torch_private
+from leakcb.support import torch_private
 
 
 def release(tensor: Tensor) -> int:
@@ -71,7 +71,7 @@ def _check_sole_owner(tensor: Tensor) -> None:
     if _reference_counts(tensor) != alone:
         holders = ""
         with contextlib.suppress(Exception):  # a search that fails must not hide the refusal
-            from leakcb.diagnosis.why_alive import sharers
+            from leakcb.heap.why_alive import sharers
 
             holders = "".join(f"\n  {path}" for path in sharers(tensor))
         raise RuntimeError(

@@ -17,7 +17,7 @@ from leakcb.chunking.batch import Batch
 from leakcb.chunking.modules import ddp_among, without_autocast_cache
 from leakcb.chunking.sizing import Sizer, log
 from leakcb.chunking.trimming import Trimmer
-from leakcb.oom import is_out_of_memory
+from leakcb.support.oom_errors import is_out_of_memory
 
 
 class Job(abc.ABC):

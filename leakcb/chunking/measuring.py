@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leakcb import torch_private
 from leakcb.chunking.nesting import Nest
+from leakcb.support import torch_private
 
 Changes = list[tuple[torch.device, int]]
 

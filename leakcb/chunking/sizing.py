@@ -12,9 +12,9 @@ from collections.abc import Iterator
 import torch
 
 from leakcb.chunking.measuring import Changes, record_allocations
+from leakcb.model.sizes import MIB, format_bytes, parse_bytes
 from leakcb.probes import devices as device_probes
 from leakcb.probes.limits import host_available_bytes
-from leakcb.sizes import MIB, format_bytes, parse_bytes
 
 log = logging.getLogger("leakcb.chunking")
 

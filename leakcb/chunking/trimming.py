@@ -7,9 +7,9 @@ import sys
 
 import torch
 
+from leakcb.model.sizes import MIB
 from leakcb.probes.host import Resident
 from leakcb.probes.malloc import trim_heap
-from leakcb.sizes import MIB
 
 _TOLERATED_BYTES = 16 * MIB
 

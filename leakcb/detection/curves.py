@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Mapping
 
 from leakcb.detection.forecast import SOON_STEPS, Forecast, forecast
-from leakcb.detection.series import Moment
+from leakcb.detection.series import Position
 from leakcb.detection.step_peak import StepPeak
 from leakcb.detection.trend import Growth, Surge, Trend
-from leakcb.sizes import MIB
+from leakcb.model.sizes import MIB
 
 # The gauges that are judged, by the last part of their name, with the least rise that counts.
 _LEAST = {"used": MIB, "live_heap": MIB, "allocated": MIB, "largest": MIB, "files": 16, "threads": 16}
@@ -31,11 +31,11 @@ class Curves:
         """By device: the bytes that were allocated per step, at the last few samples."""
         self._phase = "train"
         self.step = 0
-        self._pace_marks: list[Moment] = []
+        self._pace_marks: list[Position] = []
         self.seconds_per_step = 0.0
         self.worker_generation = 0
 
-    def add(self, moment: Moment, readings: Mapping[str, float]) -> None:
+    def add(self, moment: Position, readings: Mapping[str, float]) -> None:
         self._follow_steps(moment, readings)
         self._phase, self.step = moment.phase, moment.step
         self._time(moment)
@@ -158,7 +158,7 @@ class Curves:
         scale = max(1.0, self.latest["workers/private"] / max(1.0, self.latest["workers/largest"]))
         return Growth(growth.rate * scale, growth.since, growth.size * scale)
 
-    def _follow_steps(self, moment: Moment, readings: Mapping[str, float]) -> None:
+    def _follow_steps(self, moment: Position, readings: Mapping[str, float]) -> None:
         for gauge, value in readings.items():
             memory, _, kind = gauge.rpartition("/")
             if kind == "high_water":
@@ -187,7 +187,7 @@ class Curves:
             return None
         return Growth(size / span, floors[0][0], size)
 
-    def _time(self, moment: Moment) -> None:
+    def _time(self, moment: Position) -> None:
         """The pace over the last half of the run or so, which leaves warm-up behind."""
         marks = self._pace_marks
         if not marks or moment.step >= 1.5 * marks[-1].step:

@@ -11,7 +11,7 @@ _MAX_POINTS = 24
 
 
 @dataclass(frozen=True)
-class Moment:
+class Position:
     """A point in a stage. `step` counts the batches of all phases; `axis` is the step that the user's logs show."""
 
     step: int
@@ -29,7 +29,7 @@ class Moment:
 
 @dataclass(frozen=True)
 class Point:
-    at: Moment
+    at: Position
     size: float
     count: float = 1
     """How many objects share the holder's path."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import warnings
 
-from leakcb.diagnosis.source import identifier
+from leakcb.usage.source import identifier
 
 _NO_TRIM = "empty_cache cannot help."
 

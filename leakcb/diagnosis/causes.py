@@ -6,14 +6,15 @@ import queue
 
 import torch
 
-from leakcb.diagnosis import code_reading, objects, tree
-from leakcb.diagnosis.objects import is_a
-from leakcb.diagnosis.piles import Pile
-from leakcb.diagnosis.suspects import Look, gauge_change
-from leakcb.findings import Cause
+from leakcb.diagnosis.holder_groups import HolderGroup
+from leakcb.diagnosis.suspects import Inspection, gauge_change
+from leakcb.heap import objects, tree
+from leakcb.heap.objects import is_a
+from leakcb.model.findings import Cause
+from leakcb.usage import code_reading
 
 
-def cause_of(look: Look, pile: Pile) -> tuple[Cause, str]:
+def cause_of(look: Inspection, pile: HolderGroup) -> tuple[Cause, str]:
     """The cause, and the topic of the advice."""
     lead, change = pile.lead, pile.change
     node, rise = lead.node, lead.rise
@@ -38,7 +39,7 @@ def cause_of(look: Look, pile: Pile) -> tuple[Cause, str]:
     )
 
 
-def _container_topic(pile: Pile, words: list[str]) -> str:
+def _container_topic(pile: HolderGroup, words: list[str]) -> str:
     lead = pile.lead
     holder, owner = lead.node.example, lead.node.owner
     if type(holder) is objects.LRU_CACHE:
@@ -54,7 +55,7 @@ def _container_topic(pile: Pile, words: list[str]) -> str:
     return "registry" if lead.path[0].library and not lead.path[0].scope and lead.path[0].text != "dataset" else ""
 
 
-def is_model_state(pile: Pile) -> bool:
+def is_model_state(pile: HolderGroup) -> bool:
     """Optimizer state appears lazily, and layers may be added or unfrozen as training goes."""
     nodes = pile.lead.nodes
     if any(is_a(node.owner, torch.optim.Optimizer) for node in nodes) and "hooks" not in str(pile.lead.path[-1]):
@@ -62,11 +63,11 @@ def is_model_state(pile: Pile) -> bool:
     return is_a(nodes[-1].example, torch.nn.Module) and any(key[1:] == (tree.PARAMETERS,) for key in pile.change)
 
 
-def is_compilers(look: Look, pile: Pile) -> bool:
+def is_compilers(look: Inspection, pile: HolderGroup) -> bool:
     """Each compilation leaves entries in many of torch's registries; that is one fault, and told as such."""
     lead = pile.lead
     return lead.path[0].library and gauge_change(lead.rise.first.at, look.at, "compilations") >= 2
 
 
-def is_unmeasured(pile: Pile) -> bool:
+def is_unmeasured(pile: HolderGroup) -> bool:
     return any(pile.change.get(key, 0) > 0 for key in (tree.GRAPHS, tree.OPAQUE, tree.ERRORS, tree.HANDLES))

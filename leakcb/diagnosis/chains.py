@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from leakcb.detection.series import Moment
+from leakcb.detection.series import Position
 from leakcb.detection.trend import Growth
-from leakcb.diagnosis import code_reading, graphs, tree
 from leakcb.diagnosis.advice import advise
+from leakcb.diagnosis.holder_groups import HolderGroup
 from leakcb.diagnosis.holders import Holders
-from leakcb.diagnosis.intent import Intent
-from leakcb.diagnosis.piles import Pile
-from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges, merge
-from leakcb.diagnosis.tree import Path
-from leakcb.sizes import format_bytes
+from leakcb.diagnosis.suspects import Inspection, Suspect, gauge_change, live_gauges, merge
+from leakcb.heap import graphs, tree
+from leakcb.heap.tree import Path
+from leakcb.model.sizes import format_bytes
+from leakcb.usage import code_reading
+from leakcb.usage.holder_usage import HolderUsage
 
 _MAX_MARKED = 16
 _LEAST_STEPS = 32
@@ -29,9 +30,9 @@ _NODE_BYTES = 685
 class _Chain:
     """A path that has a graph, with marks on the graphs that it had at earlier looks."""
 
-    marks: list[tuple[Moment, Callable[[], object]]] = field(default_factory=list)
+    marks: list[tuple[Position, Callable[[], object]]] = field(default_factory=list)
     reach: graphs.Reach | None = None
-    intent: Intent = field(default_factory=Intent)
+    intent: HolderUsage = field(default_factory=HolderUsage)
     told: Suspect | None = None
 
     @property
@@ -48,7 +49,7 @@ class Chains:
         self._holders = holders
         self._known: dict[Path, _Chain] = {}
 
-    def suspects(self, look: Look, piles: list[Pile]) -> list[Suspect]:
+    def suspects(self, look: Inspection, piles: list[HolderGroup]) -> list[Suspect]:
         inside = {grower.path for pile in piles if pile.change.get(tree.GRAPHS, 0) > 0 for grower in pile.growers}
         present = {
             path: node.graph
@@ -81,7 +82,7 @@ class Chains:
             suspect.elsewhere = {memory: rate / len(new) for memory, rate in suspect.elsewhere.items()}
         return merge(new + found)
 
-    def _extends(self, look: Look, path: Path, chain: _Chain, tensor: torch.Tensor) -> bool:
+    def _extends(self, look: Inspection, path: Path, chain: _Chain, tensor: torch.Tensor) -> bool:
         """Whether the path has a new graph again, while those of the last two looks are still alive."""
         alive = [mark for mark in chain.marks if mark[1]() is not None]
         new = graphs.mark(tensor)
@@ -96,7 +97,9 @@ class Chains:
             chain.intent = code_reading.intent_of(look, path, look.walk.top.along(path), set(), None)
         return True
 
-    def _suspect(self, look: Look, path: Path, chain: _Chain, growth: dict[str, Growth], truncated: bool) -> Suspect:
+    def _suspect(
+        self, look: Inspection, path: Path, chain: _Chain, growth: dict[str, Growth], truncated: bool
+    ) -> Suspect:
         nodes, intent, at, first = look.walk.top.along(path), chain.intent, look.at, chain.marks[0][0]
         holder = tree.render(path, nodes)
         trains = at.train_step > first.train_step
@@ -126,11 +129,11 @@ class Chains:
         return suspect
 
 
-def _sums_for_backward(intent: Intent) -> bool:
+def _sums_for_backward(intent: HolderUsage) -> bool:
     return intent.backpropagated and intent.joins
 
 
-def _growth(look: Look) -> dict[str, Growth]:
+def _growth(look: Inspection) -> dict[str, Growth]:
     """A chain grows where its graphs' tensors are until backward frees those, and on the host, where its nodes are."""
     found = {}
     for memory in look.curves.memories():
@@ -140,7 +143,7 @@ def _growth(look: Look) -> dict[str, Growth]:
     return found
 
 
-def _rates(look: Look, first: Moment, growth: dict[str, Growth]) -> dict[str, float]:
+def _rates(look: Inspection, first: Position, growth: dict[str, Growth]) -> dict[str, float]:
     """Each memory's growth, less what the walks since `first` have seen arrive in other holders."""
     steps = max(1, look.at.step - first.step)
     walked = {memory: max(0.0, gauge_change(first, look.at, f"{memory}/walked")) / steps for memory in growth}

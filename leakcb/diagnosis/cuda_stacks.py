@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from leakcb import torch_private
-from leakcb.diagnosis import source, user_code
-from leakcb.findings import Location
+from leakcb.model.findings import Location
+from leakcb.support import torch_private, user_code
+from leakcb.usage import source
 
 
 def largest_line(device: str) -> Location | None:

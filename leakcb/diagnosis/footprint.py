@@ -6,14 +6,15 @@ import threading
 from collections.abc import Iterator
 
 from leakcb.detection.series import Point, Series
-from leakcb.diagnosis import code_reading, source, tree
 from leakcb.diagnosis.advice import advise
+from leakcb.diagnosis.holder_groups import HolderGroup
 from leakcb.diagnosis.holders import Holders
-from leakcb.diagnosis.piles import Pile
-from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges
-from leakcb.diagnosis.watching import Watching
+from leakcb.diagnosis.suspects import Inspection, Suspect, gauge_change, live_gauges
+from leakcb.heap import tree
+from leakcb.model.sizes import MIB, format_bytes
 from leakcb.probes import handles
-from leakcb.sizes import MIB, format_bytes
+from leakcb.usage import code_reading, source
+from leakcb.usage.line_finder import LineFinder
 
 _LEAST_SLACK = 48 * MIB
 _AMPLIFICATION = 8
@@ -25,13 +26,13 @@ _HANDLES = {
 
 
 class Footprint:
-    def __init__(self, holders: Holders, watching: Watching) -> None:
+    def __init__(self, holders: Holders, watching: LineFinder) -> None:
         self._holders, self._watching = holders, watching
         self._slack = Series(tolerance=16 * MIB)
         self._compilations = Series()
         self._handles = {kind: Series(tolerance=4) for kind in _HANDLES}
 
-    def suspects(self, look: Look, piles: list[Pile], found: list[Suspect]) -> Iterator[Suspect]:
+    def suspects(self, look: Inspection, piles: list[HolderGroup], found: list[Suspect]) -> Iterator[Suspect]:
         told = [each for each in found if each.verdict in ("leak", "growing") or each.unmeasured]
         slack = self._fragmentation(look, piles)
         if slack and not any(each.memory == "host" for each in told):
@@ -42,7 +43,7 @@ class Footprint:
         if piling and not any(each.cause == "handles" for each in found):
             yield piling[-1]  # a thread that opens files is one fault
 
-    def _fragmentation(self, look: Look, piles: list[Pile]) -> Suspect | None:
+    def _fragmentation(self, look: Inspection, piles: list[HolderGroup]) -> Suspect | None:
         at = look.at
         if "host/slack" in at.readings and not look.final:
             self._slack.add(Point(at, at.readings["host/slack"] + (1 << 44)))
@@ -70,7 +71,7 @@ class Footprint:
             suspect.explanation, suspect.fix = advise("pinned_heap")
         return suspect
 
-    def _recompiles(self, look: Look) -> Suspect | None:
+    def _recompiles(self, look: Inspection) -> Suspect | None:
         self._compilations.add(Point(look.at, look.at.readings["compilations"]))
         rise = self._compilations.rise()
         if rise is None or rise.late_share < 0.4:
@@ -91,7 +92,7 @@ class Footprint:
         suspect.explanation, suspect.fix = advise("recompiles")
         return suspect
 
-    def _piling(self, look: Look, kind: str) -> Suspect | None:
+    def _piling(self, look: Inspection, kind: str) -> Suspect | None:
         gauge, (measure, noun, calls) = f"handles/{kind}", _HANDLES[kind]
         series = self._handles[kind]
         if gauge in look.at.readings and not look.final:

@@ -10,19 +10,20 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from leakcb.diagnosis import code_reading, tree
 from leakcb.diagnosis.advice import advise
 from leakcb.diagnosis.causes import cause_of, is_compilers, is_model_state, is_unmeasured
-from leakcb.diagnosis.intent import Intent
-from leakcb.diagnosis.objects import is_a
+from leakcb.diagnosis.holder_groups import HolderGroup, contents, declared_bound
 from leakcb.diagnosis.occupancy import Occupancy
-from leakcb.diagnosis.piles import Pile, contents, declared_bound
-from leakcb.diagnosis.suspects import Look, Suspect, gauge_change, live_gauges, merge
-from leakcb.diagnosis.tracks import Grower
+from leakcb.diagnosis.path_history import GrowingPath
+from leakcb.diagnosis.suspects import Inspection, Suspect, gauge_change, live_gauges, merge
 from leakcb.diagnosis.verdicts import Evidence, judge
-from leakcb.diagnosis.watching import Watching
-from leakcb.findings import Cause
-from leakcb.sizes import KIB, MIB
+from leakcb.heap import tree
+from leakcb.heap.objects import is_a
+from leakcb.model.findings import Cause
+from leakcb.model.sizes import KIB, MIB
+from leakcb.usage import code_reading
+from leakcb.usage.holder_usage import HolderUsage
+from leakcb.usage.line_finder import LineFinder
 
 LEAST_RATE, LEAST_SIZE = KIB, MIB
 _LEAST_HOOKS, _LEAST_HANDLES = 16, 24
@@ -37,14 +38,14 @@ _LIBRARY_CALLS = {
 
 
 class Holders:
-    def __init__(self, ignore: Sequence[str], watching: Watching) -> None:
+    def __init__(self, ignore: Sequence[str], watching: LineFinder) -> None:
         self._ignore, self._watching = ignore, watching
         self._occupancy = Occupancy()
-        self._intents: dict[Hashable, Intent] = {}
+        self._intents: dict[Hashable, HolderUsage] = {}
         self._recurring: dict[tree.Path, Suspect] = {}
         """Leaks that are cleared at a boundary and then begin again."""
 
-    def suspects(self, look: Look, piles: list[Pile]) -> list[Suspect]:
+    def suspects(self, look: Inspection, piles: list[HolderGroup]) -> list[Suspect]:
         if len(self._intents) > 256:
             self._intents.clear()
         shares = self._occupancy.graph_shares(piles[:16])
@@ -59,7 +60,7 @@ class Holders:
         paths = [_parts(text) for text in texts]
         return any(_parts(entry) in path for entry in self._ignore for path in paths)
 
-    def locate(self, look: Look, pile: Pile, topic: str) -> tuple[Intent, Any]:
+    def locate(self, look: Inspection, pile: HolderGroup, topic: str) -> tuple[HolderUsage, Any]:
         lead = pile.lead
         seen_at = self._watching.line(lead.path)
         if (key := (lead.path, seen_at)) not in self._intents:
@@ -78,7 +79,7 @@ class Holders:
             where = code_reading.returned_by(look, "predict_step")
         return intent, where
 
-    def _suspect(self, look: Look, pile: Pile, graph_share: float) -> Suspect | None:
+    def _suspect(self, look: Inspection, pile: HolderGroup, graph_share: float) -> Suspect | None:
         lead, rise = pile.lead, pile.lead.rise
         cause, topic = cause_of(look, pile)
         sizes = self._occupancy.sizes(look, pile, graph_share if cause == "autograd_graph" else 0)
@@ -136,18 +137,18 @@ def _parts(text: str) -> str:
     return "|" + "".join(f"{part}|" for part in re.findall(r"[^\s.\[\]'\"*()]+", text))
 
 
-def _accumulates(grower: Grower) -> bool:
+def _accumulates(grower: GrowingPath) -> bool:
     """A buffer that grows in place, or a linked list."""
     return not grower.rise.replaced or (not grower.by_items and bool(grower.node.children))
 
 
-def _fills_shared_memory_first(look: Look, pile: Pile, suspect: Suspect) -> bool:
+def _fills_shared_memory_first(look: Inspection, pile: HolderGroup, suspect: Suspect) -> bool:
     """A worker's batch that is kept takes a file descriptor, and its size in /dev/shm."""
     descriptors = (look.curves.headroom("handles") or math.inf) / pile.change[tree.HANDLES]
     return suspect.memory == "shm" and (look.curves.headroom("shm") or 0) / suspect.size < descriptors
 
 
-def _matters(look: Look, pile: Pile, cause: Cause, size: float) -> bool:
+def _matters(look: Inspection, pile: HolderGroup, cause: Cause, size: float) -> bool:
     if cause in ("hook_accumulation", "handles") or (pile.change.get(tree.OPAQUE, 0) > 0 and size > 4 * pile.size):
         return True
     rise = pile.lead.rise
@@ -160,7 +161,7 @@ def _matters(look: Look, pile: Pile, cause: Cause, size: float) -> bool:
     return size >= 8 * LEAST_SIZE and pile.lead.by_items and heaviest / rise.size >= 16 * KIB
 
 
-def _is_enough(pile: Pile, cause: Cause, size: float) -> bool:
+def _is_enough(pile: HolderGroup, cause: Cause, size: float) -> bool:
     rise = pile.lead.rise
     if cause == "hook_accumulation":
         return rise.size / rise.last.count >= (_LEAST_HOOKS if rise.epochs < 4 else 4)
@@ -169,7 +170,7 @@ def _is_enough(pile: Pile, cause: Cause, size: float) -> bool:
     return size >= LEAST_SIZE
 
 
-def _confirmed_by_gauges(look: Look, pile: Pile, suspect: Suspect) -> bool:
+def _confirmed_by_gauges(look: Inspection, pile: HolderGroup, suspect: Suspect) -> bool:
     """A sample can mistake shared or mapped memory for growth; the process's own readings cannot."""
     if suspect.cause in ("hook_accumulation", "handles"):
         return True

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 import torch
 
 from leakcb.detection.series import Point, Series
-from leakcb.diagnosis import source
 from leakcb.diagnosis.advice import advise
-from leakcb.diagnosis.line_watch import LineWatch
-from leakcb.diagnosis.objects import is_a
-from leakcb.diagnosis.suspects import Look, Suspect, gauge_change
-from leakcb.diagnosis.watching import HEAP
-from leakcb.findings import Location
-from leakcb.sizes import KIB, MIB, format_bytes
+from leakcb.diagnosis.suspects import Inspection, Suspect, gauge_change
+from leakcb.heap.objects import is_a
+from leakcb.model.findings import Location
+from leakcb.model.sizes import KIB, MIB, format_bytes
+from leakcb.usage import source
+from leakcb.usage.line_finder import HEAP
+from leakcb.usage.line_watch import LineWatch
 
 _CUDNN_PLANS, _CUDNN_PLAN_BYTES = 10_000, 200 * KIB
 # Each thread has a cache of its own, and backward runs on another thread than forward.
@@ -36,7 +36,7 @@ def cudnn_capacity() -> float:
     return max(0, plans) * _CUDNN_PLAN_BYTES * _CUDNN_CACHES if plans else float("inf")
 
 
-def cudnn_plans(look: Look, watch: LineWatch | None) -> tuple[bool, Location | None]:
+def cudnn_plans(look: Inspection, watch: LineWatch | None) -> tuple[bool, Location | None]:
     """Whether the heap's growth looks like plans for convolutions of ever new shapes, and the line that runs most."""
     if not any(memory.startswith("cuda") for memory in look.curves.memories()) or look.curves.shapes_vary() is False:
         return False, None
@@ -61,7 +61,7 @@ class GraphCache:
     def __init__(self) -> None:
         self._beyond_tensors = Series(tolerance=_LEAST_GRAPH_CACHE / 4)
 
-    def suspects(self, look: Look) -> Iterator[Suspect]:
+    def suspects(self, look: Inspection) -> Iterator[Suspect]:
         readings = look.at.readings
         if "mps/driver" in readings and not look.final:
             # Series compares sizes by ratio too, so keep them well above zero.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from leakcb.detection.series import Moment
-from leakcb.diagnosis import graphs, tree
-from leakcb.diagnosis.piles import Pile
-from leakcb.diagnosis.suspects import Look, gauge_change, live_gauges
-from leakcb.sizes import MIB
+from leakcb.detection.series import Position
+from leakcb.diagnosis.holder_groups import HolderGroup
+from leakcb.diagnosis.suspects import Inspection, gauge_change, live_gauges
+from leakcb.heap import graphs, tree
+from leakcb.model.sizes import MIB
 
 
-def unclaimed(first: Moment, last: Moment, memory: str) -> float:
+def unclaimed(first: Position, last: Position, memory: str) -> float:
     """The rise of a memory's live bytes between two looks, less what the walks saw arrive in holders."""
     gauge = next((each for each in live_gauges(memory) if each in first.readings and each in last.readings), "")
     return gauge_change(first, last, gauge) - max(0.0, gauge_change(first, last, f"{memory}/walked"))
@@ -21,7 +21,7 @@ class Occupancy:
     def __init__(self) -> None:
         self._spent: dict[tree.Path, bool] = {}
 
-    def graph_shares(self, piles: list[Pile]) -> dict[tree.Path, float]:
+    def graph_shares(self, piles: list[HolderGroup]) -> dict[tree.Path, float]:
         """By each pile's lead. Graphs that backward has emptied get no share beside those that are still full."""
         counts = {pile.lead.path: count for pile in piles if (count := pile.change.get(tree.GRAPHS, 0)) > 0}
         self._spent = {path: spent for path, spent in self._spent.items() if path in counts}
@@ -33,7 +33,7 @@ class Occupancy:
         full = [path for path in counts if not self._spent.get(path)] or list(counts)
         return {path: 1 / len(full) for path in full}
 
-    def sizes(self, look: Look, pile: Pile, graph_share: float) -> dict[str, float]:
+    def sizes(self, look: Inspection, pile: HolderGroup, graph_share: float) -> dict[str, float]:
         sizes, first, last = pile.sizes, pile.lead.rise.first.at, pile.lead.rise.last.at
         for memory in look.curves.memories() if graph_share else ():
             if memory != "shm" and (grown := unclaimed(first, last, memory)) > 0:

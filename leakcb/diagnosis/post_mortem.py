@@ -7,14 +7,15 @@ import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from leakcb.diagnosis import source, user_code
 from leakcb.diagnosis.advice import advise
-from leakcb.diagnosis.census import Census, take_census
-from leakcb.findings import Finding, place
-from leakcb.oom import is_out_of_shared_memory
+from leakcb.heap.census import Census, take_census
+from leakcb.model.findings import Finding, place
+from leakcb.model.sizes import GIB, format_bytes, parse_bytes
 from leakcb.probes import limits
 from leakcb.probes.devices import Device
-from leakcb.sizes import GIB, format_bytes, parse_bytes
+from leakcb.support import user_code
+from leakcb.support.oom_errors import is_out_of_shared_memory
+from leakcb.usage import source
 
 _ASKED = re.compile(r"(?:[Tt]ried to allocate|Unable to allocate|buffer size:) ([\d.]+ ?[A-Za-z]+)")
 _FIXES = {

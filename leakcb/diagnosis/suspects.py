@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from leakcb.detection.curves import Curves
-from leakcb.detection.series import Moment
-from leakcb.findings import Cause, Location
-from leakcb.sizes import KIB
+from leakcb.detection.series import Position
+from leakcb.model.findings import Cause, Location
+from leakcb.model.sizes import KIB
+from leakcb.usage.code_reading import Program
 
 if TYPE_CHECKING:
-    from leakcb.diagnosis.roots import Name, Roots
-    from leakcb.diagnosis.source import Sources
-    from leakcb.diagnosis.walk import Walk
+    from leakcb.heap.roots import Name
 
 Verdict = Literal["leak", "growing", "waiting", "expected", "harmless"]
 """`waiting` has an excuse that wears off; `expected` matters only if it will not fit; `harmless` is never told."""
@@ -33,7 +32,7 @@ class Suspect:
     memory: str
     rate: float
     size: float
-    since: Moment
+    since: Position
     holder: str | None = None
     location: Location | None = None
     contents: str = ""
@@ -71,7 +70,7 @@ class Suspect:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunLength:
     """What is known of the run's length."""
 
     has_epochs: bool = False
@@ -82,13 +81,10 @@ class Plan:
 
 
 @dataclass
-class Look:
-    at: Moment
-    plan: Plan
+class Inspection(Program):
+    at: Position
+    plan: RunLength
     curves: Curves
-    roots: Roots
-    walk: Walk
-    sources: Sources
     urgent: bool = False
     """Memory is about to run out, so less evidence will do."""
     final: bool = False
@@ -99,20 +95,20 @@ class Look:
     search_seconds: float = field(default=0.0, init=False)
     """What it spent on searches of the whole heap."""
 
-    def moment_at(self, step: int) -> Moment:
+    def moment_at(self, step: int) -> Position:
         """An estimate, for a step between looks."""
         at = self.at
         share = step / max(1, at.step)
         train_step = round(at.train_step * share)
         axis = at.axis - (at.train_step - train_step if at.train_step else at.step - step)
         seconds = (at.step - step) * self.curves.seconds_per_step
-        return Moment(step, train_step, int(at.epoch * share), at.time - seconds, max(0, axis))
+        return Position(step, train_step, int(at.epoch * share), at.time - seconds, max(0, axis))
 
     def awaits_boundary(self, epochs_outlived: int) -> bool:
         return epochs_outlived < 1 and (self.plan.has_epochs or self.roots.marks_epochs or self.at.epoch > 0)
 
 
-def gauge_change(before: Moment, after: Moment, gauge: str) -> float:
+def gauge_change(before: Position, after: Position, gauge: str) -> float:
     known = gauge in before.readings and gauge in after.readings
     return after.readings[gauge] - before.readings[gauge] if known else 0.0
 

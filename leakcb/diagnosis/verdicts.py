@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from leakcb.detection.series import Rise
-from leakcb.diagnosis.intent import Intent
-from leakcb.diagnosis.suspects import Look, Verdict
-from leakcb.sizes import MIB
+from leakcb.diagnosis.suspects import Inspection, Verdict
+from leakcb.model.sizes import MIB
+from leakcb.usage.holder_usage import HolderUsage
 
 # A cache whose keys begin to repeat falls short of this share of its growth in the second half.
 _STEADY = 0.42
@@ -38,7 +38,7 @@ class Ruling(NamedTuple):
     leak_at_end: bool = False
 
 
-def judge(look: Look, evidence: Evidence, intent: Intent) -> Ruling:
+def judge(look: Inspection, evidence: Evidence, intent: HolderUsage) -> Ruling:
     return (
         _by_kind(look, evidence, intent)
         or _by_bound(evidence, intent)
@@ -48,7 +48,7 @@ def judge(look: Look, evidence: Evidence, intent: Intent) -> Ruling:
     )
 
 
-def _by_kind(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
+def _by_kind(look: Inspection, evidence: Evidence, intent: HolderUsage) -> Ruling | None:
     """What nobody means, even if it would level off some day."""
     topic, rise = evidence.topic, evidence.rise
     limited = intent.bounded or intent.cleared or evidence.bound is not None
@@ -76,7 +76,7 @@ def _by_kind(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
     return None
 
 
-def _by_bound(evidence: Evidence, intent: Intent) -> Ruling | None:
+def _by_bound(evidence: Evidence, intent: HolderUsage) -> Ruling | None:
     bound = evidence.bound or intent.bound
     # Code that drops one element while adding many has a limit in name only.
     if not (bound or intent.bounded) or (bound and not evidence.bound and evidence.items > 2 * bound + 16):
@@ -88,7 +88,7 @@ def _by_bound(evidence: Evidence, intent: Intent) -> Ruling | None:
     )
 
 
-def _as_results(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
+def _as_results(look: Inspection, evidence: Evidence, intent: HolderUsage) -> Ruling | None:
     """What one pass of inference gathers for its caller, or a library for itself, such as a key-value cache."""
     if (
         evidence.rise.trains
@@ -101,7 +101,7 @@ def _as_results(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None
     return Ruling("waiting", evidence.topic, look.plan.phase_steps_left) if look.at.train_step else None
 
 
-def _by_clearing(look: Look, evidence: Evidence, intent: Intent) -> Ruling | None:
+def _by_clearing(look: Inspection, evidence: Evidence, intent: HolderUsage) -> Ruling | None:
     """Code that shrinks the holder excuses growth until its boundary passes without a shrink."""
     if not intent.cleared or evidence.topic == "queue":
         return None
@@ -114,7 +114,7 @@ def _by_clearing(look: Look, evidence: Evidence, intent: Intent) -> Ruling | Non
     return Ruling("leak", topic) if epochs > period + 1 else Ruling("growing", topic, None, epochs > period)
 
 
-def _by_boundaries(look: Look, evidence: Evidence, intent: Intent) -> Ruling:
+def _by_boundaries(look: Inspection, evidence: Evidence, intent: HolderUsage) -> Ruling:
     rise = evidence.rise
     cache = intent.memo or intent.table or evidence.topic == "decorator"
     topic = "memo" if intent.memo and evidence.topic in ("tensors", "objects") else evidence.topic

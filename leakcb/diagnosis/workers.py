@@ -10,16 +10,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from leakcb.diagnosis import code_reading, heap, objects, tree
 from leakcb.diagnosis.advice import advise
 from leakcb.diagnosis.holders import Holders
-from leakcb.diagnosis.objects import is_a, of_class
-from leakcb.diagnosis.roots import Name, Roots
-from leakcb.diagnosis.suspects import Look, Suspect
-from leakcb.diagnosis.tree import Node
-from leakcb.diagnosis.walk import Walk
-from leakcb.findings import Location
-from leakcb.sizes import MIB, format_bytes
+from leakcb.diagnosis.suspects import Inspection, Suspect
+from leakcb.heap import objects, search, tree
+from leakcb.heap.objects import is_a, of_class
+from leakcb.heap.roots import Name, Roots
+from leakcb.heap.tree import Node
+from leakcb.heap.walk import Walk
+from leakcb.model.findings import Location
+from leakcb.model.sizes import MIB, format_bytes
+from leakcb.usage import code_reading
 
 _LEAST_SIZE = 16 * MIB
 _MANY_OBJECTS = 5000
@@ -44,7 +45,7 @@ class Workers:
         self._last: Suspect | None = None
         self._generation = 0.0
 
-    def suspects(self, look: Look) -> Iterator[Suspect]:
+    def suspects(self, look: Inspection) -> Iterator[Suspect]:
         growth = look.curves.worker_growth()
         if growth is None or growth.size < _LEAST_SIZE:
             look.pending |= growth is not None
@@ -79,8 +80,8 @@ class Workers:
         yield suspect
 
 
-def _find_reason(look: Look) -> _Reason:
-    loaders = [each for each in heap.loader_iterators(heap.newest_objects()) if each.get("_num_workers")]
+def _find_reason(look: Inspection) -> _Reason:
+    loaders = [each for each in search.loader_iterators(search.newest_objects()) if each.get("_num_workers")]
     if not loaders:  # a data set of millions of objects makes the heap too large to search
         named = (node.example for _, node in look.walk.top.descendants() if is_a(node.example, DataLoader))
         tables = [{f"_{key}": value for key, value in look.walk.reader.variables(each).items()} for each in named]
@@ -117,7 +118,7 @@ def _find_reason(look: Look) -> _Reason:
     return _Reason("copy_on_access", tree.render(path, nodes), name, where, 2 * tree.all_bytes(node.total))
 
 
-def _reachable_containers(look: Look, dataset: object) -> Iterator[tuple[Any, Any, Any]]:
+def _reachable_containers(look: Inspection, dataset: object) -> Iterator[tuple[Any, Any, Any]]:
     """(label, owner, container) for the attributes and globals that fetching a sample names."""
     reader = look.walk.reader
     attributes: dict[str, Any] = {}
@@ -138,5 +139,5 @@ def _reachable_containers(look: Look, dataset: object) -> Iterator[tuple[Any, An
                 yield (f".{name}", dataset, value) if name in attributes else (Name(name), None, value)
 
 
-def _in_constructor(look: Look, site: Location) -> bool:
+def _in_constructor(look: Inspection, site: Location) -> bool:
     return any(place.function_name in ("", "__init__") for place in look.sources.on_line(site.file, site.line)[:1])

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from leakcb.findings import Finding
+from leakcb.cluster.child_findings import Relay
 from leakcb.integrations.lightning import MODULE_METHODS, LightningHooks
+from leakcb.integrations.monitor import LeakMonitor
 from leakcb.integrations.transformers import TransformersHooks
-from leakcb.monitor import LeakMonitor
+from leakcb.model.findings import Finding
 from leakcb.policy.loading import PolicySource
-from leakcb.relay import Relay
 
 
 class LeakCallback(LightningHooks, TransformersHooks):

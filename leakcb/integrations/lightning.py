@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 
-from leakcb.diagnosis.suspects import Plan
-from leakcb.driver import Driver
-from leakcb.monitor import LeakMonitor
-from leakcb.reporting.folders import AnyPath, is_url
+from leakcb.diagnosis.suspects import RunLength
+from leakcb.engine.loop import Driver
+from leakcb.integrations.monitor import LeakMonitor
+from leakcb.model.folders import AnyPath, is_url
 
 # Older releases accept only their own namespace's callbacks.
 if not TYPE_CHECKING and importlib.util.find_spec("pytorch_lightning"):
@@ -76,14 +76,14 @@ class LightningDriver(Driver):
             return {}
         return {"model": trainer.lightning_module, "datamodule": trainer.datamodule, "trainer": trainer}
 
-    def plan(self, phase: str) -> Plan:
+    def plan(self, phase: str) -> RunLength:
         trainer, (batch, loader) = self.trainer, self.position
         if trainer is None:
-            return Plan()
+            return RunLength()
         if phase != "train":
             counts = getattr(trainer, _BATCH_COUNTS[phase])
             left = _finite(sum(counts[loader:] if isinstance(counts, list) else [counts]) - batch - 1)
-            return Plan(self._fits, False, None if self._fits else left, None, left)
+            return RunLength(self._fits, False, None if self._fits else left, None, left)
         batches = trainer.num_training_batches
         in_epoch = batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
         epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
@@ -92,7 +92,9 @@ class LightningDriver(Driver):
         if trainer.max_steps >= 0:
             left = min(left, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
         only = trainer.current_epoch == 0 and left <= in_epoch and math.isfinite(left)
-        return Plan(math.isfinite(batches) or epochs > 1, only, _finite(left), _finite(in_epoch), _finite(in_epoch))
+        return RunLength(
+            math.isfinite(batches) or epochs > 1, only, _finite(left), _finite(in_epoch), _finite(in_epoch)
+        )
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         for logger in self.trainer.loggers if self.trainer is not None and self.trainer.is_global_zero else ():

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from leakcb.diagnosis import user_code
-from leakcb.diagnosis.suspects import Plan
-from leakcb.driver import Driver
-from leakcb.findings import LeakError
-from leakcb.monitor import LeakMonitor
-from leakcb.reporting.folders import AnyPath
+from leakcb.diagnosis.suspects import RunLength
+from leakcb.engine.loop import Driver
+from leakcb.integrations.monitor import LeakMonitor
+from leakcb.model.findings import LeakError
+from leakcb.model.folders import AnyPath
+from leakcb.support import user_code
 
 # These integrations take what `on_log` gives them; the progress bar would print it.
 _LOGGERS = ("WandbCallback", "MLflowCallback", "CometCallback", "ClearMLCallback", "TrackioCallback", "SwanLabCallback")
@@ -49,16 +49,16 @@ class TransformersDriver(Driver):
         trainer = self._trainer()
         return {} if trainer is None else {"model": trainer.model, "trainer": trainer}
 
-    def plan(self, phase: str) -> Plan:
+    def plan(self, phase: str) -> RunLength:
         state = self.state
         if phase != "train":
             left = None if self.eval_batches is None else max(0, self.eval_batches - self.evaluated)
-            return Plan(self.trains, False, None if self.trains else left, None, left)
+            return RunLength(self.trains, False, None if self.trains else left, None, left)
         left = max(0, state.max_steps - state.global_step)
         # `epoch` is fractional. Over a stream it runs from 0 to 1 in the whole run.
         per_epoch = state.global_step / state.epoch if state.epoch else None
         in_epoch = per_epoch and min(left, round(per_epoch * (-state.epoch % 1)))
-        return Plan(True, bool(per_epoch and state.max_steps <= per_epoch + 0.5), left, in_epoch, in_epoch)
+        return RunLength(True, bool(per_epoch and state.max_steps <= per_epoch + 0.5), left, in_epoch, in_epoch)
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         trainer = self._trainer()

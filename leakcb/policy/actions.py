@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from leakcb.faults import Faults
-from leakcb.findings import Event, Finding, describe, format_duration, place, prefix
+from leakcb.model.findings import Event, Finding, describe, format_duration, place, prefix
+from leakcb.model.sizes import format_bytes
 from leakcb.policy.schema import Action, Policy
 from leakcb.policy.snapshot import Snapshots
 from leakcb.probes import malloc
 from leakcb.probes.sampler import Sampler
-from leakcb.reporting import console
-from leakcb.reporting.journal import Journal
-from leakcb.sizes import format_bytes
+from leakcb.record.journal import Journal
+from leakcb.support import console
+from leakcb.support.internal_errors import InternalErrors
 
 # Regaining less than this share of the limit does not help.
 _USEFUL_SHARE = 0.01
@@ -46,7 +46,7 @@ class Request:
 
 
 class Actions:
-    def __init__(self, policy: Policy, journal: Journal, sampler: Sampler, faults: Faults) -> None:
+    def __init__(self, policy: Policy, journal: Journal, sampler: Sampler, faults: InternalErrors) -> None:
         self._policy, self._journal, self._sampler, self._faults = policy, journal, sampler, faults
         self._snapshots = Snapshots(journal)
         self._empty_at = 0.0

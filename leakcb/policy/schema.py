@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leakcb.findings import Event
+    from leakcb.model.findings import Event
 
 TRIGGERS = ("growing", "leak", "pressure", "oom_soon", "oom")
 

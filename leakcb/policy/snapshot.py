@@ -7,12 +7,12 @@ import json
 import pickle
 from collections.abc import Mapping
 
-from leakcb import torch_private
-from leakcb.diagnosis.census import take_census
-from leakcb.findings import Event
-from leakcb.reporting import writer
-from leakcb.reporting.folders import AnyPath
-from leakcb.reporting.journal import Journal
+from leakcb.heap.census import take_census
+from leakcb.model.findings import Event
+from leakcb.model.folders import AnyPath
+from leakcb.record import writer
+from leakcb.record.journal import Journal
+from leakcb.support import torch_private
 
 FORMAT = 1
 _MAX_ROWS = 500

@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from leakcb.model.sizes import MIB, parse_bytes
 from leakcb.policy.schema import BUILT_INS, Action, PolicyConfig
-from leakcb.sizes import MIB, parse_bytes
 
 _MEMORIES = ("host", "cpu", "cuda", "mps", "xpu")
 _SECONDS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from leakcb.sizes import MIB
+from leakcb.model.sizes import MIB
 
 # The mean size of a small Python object; these live in the interpreter's arenas, which malloc does not see.
 _PYTHON_BLOCK_BYTES = 64

@@ -7,11 +7,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from leakcb.faults import Faults, pass_on_signals
 from leakcb.probes import devices, handles, host, limits, malloc, workers
 from leakcb.probes.devices import cuda
 from leakcb.probes.missing import MissingReading
-from leakcb.ration import Cadence, Ration
+from leakcb.support.internal_errors import InternalErrors
+from leakcb.support.signals import pass_on_signals
+from leakcb.support.time_budget import Cadence, Ration
 
 T = TypeVar("T")
 Readings = dict[str, float]
@@ -22,7 +23,7 @@ _SUBJECTS = {"heap": "the heap", "workers": "the workers' memory", "handles": "t
 class Sampler:
     """Each probe fails alone: one that cannot be read is told once, and its gauges are left out."""
 
-    def __init__(self, memory_limit: Mapping[str, int], faults: Faults) -> None:
+    def __init__(self, memory_limit: Mapping[str, int], faults: InternalErrors) -> None:
         self._memory_limit, self._faults = memory_limit, faults
         self._resident = host.Resident()
         self.devices: dict[str, devices.Device] = {}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from leakcb import chunked_apply, chunked_backward
-from leakcb.oom import is_out_of_memory
+from leakcb.support.oom_errors import is_out_of_memory
 
 MIB = 1 << 20
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets RLIMIT_AS")

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from leakcb.oom import is_out_of_memory
+from leakcb.support.oom_errors import is_out_of_memory
 
 
 @pytest.mark.parametrize(
@@ -53,5 +53,5 @@ def test_other_errors_are_not(error):
 
 
 def test_torch_is_not_imported():
-    code = "import sys, leakcb.oom; print('torch' in sys.modules)"
+    code = "import sys, leakcb.support.oom_errors; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

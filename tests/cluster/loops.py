@@ -101,7 +101,7 @@ def stops(folder):
 
 
 def main():
-    from leakcb import distributed
+    from leakcb.cluster import channel as distributed
 
     distributed.BRIEF_SECONDS = 2.0
     rank = connect()

@@ -15,12 +15,13 @@ from cluster.trainers import Module, hugging_face, lightning, loader
 
 from leakcb import LeakCallback, LeakMonitor
 from leakcb.detection.curves import Curves
-from leakcb.diagnosis.walk import Walk
-from leakcb.faults import Faults
+from leakcb.engine.stage import Stage
+from leakcb.heap.walk import Walk
 from leakcb.probes import handles, host
-from leakcb.reporting import record, writer
-from leakcb.reporting.reading import read_run
-from leakcb.stage import Stage
+from leakcb.record import lines as record
+from leakcb.record import writer
+from leakcb.report.reading import read_run
+from leakcb.support.internal_errors import InternalErrors
 
 STEPS = 200
 
@@ -192,7 +193,7 @@ def test_a_signal_handlers_error_is_not_taken_for_a_fault(launch, where):
 
 
 def test_files_are_written_after_a_thread_has_died_at_birth(monkeypatch):
-    files, done = writer.Writer(Faults()), []
+    files, done = writer.Writer(InternalErrors()), []
     with monkeypatch.context() as patch:
         patch.setattr(writer._thread, "start_new_thread", lambda *_: 0)
         files.submit(lambda: done.append(1))

@@ -15,7 +15,7 @@ from cluster.loops import MIB, Net, batch, digest, records, sgd, trained, until
 from cluster.trainers import Module, hugging_face, lightning, loader, pl
 
 from leakcb import LeakCallback, LeakMonitor
-from leakcb.diagnosis import tree
+from leakcb.heap import tree
 
 
 def fork_midway():

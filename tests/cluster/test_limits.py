@@ -13,7 +13,7 @@ from cluster.test_out_of_memory import limit_address_space
 from cluster.trainers import Module, hugging_face, lightning, loader
 
 from leakcb import LeakCallback, LeakError, LeakMonitor
-from leakcb.reporting.reading import read_run
+from leakcb.report.reading import read_run
 
 SECRET = "a-value-of-the-environment"
 

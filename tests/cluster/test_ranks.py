@@ -16,7 +16,8 @@ from cluster.trainers import Module, lightning, loader
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from leakcb import LeakCallback, LeakError, LeakMonitor, census, distributed
+from leakcb import LeakCallback, LeakError, LeakMonitor, census
+from leakcb.cluster import channel as distributed
 from leakcb.policy.actions import Request
 
 

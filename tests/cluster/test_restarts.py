@@ -8,7 +8,9 @@ import pytest
 import torch.distributed as dist
 from cluster.loops import MANY, STOP, connect, records, until
 
-from leakcb import LeakError, LeakMonitor, attempts, distributed
+from leakcb import LeakError, LeakMonitor
+from leakcb.cluster import attempts
+from leakcb.cluster import channel as distributed
 
 FULL = {"memory_limit": "1MiB", **STOP}
 

@@ -11,7 +11,8 @@ from cluster.loops import STOP, Net, connect, sgd, train_step
 from cluster.trainers import Module, lightning, loader, pl
 from torch.nn.parallel import DistributedDataParallel
 
-from leakcb import LeakCallback, LeakError, LeakMonitor, distributed
+from leakcb import LeakCallback, LeakError, LeakMonitor
+from leakcb.cluster import channel as distributed
 
 SAVE = {"memory_limit": "1MiB", **STOP, "on_pressure": ["checkpoint"]}
 

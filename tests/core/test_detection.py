@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakcb.detection.curves import Curves
-from leakcb.detection.series import Moment, Point, Series
+from leakcb.detection.series import Point, Position, Series
 from leakcb.detection.step_peak import StepPeak
 from leakcb.detection.trend import Trend
 
@@ -83,7 +83,7 @@ def test_a_trend_stays_small():
 
 
 def feed(curves, step, used, limit, **moment):
-    at = Moment(step, step, time=step * 0.5, **moment)
+    at = Position(step, step, time=step * 0.5, **moment)
     curves.add(at, {"host/used": used, "host/limit": limit, "host/free": limit - used})
 
 
@@ -132,7 +132,7 @@ def test_a_sawtooth_near_the_limit_is_no_emergency_the_second_time():
 def test_a_series_rises_only_if_it_is_steady_and_still_going(size, rises):
     series = Series()
     for step in range(20, 1000, 45):
-        series.add(Point(Moment(step, step), size(step)))
+        series.add(Point(Position(step, step), size(step)))
     assert bool(series.rise()) == rises
 
 

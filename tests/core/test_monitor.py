@@ -14,8 +14,8 @@ from runs import MIB, block, events, record, script
 from torch import nn
 
 from leakcb import Finding, LeakError, LeakMonitor
-from leakcb import ledger as ledger_module
-from leakcb.findings import Location
+from leakcb.engine import finding_tracker as ledger_module
+from leakcb.model.findings import Location
 from leakcb.probes.host import Resident
 from leakcb.probes.malloc import trim_heap
 

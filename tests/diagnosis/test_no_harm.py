@@ -25,7 +25,7 @@ def look_in_every_way(tensor):
 def test_a_long_chain_can_still_be_freed_after_many_looks(tmp_path):
     output = script(
         "import threading, torch, leakcb\n"
-        "from leakcb.diagnosis import graphs\n"
+        "from leakcb.heap import graphs\n"
         "weight, box = torch.ones(1, requires_grad=True), [0]\n"
         "with leakcb.LeakMonitor() as monitor:\n"
         "    for step in range(120_000):\n"

@@ -53,7 +53,7 @@ def test_a_healthy_loop_is_counted_and_left_as_it_was(tmp_path):
 def test_what_counts_as_a_step_and_as_an_epoch(tmp_path):
     source = """
     import itertools, json, weakref
-    from leakcb.monitor import LeakMonitor
+    from leakcb.integrations.monitor import LeakMonitor
     calls, seen = [], {}
     LeakMonitor.step = lambda _, phase: calls.append(phase[0])
     LeakMonitor.epoch_end = lambda _: calls.append("|")

@@ -65,7 +65,7 @@ def test_the_launcher_imports_no_torch_even_after_a_kill(tmp_path):
         [sys.executable, "-X", "importtime", *RUN[1:], "train.py"], cwd=tmp_path, capture_output=True, text=True
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "leakcb.reporting.summary" in imported
+    assert "leakcb.report.summary" in imported
     assert "torch" not in imported
 
 

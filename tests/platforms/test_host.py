@@ -26,7 +26,7 @@ def batches():
 
 def test_macos_is_read_by_physical_footprint_for_workers_too(batches, monkeypatch):
     def proc_pid_rusage(pid, flavor, buffer):
-        # rusage_info_v4: a UUID, then ri_resident_size as the 7th field, the footprint as the 8th and its peak the 29th.
+        # rusage_info_v4: a UUID, then the resident size as field 7, the footprint as 8 and its peak as 29.
         fields = (ctypes.c_uint64 * 35).from_address(ctypes.addressof(buffer._obj) + 16)
         fields[6], fields[7], fields[28] = MIB, (300 if pid == os.getpid() else 40) * MIB, 500 * MIB
         return 0 if flavor == 4 else -1

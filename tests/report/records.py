@@ -4,8 +4,8 @@ import dataclasses
 import json
 from pathlib import Path
 
-from leakcb.findings import Finding, Location
-from leakcb.sizes import MIB
+from leakcb.model.findings import Finding, Location
+from leakcb.model.sizes import MIB
 
 STORED = Path(__file__).parent / "format1"
 """A real aborted run, with fewer samples. Never regenerate it: every release must open it."""

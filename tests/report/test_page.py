@@ -5,10 +5,10 @@ from html.parser import HTMLParser
 import pytest
 from report.records import STORED, end, entry, finding, hostile, killed, sample, write
 
-from leakcb.reporting.charts import charts, thin
-from leakcb.reporting.page import page
-from leakcb.reporting.reading import read_run
-from leakcb.sizes import GIB, MIB
+from leakcb.model.sizes import GIB, MIB
+from leakcb.report.charts import charts, thin
+from leakcb.report.page import page
+from leakcb.report.reading import read_run
 
 
 class Page(HTMLParser):

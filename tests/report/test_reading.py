@@ -8,8 +8,8 @@ import time
 import pytest
 from report.records import STORED, end, entry, finding, killed, sample, write
 
-from leakcb.reporting.entries import MAX_DEPTH, MAX_FILE_BYTES
-from leakcb.reporting.reading import RecordError, read_run
+from leakcb.record.entries import MAX_DEPTH, MAX_FILE_BYTES
+from leakcb.report.reading import RecordError, read_run
 
 
 def append(path, data):

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from leakcb import LeakCallback, LeakError, LeakMonitor
 from leakcb.cli import main
-from leakcb.reporting import record
+from leakcb.record import lines as record
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FULL = {"memory_limit": "1MiB", **STOP}

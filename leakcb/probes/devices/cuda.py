@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from leakcb import torch_private
 from leakcb.probes.devices.base import Device
 from leakcb.probes.devices.caching import CachingDevice
 from leakcb.probes.devices.private_pools import PrivatePools
 from leakcb.probes.limits import Room
 from leakcb.probes.missing import MissingReading
+from leakcb.support import torch_private
 
 
 class Cuda(CachingDevice):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
-from leakcb import torch_private
+from leakcb.support import torch_private
 
 Purpose = Literal["peak", "stacks"]
 # Enough for a step of a large model. An entry takes about 200 bytes, or kilobytes with its stack.

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from leakcb import torch_private
+from leakcb.model.sizes import MIB
 from leakcb.probes.devices.caching import stat
-from leakcb.sizes import MIB
+from leakcb.support import torch_private
 
 _SHARED_POOL = (0, 0)
 # With less cache than this, no pool is worth the listing of every block.

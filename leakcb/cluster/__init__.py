@@ -1,0 +1,1 @@
+"""Private. How the ranks of a job agree, without a collective call."""

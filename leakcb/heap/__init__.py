@@ -1,0 +1,1 @@
+"""Private. Walks the user's objects without running their code."""

@@ -1,0 +1,152 @@
+"""Live tensor memory by holder and device."""
+
+from __future__ import annotations
+
+import html
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+
+import torch
+
+from leakcb.heap import graphs, search, tensors, tree
+from leakcb.heap.objects import is_a
+from leakcb.heap.roots import Name, find_roots
+from leakcb.heap.tree import Node, Path
+from leakcb.heap.walk import Walk, paused
+from leakcb.model.sizes import format_bytes
+
+_SHOWN_ROWS = 25
+_GRAPH_NODES = 1200
+_MAX_LOOSE = 30_000
+_NOWHERE = "(no variable found)"
+
+
+@dataclass(frozen=True)
+class Row:
+    """`kind` is `parameters`, `gradients`, `optimizer state`, `graph` or `tensors`; `tensors` counts storages."""
+
+    holder: str
+    device: str
+    kind: str
+    tensors: int
+    bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Census:
+    """Prints as a table; `after - before` gives what changed. `notes` says where figures are estimates."""
+
+    rows: tuple[Row, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(row.bytes for row in self.rows)
+
+    def __sub__(self, before: Census) -> Census:
+        if not isinstance(before, Census):
+            return NotImplemented
+        gone = (Row(row.holder, row.device, row.kind, -row.tensors, -row.bytes) for row in before.rows)
+        return Census(_summed([*self.rows, *gone]), tuple(dict.fromkeys(self.notes + before.notes)))
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(len(row[column]) for row in table) for column in range(5)]
+        lines = ["  ".join(f"{c:{'<<<>>'[i]}{widths[i]}}" for i, c in enumerate(row)).rstrip() for row in table]
+        return "\n".join([*lines, *self.notes])
+
+    def _repr_html_(self) -> str:
+        head, *body = ([html.escape(cell) for cell in row] for row in self._table())
+        rows = [
+            f"<tr><th>{'</th><th>'.join(head)}</th></tr>",
+            *(f"<tr><td>{'</td><td>'.join(r)}</td></tr>" for r in body),
+        ]
+        return f"<table>{''.join(rows)}</table>" + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+
+    def _table(self) -> list[tuple[str, ...]]:
+        shown, rest = list(self.rows[:_SHOWN_ROWS]), self.rows[_SHOWN_ROWS:]
+        if rest:
+            shown += _summed(Row(f"({len(rest)} more holders)", row.device, "", row.tensors, row.bytes) for row in rest)
+        shown += _summed(Row("total", row.device, "", row.tensors, row.bytes) for row in self.rows)
+        cells = [(row.holder, row.device, row.kind, f"{row.tensors:,}", format_bytes(row.bytes)) for row in shown]
+        return [("holder", "device", "kind", "tensors", "size"), *(cells or [("total", "", "", "0", "0 B")])]
+
+
+def census() -> Census:
+    """Return the live tensor memory by holder and device, with each storage counted once.
+
+    Containers with more than a few thousand elements are sampled, and the result's `notes` then say so.
+    """
+    return take_census()
+
+
+def take_census(
+    seeds: Mapping[str, object] | None = None, frames: Iterable[types.FrameType] = (), *, thorough: bool = True
+) -> Census:
+    with paused():
+        roots = find_roots(seeds, frames)
+        walk = Walk(roots, samples=5000, effort=80_000, seconds=0.5) if thorough else Walk(roots, seconds=0.2)
+        notes = ["Large containers were sampled, so their sizes are estimates."] * (walk.sampled_tensors)
+        notes += ["The walk was cut short, so some holders are missing."] * walk.cut_short
+        if not _add_graphs(walk):
+            notes.append("Graphs were followed only in part, so they hold more than is shown.")
+        if thorough and not notes:
+            _add_loose(walk)
+        return Census(_summed(_rows(walk)), tuple(notes))
+
+
+def largest_holders(walk: Walk, in_graphs: list[tuple[str, str, float]]) -> list[dict[str, object]]:
+    """`in_graphs` has the holder, device and bytes of graphs that are known to grow; a walk does not follow those."""
+    rows = [Row(holder, device, tree.GRAPH, 0, round(size)) for holder, device, size in in_graphs]
+    return [asdict(row) for row in _summed([*rows, *_rows(walk, least=tree.data_bytes(walk.top.total) / 2000)])[:12]]
+
+
+def _add_graphs(walk: Walk) -> bool:
+    holders = [node for _, node in walk.top.descendants() if node.graph is not None]
+    complete = len(holders) <= 50
+    for node in holders[:50]:
+        assert node.graph is not None
+        held, whole = graphs.held_by(node.graph, max(40, _GRAPH_NODES // len(holders)))
+        own = Node()
+        for tensor in held:
+            for block in tensors.blocks(tensor):
+                walk.count_block(block, own, tree.GRAPH)
+        # One graph stands for all that share its path.
+        node.absorb(own, node.own[tree.GRAPHS])
+        complete &= whole
+    return complete
+
+
+def _add_loose(walk: Walk) -> None:
+    """Tensors in garbage cycles, in libraries' globals, or that only native code holds."""
+    node = walk.top.children[Name(_NOWHERE)] = Node()
+    for tensor in search.instances(search.newest_objects(), torch.Tensor)[-_MAX_LOOSE:]:
+        if not walk.reached(tensor):
+            for block in tensors.blocks(tensor):
+                walk.count_block(block, node, tree.TENSORS)
+
+
+def _rows(walk: Walk, least: float = 0) -> Iterator[Row]:
+    pending: list[tuple[Path, list[Node]]] = [((name,), [root]) for name, root in walk.top.children.items()]
+    for path, nodes in pending:
+        node = nodes[-1]
+        for key, size in node.own.items():
+            if type(key) is tuple and len(key) == 2 and key[1] != tree.ARRAYS and size:
+                # A model's and an optimizer's own tensors go under its name, not one by one.
+                whole = torch.optim.Optimizer if key[1] == tree.OPTIMIZER else torch.nn.Module
+                cuts = (i + 1 for i, each in enumerate(nodes) if key[1] in tree.STATE and is_a(each.example, whole))
+                cut = next(cuts, len(nodes))
+                count = node.own[(*key, tree.TENSORS)]
+                yield Row(tree.render(path[:cut], nodes[:cut]), key[0], key[1], round(count), round(size))
+        large = (item for item in node.children.items() if not least or tree.data_bytes(item[1].total) >= least)
+        pending += [((*path, label), [*nodes, child]) for label, child in large]
+
+
+def _summed(rows: Iterable[Row]) -> tuple[Row, ...]:
+    sums: dict[tuple[str, str, str], tuple[int, int]] = {}
+    for row in rows:
+        count, size = sums.get(key := (row.holder, row.device, row.kind), (0, 0))
+        sums[key] = (count + row.tensors, size + row.bytes)
+    merged = (Row(*key, *amounts) for key, amounts in sums.items() if any(amounts))
+    return tuple(sorted(merged, key=lambda row: -abs(row.bytes)))

@@ -1,0 +1,146 @@
+"""Looks into autograd graphs, within a budget that keeps them safe to free.
+
+A node that Python has touched keeps its wrapper, and a long chain of those overflows the C stack when it is freed
+(50,000 on an 8 MB stack, 5,000 on a thread's 512 kB). So the process touches at most `MAX_TOUCHED` living nodes.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from leakcb.heap import tensors
+from leakcb.heap.objects import Reader, is_a
+from leakcb.support import torch_private
+
+MAX_TOUCHED = 2000
+_KEPT_FOR_MARKS = 400
+_FIRST_LOOK, _FULL_LOOK, _SIDE_LOOK = 48, 160, 24
+_NEVER_RUNS = 1 << 63  # the sequence number of a leaf's accumulator
+
+
+class _Lease:
+    """Hangs on the oldest node of a walk, and gives the budget back when that is freed."""
+
+    touched = 0
+
+    def __init__(self, nodes: int) -> None:
+        self.nodes = nodes
+        _Lease.touched += nodes
+
+    def __del__(self) -> None:
+        type(self).touched -= self.nodes
+
+
+@dataclass(frozen=True)
+class Reach:
+    steps: int
+    """How many different steps made the nodes that were seen."""
+    nodes: int
+    spent: bool
+    """Backward has been through the older steps already, so no later backward can need them."""
+
+
+class _Walk:
+    """Visits the oldest known node first, which leads straight down a chain."""
+
+    def __init__(self, tensor: torch.Tensor, allowance: int) -> None:
+        self._allowance = min(allowance, MAX_TOUCHED - _KEPT_FOR_MARKS - _Lease.touched)
+        self._heap: list[tuple[int, int, Any]] = []
+        self._seen: dict[int, Any] = {}
+        self._order = itertools.count()
+        self._floor = -1
+        self._oldest: tuple[int, Any] = (_NEVER_RUNS, None)
+        if self._allowance > 0:
+            self._push(_head(tensor))
+
+    def __enter__(self) -> _Walk:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if (oldest := self._oldest[1]) is not None:
+            # The same graph, walked again, touches the same nodes.
+            earlier = oldest.metadata.pop("leakcb", None)
+            oldest.metadata["leakcb"] = _Lease(max(len(self._seen), earlier.nodes if earlier else 0))
+
+    def nodes(self, most: int) -> Iterator[tuple[int, Any]]:
+        """Go on until `most` nodes have been touched in all."""
+        while self._heap and len(self._seen) < min(most, self._allowance):
+            number, _, node = heapq.heappop(self._heap)
+            for parent, _ in node.next_functions:
+                self._push(parent)
+            yield number, node
+
+    def side_branch(self, older_than: int) -> Iterator[Any]:
+        """Leave the chain for the oldest step's own graph."""
+        self._floor = self._oldest[0]
+        self._heap = sorted(entry for entry in self._heap if self._floor < entry[0] < older_than)
+        return (node for _, node in self.nodes(len(self._seen) + _SIDE_LOOK))
+
+    @property
+    def complete(self) -> bool:
+        return self._allowance > 0 and not self._heap
+
+    def _push(self, node: Any) -> None:
+        if node is None or id(node) in self._seen:
+            return
+        self._seen[id(node)] = node
+        number = torch_private.sequence_number(node)
+        if number < self._oldest[0]:
+            self._oldest = (number, node)
+        if self._floor < number < _NEVER_RUNS:
+            heapq.heappush(self._heap, (number, next(self._order), node))
+
+
+def mark(tensor: torch.Tensor) -> Callable[[], object] | None:
+    """Touch the newest node alone, and return what tells whether it is still alive. None if it has a mark already."""
+    node = _head(tensor) if _Lease.touched < MAX_TOUCHED else None
+    if node is None or "leakcb mark" in node.metadata:
+        return None
+    lease = node.metadata["leakcb mark"] = _Lease(1)
+    return weakref.ref(lease)
+
+
+def _head(tensor: torch.Tensor) -> Any:
+    return torch.Tensor.grad_fn.__get__(tensors.graph_owner(tensor))  # type: ignore[union-attr]
+
+
+def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach:
+    """How far back the tensor's graph goes, as far as the budget shows."""
+    now = torch_private.next_sequence_number()
+    with _Walk(tensor, _FULL_LOOK + _SIDE_LOOK) as walk:
+        visited = list(walk.nodes(_FIRST_LOOK))
+        if not any(number < now - nodes_per_step for number, _ in visited):
+            return Reach(1, max(1, len(visited)), spent=False)
+        visited += walk.nodes(_FULL_LOOK)
+        steps = len({(now - number) // nodes_per_step for number, _ in visited})
+        before = int(now - 2 * nodes_per_step)
+        old = [node for number, node in visited if number < before] + list(walk.side_branch(before))
+        saved = [entries for node in old if (entries := torch_private.saved_tensors(node))]
+        freed = sum(all(entry is None for entry in entries) for entries in saved)
+        return Reach(steps, len(visited), spent=freed > len(saved) / 2)
+
+
+def is_spent(tensor: torch.Tensor) -> bool:
+    """Whether backward has freed what the newest nodes of the graph saved."""
+    with _Walk(tensor, _SIDE_LOOK) as walk:
+        saved = [entry for _, node in walk.nodes(_SIDE_LOOK) for entry in torch_private.saved_tensors(node) or ()]
+    return bool(saved) and all(entry is None for entry in saved)
+
+
+def held_by(tensor: torch.Tensor, most: int) -> tuple[list[torch.Tensor], bool]:
+    """The tensors that the graph keeps, and whether that is all of them."""
+    held: list[Any] = []
+    reader = Reader()
+    with _Walk(tensor, most) as walk:
+        for _, node in walk.nodes(most):
+            held += torch_private.saved_tensors(node) or ()
+            held += dict.values(reader.variables(node))  # a custom function's ctx
+        complete = walk.complete
+    return [each for each in held if is_a(each, torch.Tensor)], complete

@@ -1,0 +1,100 @@
+"""Where walks start: the names that the user would use, best first."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from leakcb.support import user_code
+
+# Registries that are worth a look in every run. Others are found when memory grows without a holder.
+_REGISTRIES = {
+    "torch.nn.modules.module": ("_global_forward_hooks", "_global_forward_pre_hooks", "_global_backward_hooks"),
+    "torch.optim.optimizer": ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
+    "sys": ("last_traceback",),
+}
+
+
+class Scope(NamedTuple):
+    """A function, as its source identifies it."""
+
+    file: str
+    line: int
+    name: str
+
+
+class Name(NamedTuple):
+    """The first part of a path."""
+
+    text: str
+    scope: Scope | None = None
+    library: bool = False
+
+
+@dataclass
+class Roots:
+    """`first` names what it reaches; `later` only gets what is left, as its names are poorer or come and go."""
+
+    first: list[tuple[Name, Any]] = field(default_factory=list)
+    later: list[tuple[Name, Any]] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
+    """The user's source files."""
+    callers: dict[Scope, list[tuple[str, int]]] = field(default_factory=dict)
+    """For each running function of the user's, the lines that called it."""
+    marks_epochs: bool = False
+    """Whether the running code calls `epoch_end` somewhere."""
+
+    def add_frames(self, frames: Iterable[types.FrameType], *, main: bool) -> None:
+        outer: list[tuple[str, int]] = []
+        for frame in frames:
+            code = frame.f_code
+            scope = scope_of(code)
+            if user_code.is_user_file(code.co_filename):
+                self.files.add(code.co_filename)
+                self.callers.setdefault(scope, list(outer))
+                self.marks_epochs |= "epoch_end" in code.co_names
+                outer.append((code.co_filename, frame.f_lineno))
+                for name, value in user_code.locals_of(frame):
+                    wave = self.first if main and name not in ("self", "cls") else self.later
+                    wave.append((Name(name, scope), value))
+            elif main and outer:  # a Trainer's loop, which may be gathering predictions
+                self.later += [(Name(name, scope, True), value) for name, value in user_code.locals_of(frame)]
+
+
+def scope_of(code: types.CodeType) -> Scope:
+    return Scope(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def find_roots(seeds: Mapping[str, object] | None = None, frames: Iterable[types.FrameType] = ()) -> Roots:
+    """`seeds` are objects with a given name, such as the model; `frames` are those of a traceback."""
+    roots = Roots(first=[(Name(name), value) for name, value in (seeds or {}).items()])
+    running = user_code.stack(sys._getframe()) + list(frames)
+    spaces = {id(f.f_globals): ("", f.f_globals) for f in running if user_code.is_user_file(f.f_code.co_filename)}
+    for name in user_code.loaded_modules()[1]:
+        module = sys.modules.get(name)
+        space, main = user_code.namespace(module), module is sys.modules.get("__main__")
+        spaces[id(space)] = ("" if main else f"{name.rpartition('.')[2]}.", space)
+    for prefix, space in spaces.values():
+        if type(file := space.get("__file__")) is str:
+            roots.files.add(file)
+        named = [(name, value) for name, value in list(space.items()) if type(name) is str]
+        # In IPython, `Out` is a better name than `_oh`.
+        for name, value in sorted(named, key=lambda item: item[0].startswith("_")):
+            if not (name.startswith("__") and name.endswith("__") and name.strip("_")):
+                roots.first.append((Name(prefix + name), value))
+    roots.add_frames(running, main=True)
+    for frame in user_code.other_threads():
+        roots.add_frames(user_code.stack(frame), main=False)
+    for module_name, names in _REGISTRIES.items():
+        space = user_code.namespace(sys.modules.get(module_name))
+        roots.later += [(Name(f"{module_name}.{name}", library=True), space.get(name)) for name in names]
+    if pyplot := user_code.namespace(sys.modules.get("matplotlib._pylab_helpers")).get("Gcf"):
+        roots.later.append((Name("matplotlib.Gcf.figs", library=True), vars(pyplot).get("figs")))
+    for name, logger in [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]:
+        if type(logger) in (logging.Logger, logging.RootLogger) and len(handlers := vars(logger)["handlers"]) > 3:
+            roots.later.append((Name(f"logging.getLogger({name!r}).handlers", library=True), handlers))
+    return roots

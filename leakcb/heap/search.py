@@ -1,0 +1,206 @@
+"""Searches of the whole heap, for memory that no walk from the user's names can reach. All are read-only."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+import types
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from leakcb.heap import objects, tensors, tree
+from leakcb.heap.objects import Reader, is_a
+from leakcb.heap.roots import Name, Roots, scope_of
+from leakcb.heap.walk import Walk
+from leakcb.support import torch_private, user_code
+
+MAX_OBJECTS = 700_000
+_MAX_SUSPECTS = 120_000
+# Listing a generation takes up to 17 bytes for each of its objects, however few of them are used.
+_MAX_LISTED = 4_000_000
+_MAX_REFERENCES = 3_000_000
+_MAX_TENSORS = 20_000
+_BATCH = 2048
+
+
+def newest_objects() -> list[Any]:
+    """The objects that the collector tracks, or the newest of them: a leak keeps adding to those."""
+    if gc.get_count()[0] > _MAX_LISTED:  # collection is off, and everything is young
+        return []
+    young = gc.get_objects(1)[-MAX_OBJECTS:] + gc.get_objects(0)[-MAX_OBJECTS:]
+    if len(young) >= MAX_OBJECTS or sys.getallocatedblocks() > _MAX_LISTED:
+        return young
+    old = gc.get_objects(2)
+    del old[: max(0, len(old) + len(young) - MAX_OBJECTS)]
+    return old + young
+
+
+def instances(among: list[Any], *classes: type) -> list[Any]:
+    family = list(classes)
+    for cls in family:
+        family += type.__subclasses__(cls)
+    wanted = set(map(id, family))
+    return list(itertools.compress(among, map(wanted.__contains__, map(id, map(type, among)))))
+
+
+def nameless_iterators(among: list[Any]) -> list[tuple[Name, Any]]:
+    """Roots for what only a `for` statement holds: a generator's locals, `cycle(...)`, a DataLoader's data set."""
+    found: list[tuple[Name, Any]] = []
+    tee = objects.TEE
+    iterators = (types.GeneratorType, itertools.cycle, tee)
+    among = instances(among, *iterators, *filter(None, [torch_private.loader_iterator_class()]))
+    for each in instances(among, *iterators)[:200]:
+        if type(each) is not types.GeneratorType:
+            found.append((Name("itertools.tee" if type(each) is tee else "itertools.cycle", library=True), each))
+        elif user_code.is_user_file(each.gi_code.co_filename):
+            found += [(Name(name, scope_of(each.gi_code)), value) for name, value in objects.generator_locals(each)]
+    return found + [(Name("dataset", library=True), loader.get("_dataset")) for loader in loader_iterators(among)]
+
+
+def loader_iterators(among: list[Any]) -> list[dict[str, Any]]:
+    """The attributes of each DataLoader pass that is under way."""
+    base = torch_private.loader_iterator_class()
+    return [Reader().variables(each) for each in instances(among, base)[:32]] if base else []
+
+
+@dataclass(frozen=True)
+class Orphans:
+    """Objects that nothing of the user's can reach, and why they are alive."""
+
+    kind: str
+    """`cycle`, `ctx`, `hook` or `grad`."""
+    count: int
+    size: dict[str, float]
+    owner: str = ""
+    attribute: str = ""
+
+
+def find_orphans(reached: Any) -> list[Orphans]:
+    """`reached` says whether the last walk saw an object. The largest group comes first."""
+    among = newest_objects()[-_MAX_SUSPECTS:]
+    garbage = _garbage(among) if among else []
+    reader = Reader()
+    loose = [each for each in instances(among, torch.Tensor)[-_MAX_TENSORS:] if not reached(each)]
+    contexts = [ctx for ctx in instances(among, torch.autograd.function.BackwardCFunction) if reader.variables(ctx)]
+    del among
+    found = []
+    held = [(ctx, name, value) for ctx in contexts[-_MAX_TENSORS:] for name, value in reader.variables(ctx).items()]
+    outputs = [(ctx, name, value) for ctx, name, value in held if is_a(value, torch.Tensor) and _has_graph(value)]
+    if outputs:
+        (owner, name), count = Counter((tree.class_name(ctx), name) for ctx, name, _ in outputs).most_common(1)[0]
+        size = _size(value for _, _, value in outputs)
+        found.append(Orphans("ctx", count, size, owner.removesuffix("Backward"), name))
+    edges = [(tensor, dict(_hidden_edges(tensor))) for tensor in loose]
+    hooked = [tensor for tensor, edge in edges if "._backward_hooks" in edge]
+    looped = [tensor for tensor, edge in edges if edge.get(".grad") is not None and _has_graph(edge[".grad"])]
+    found += [Orphans(kind, len(group), _size(group)) for kind, group in (("hook", hooked), ("grad", looped)) if group]
+    if garbage:
+        found.append(_name_cycle(garbage, reader))
+    return found
+
+
+def _has_graph(tensor: torch.Tensor) -> bool:
+    try:
+        return tensors.has_graph(tensor)
+    except RuntimeError:
+        return False
+
+
+def _hidden_edges(tensor: torch.Tensor) -> list[objects.Edge]:
+    try:
+        return tensors.hidden_edges(tensor)
+    except RuntimeError:
+        return []
+
+
+def _size(group: Iterable[torch.Tensor]) -> dict[str, float]:
+    sizes: dict[str, float] = {}
+    for block in {block.key: block for tensor in group for block in tensors.blocks(tensor)}.values():
+        sizes[block.device] = sizes.get(block.device, 0) + block.size
+    return sizes
+
+
+def _garbage(among: list[Any]) -> list[Any]:
+    """Trial deletion, as the collector does it, but with no finaliser run and no generation changed.
+
+    A reference from outside `among` counts as one from a root, so what comes out is garbage for certain.
+    """
+    ids = np.fromiter(map(id, among), np.int64, len(among))
+    # Less the list's reference and the call's.
+    outside = np.fromiter(map(sys.getrefcount, among), np.int64, len(among)) - 2
+    order = np.argsort(ids)
+    ids = ids[order]
+    budget = [2 * _MAX_REFERENCES]
+
+    def referents(batch: list[Any]) -> Any:
+        found = gc.get_referents(*batch)
+        budget[0] -= len(found)
+        addresses = np.fromiter(map(id, found), np.int64, len(found))
+        at = np.minimum(np.searchsorted(ids, addresses), len(ids) - 1)
+        return order[at[ids[at] == addresses]]
+
+    # Huge containers are left out both times, so their elements count as held from outside.
+    containers = instances(among, list, dict, tuple, set, deque)
+    reader = Reader()
+    huge = {id(each) for each in containers if objects.length(each, reader.shape(each)) > 50_000}
+    del containers, reader
+    for start in range(0, len(among), _BATCH):
+        np.subtract.at(outside, referents([each for each in among[start : start + _BATCH] if id(each) not in huge]), 1)
+        if budget[0] < _MAX_REFERENCES:
+            return []
+    alive = outside > 0
+    frontier = np.flatnonzero(alive)
+    for _ in range(20_000):
+        if not len(frontier):
+            return [among[index] for index in np.flatnonzero(~alive)]
+        batch, frontier = frontier[:_BATCH].tolist(), frontier[_BATCH:]
+        new = np.unique(referents([among[index] for index in batch if id(among[index]) not in huge]))
+        new = new[~alive[new]]
+        alive[new] = True
+        frontier = np.concatenate([frontier, new])
+    return []
+
+
+def _name_cycle(garbage: list[Any], reader: Reader) -> Orphans:
+    """Size the garbage, and name the commonest attribute that leads from one of its objects back to the same."""
+
+    inside = set(map(id, garbage))
+    shapes = [(each, reader.shape(each)) for each in garbage[-5000:]]
+    users = [(each, shape) for each, shape in shapes if shape.user or type(each) is types.FunctionType]
+    users = [(each, shape) for each, shape in users if tree.is_users(each)]
+    links: Counter[tuple[str, str]] = Counter()
+    for each, shape in (users or shapes)[-200:]:
+        for label, value in reader.edges(each, shape):
+            if label and id(value) in inside and _leads_to(value, each, inside):
+                owner = each.__name__ if type(each) is types.FunctionType else tree.class_name(each)
+                # The way back is the link to cut: a child's `parent`, not the parent's `children`.
+                links[owner, label] += 1 if reader.shape(value).container else 2
+    frames = [each for each, _ in shapes if type(each) is types.FrameType]
+    names = Counter(f.f_code.co_name for f in frames if user_code.is_user_file(f.f_code.co_filename))
+    (owner, label), _ = links.most_common(1)[0] if links else (("", ""), 0)
+    if names and not users:
+        owner, label = f"{names.most_common(1)[0][0]}()", ".__traceback__"
+    sizes = _size(instances(garbage, torch.Tensor)[-_MAX_TENSORS:])
+    leaves = [each for each in gc.get_referents(*garbage[-100_000:]) if not gc.is_tracked(each)]
+    loose = Walk(Roots(first=[(Name("garbage"), leaves)]), samples=2000).top.total
+    sizes["host"] = sizes.get("host", 0) + tree.all_bytes(loose) + 100 * len(garbage)
+    count = sum(tree.class_name(each) == owner for each, _ in shapes) or len(garbage)
+    return Orphans("cycle", count, sizes, owner, label.rpartition(".")[2])
+
+
+def _leads_to(start: object, goal: object, inside: set[int]) -> bool:
+    frontier, seen = [start], {id(start)}
+    for each in itertools.islice(frontier, 200):
+        if each is goal:
+            return True
+        for referent in gc.get_referents(each):
+            if id(referent) in inside and id(referent) not in seen:
+                seen.add(id(referent))
+                frontier.append(referent)
+    return False

@@ -1,0 +1,114 @@
+"""The memory behind a tensor or an array, read without running a subclass's code or touching its graph."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from leakcb.heap.objects import Edge, is_a, of_class
+from leakcb.support import torch_private
+
+OVERHEAD_BYTES = 400
+"""The C++ and Python objects behind one tensor, measured on torch 2.13."""
+
+_T: Any = torch.Tensor
+_COMPRESSED = {
+    torch.sparse_csr: (_T.crow_indices, _T.col_indices),
+    torch.sparse_bsr: (_T.crow_indices, _T.col_indices),
+    torch.sparse_csc: (_T.ccol_indices, _T.row_indices),
+    torch.sparse_bsc: (_T.ccol_indices, _T.row_indices),
+}
+
+
+class Block(NamedTuple):
+    key: int
+    device: str
+    size: int
+    viewed: int
+    """The bytes that this tensor covers."""
+    sharers: int
+    """About how many tensors use the block."""
+    shared_memory: bool
+
+
+def memory_name(device: torch.device) -> str:
+    return "host" if device.type == "cpu" else "mps" if device.type == "mps" else str(device)
+
+
+def blocks(tensor: torch.Tensor) -> list[Block]:
+    """Call under `no_torch_function()`. A wrapper subclass has none: its inner tensors are its attributes."""
+    try:
+        if _dispatches(tensor) and not torch_private.has_own_data(tensor):
+            return []
+        layout = _T.layout.__get__(tensor)
+        if layout is torch.strided:
+            return _dense(tensor)
+        with torch.no_grad():
+            if layout is torch.sparse_coo:
+                parts = torch_private.sparse_coo_parts(tensor)
+            elif layout in _COMPRESSED:
+                parts = tuple(part(tensor) for part in (*_COMPRESSED[layout], _T.values))
+            else:  # MKL-DNN
+                size = _T.numel(tensor) * _T.element_size(tensor)
+                return [Block(id(tensor), "host", size, size, 1, False)]
+            return [block._replace(sharers=1) for part in parts for block in _dense(part)]
+    except (RuntimeError, NotImplementedError, ValueError):  # no storage, as inside a functorch transform
+        return []
+
+
+def array_blocks(array: Any) -> tuple[list[Block], Any]:
+    """An array's block, or else the object that owns its memory."""
+    viewed, owner = np.ndarray.nbytes.__get__(array), array  # type: ignore[attr-defined]
+    while (base := np.ndarray.base.__get__(owner)) is not None:  # type: ignore[attr-defined]
+        if not is_a(base, np.ndarray):
+            return [Block(id(array), "host", 0, viewed, 1, False)], base
+        owner = base
+    address = np.ndarray.__array_interface__.__get__(owner)["data"][0]  # type: ignore[attr-defined]
+    size = np.ndarray.nbytes.__get__(owner)  # type: ignore[attr-defined]
+    return [Block(address, "host", size, viewed, 1 if owner is array else 0, False)], owner
+
+
+def has_graph(tensor: torch.Tensor) -> bool:
+    """Reading `grad_fn` makes a lasting wrapper, and on a view even `is_leaf` can raise or create a node."""
+    if not _T.requires_grad.__get__(tensor):
+        return False
+    return not _T.is_leaf.__get__(graph_owner(tensor))
+
+
+def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
+    base = torch_private.view_base(tensor)
+    return tensor if base is None else base
+
+
+def hidden_edges(tensor: torch.Tensor) -> list[Edge]:
+    """The references that the garbage collector does not list."""
+    if not _T.requires_grad.__get__(tensor):
+        return []
+    edges: list[Edge] = [(f".{name}", table) for name, table in torch_private.tensor_hook_tables(tensor)]
+    if torch_private.view_base(tensor) is None and (_T.is_leaf.__get__(tensor) or _T.retains_grad.__get__(tensor)):
+        edges.append((".grad", _T.grad.__get__(tensor)))
+    return edges
+
+
+def _dispatches(tensor: torch.Tensor) -> bool:
+    if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
+        return False
+    mro = of_class(type(tensor), "__mro__")
+    own = (base for base in mro if base is not torch.Tensor and base is not torch.nn.Parameter)
+    return any("__torch_dispatch__" in of_class(base, "__dict__") for base in own)
+
+
+def _dense(tensor: torch.Tensor) -> list[Block]:
+    storage = _T.untyped_storage(tensor)
+    size, device = storage.nbytes(), storage.device
+    if device.type == "meta" or not size:
+        return []
+    on_host = device.type == "cpu"
+    # Memory from NumPy goes by its address, so that the array and the tensor count once.
+    borrowed = on_host and not storage.resizable()
+    key = storage.data_ptr() if borrowed else torch_private.storage_key(storage)
+    users = (torch_private.storage_use_count(storage) or 2) - 1 - (torch_private.view_base(tensor) is not None)
+    viewed = size if _dispatches(tensor) else min(size, _T.numel(tensor) * _T.element_size(tensor))
+    return [Block(key, memory_name(device), size, viewed, max(1, users), borrowed and storage.is_shared())]

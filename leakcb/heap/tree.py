@@ -1,0 +1,141 @@
+"""What a walk finds: memory by path, with the elements of a container sharing the path `[*]`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from leakcb.heap.objects import is_a, of_class
+from leakcb.heap.roots import Name
+from leakcb.support import user_code
+
+Path = tuple[Any, ...]
+"""A `Name`, then labels."""
+Tally = dict[Any, float]
+"""Counts by the keys below, bytes by (device, role), and tensors by (device, role, TENSORS)."""
+
+PYTHON, VIEWED, TENSORS, GRAPHS, HANDLES, OPAQUE, ERRORS = (
+    "python bytes",
+    "viewed bytes",
+    "tensors",
+    "tensors with a graph",
+    "handles",
+    "objects of unknown size",
+    "exceptions",
+)
+SHARED = "bytes in shared memory"
+PARAMETERS, GRADIENTS, OPTIMIZER, GRAPH, ARRAYS = "parameters", "gradients", "optimizer state", "graph", "arrays"
+STATE = (PARAMETERS, GRADIENTS, OPTIMIZER)
+EVERY = "[*]"
+MAX_HOLDER_CHARS = 110
+# The least that the allocators of CUDA and XPU hand out.
+_DEVICE_BLOCK_BYTES = 512
+
+
+class Node:
+    """Refers to the user's objects, so a tree must not outlive the pause in which it was made."""
+
+    __slots__ = ("aliases", "children", "count", "example", "graph", "items", "own", "owner", "total")
+
+    def __init__(self, example: Any = None, owner: Any = None) -> None:
+        self.children: dict[Any, Node] = {}
+        self.count = 0.0
+        """How many objects have this path. 0 where the object is counted under another path."""
+        self.items = 0.0
+        self.own: Tally = {}
+        self.total: Tally = {}
+        self.example, self.owner = example, owner
+        self.graph: torch.Tensor | None = None
+        self.aliases: list[tuple[Any, Any]] = []
+        """Other names of the object: a `Name`, or a label with its owner."""
+
+    def add(self, key: Any, amount: float) -> None:
+        self.own[key] = self.own.get(key, 0) + amount
+
+    def absorb(self, other: Node, weight: float) -> None:
+        if not self.count:
+            self.example, self.owner = other.example, other.owner
+        self.count += other.count * weight
+        self.items += other.items * weight
+        if self.graph is None:
+            self.graph = other.graph
+        for key, amount in other.own.items():
+            self.add(key, amount * weight)
+        for label, child in other.children.items():
+            (self.children.get(label) or self.children.setdefault(label, Node())).absorb(child, weight)
+
+    def sum_up(self) -> Tally:
+        self.total = total = dict(self.own) if self.children else self.own
+        for child in self.children.values():
+            for key, amount in child.sum_up().items():
+                total[key] = total.get(key, 0) + amount
+        return total
+
+    def descendants(self, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+        pending = [(path, self)]
+        for prefix, parent in pending:  # breadth first
+            for label, child in parent.children.items():
+                pending.append(((*prefix, label), child))
+                yield pending[-1]
+
+    def along(self, path: Path) -> list[Node]:
+        """The nodes on a path, as far as it exists."""
+        nodes = [self]
+        for label in path:
+            if label not in nodes[-1].children:
+                break
+            nodes.append(nodes[-1].children[label])
+        return nodes[1:]
+
+
+def data_bytes(tally: Mapping[Any, float], device: str | None = None) -> float:
+    """In tensors and arrays."""
+    return sum(n for key, n in tally.items() if type(key) is tuple and len(key) == 2 and device in (None, key[0]))
+
+
+def bytes_by_memory(tally: Mapping[Any, float]) -> dict[str, float]:
+    """What it takes in each memory. Python objects are on the host, also those of a device's tensors."""
+    sizes = {"host": tally.get(PYTHON, 0)}
+    for key, size in tally.items():
+        if type(key) is tuple and len(key) == 2:
+            least = _DEVICE_BLOCK_BYTES * tally.get((*key, TENSORS), 0) if ":" in key[0] else 0
+            sizes[key[0]] = sizes.get(key[0], 0) + max(size, least, key=abs)
+    return sizes
+
+
+def all_bytes(tally: Mapping[Any, float]) -> float:
+    return data_bytes(tally) + tally.get(PYTHON, 0)
+
+
+def class_name(obj: object) -> str:
+    return str(of_class(obj if is_a(obj, type) else type(obj), "__name__"))  # type: ignore[arg-type]
+
+
+def is_users(obj: object) -> bool:
+    """Whether the user wrote this function, this class or this object's class."""
+    if type(obj) is type(is_users):
+        return user_code.is_user_file(obj.__code__.co_filename)  # type: ignore[attr-defined]
+    cls: Any = obj if is_a(obj, type) else type(obj)
+    # FSDP2 and parametrizations give the user's module a subclass of their own making.
+    classes = (cls,) if cls is obj else (cls, *of_class(cls, "__bases__"))
+    return any(user_code.is_user_module(of_class(each, "__dict__").get("__module__")) for each in classes)
+
+
+def render(path: Path, nodes: list[Node]) -> str:
+    """A path in the user's terms: past a library's insides, it starts again at the user's own class."""
+    name: Name = path[0]
+    text, suffix = name.text, f" in {name.scope.name}()" if name.scope else ""
+    inside_library = name.library or name.text == "self"
+    for label, node in zip(path[1:], nodes[1:], strict=False):
+        if label.startswith(".") and not label.startswith(".<"):
+            if not is_users(node.owner):
+                inside_library |= not is_a(node.owner, (torch.nn.Module, DataLoader, Dataset))
+            elif inside_library:
+                text, suffix, inside_library = class_name(node.owner), "", False
+        text += label
+    text += "".join(path[max(1, len(nodes)) :])
+    room = MAX_HOLDER_CHARS - len(suffix)
+    return (text if len(text) <= room else f"{text[: room // 3]}...{text[3 - 2 * room // 3 :]}") + suffix

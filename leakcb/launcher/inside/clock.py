@@ -1,0 +1,92 @@
+"""Samples by time, for a script that has no optimizer, DataLoader or Trainer to give it steps."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import time
+
+from leakcb.launcher.inside import script
+from leakcb.launcher.inside.watch import Watch
+from leakcb.model.findings import LeakError
+from leakcb.support import user_code
+
+_TICK_SECONDS = 0.1
+_TICKS_BEFORE_START = 3
+# A process in one of these is loading code, or waiting for the processes that do the work.
+_IDLE = ("importlib._bootstrap", "torch.distributed.launcher", "torch.multiprocessing.spawn", "accelerate.commands")
+_moved = [True, False]
+
+
+class Clock(threading.Thread):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(name="leakcb-clock", daemon=True)
+        self._watch = watch
+
+    def start(self) -> None:
+        if not _expects_steps(script.names(sys._getframe())):
+            super().start()
+
+    def run(self) -> None:
+        watch, ticks = self._watch, 0
+        with watch.faults.contained("sampling by time"):
+            while threading.main_thread().is_alive() and not (watch.off or watch.has_steps):
+                phase, waits = _look()
+                if phase is None:
+                    ticks = 0
+                elif waits or _has_moved():
+                    ticks += 1
+                    if ticks > _TICKS_BEFORE_START and not self._tick(phase):
+                        return
+                time.sleep(_TICK_SECONDS)
+
+    def _tick(self, phase: str) -> bool:
+        watch = self._watch
+        try:
+            with watch.stepping:
+                if not watch.has_steps and (monitor := watch.monitor()):
+                    monitor.step(phase)
+        except LeakError as error:
+            _raise_in_main_thread(error)
+            return False
+        return True
+
+
+def _expects_steps(used: set[str]) -> bool:
+    """What such a script gathers before its first step is its data, and must not be taken for growth."""
+    return script.has_optimizer(used) or any(name.endswith(("DataLoader", "Trainer", "LightningCLI")) for name in used)
+
+
+def _has_moved() -> bool:
+    """Whether the main thread has left the call it was in. One statement that fills memory is no leak per step."""
+    if not _moved[0]:
+        return False
+    _moved.reverse()
+    # The interpreter makes this call between two instructions. Being C, it cannot swallow a KeyboardInterrupt.
+    if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyList_Reverse, ctypes.py_object(_moved)):
+        _moved.reverse()
+    return True
+
+
+def _look() -> tuple[str | None, bool]:
+    """The phase, which is None while there is nothing to sample, and whether the main thread waits for others."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    modules = [str(each.f_globals.get("__name__")) for each in user_code.stack(frame)]
+    if frame is None or any(name.startswith(_IDLE) for name in modules):
+        return None, False
+    used = script.names(frame)
+    phase = None if _expects_steps(used) else "train" if script.has_gradients(used) else "predict"
+    return phase, modules[-1:] in (["threading"], ["selectors"])
+
+
+def _raise_in_main_thread(error: LeakError) -> None:
+    message, findings = str(error), error.findings
+
+    def __init__(self: LeakError, *_: object) -> None:
+        LeakError.__init__(self, message, findings)
+
+    # The interpreter takes a class here, and calls it without arguments.
+    kind = type("LeakError", (LeakError,), {"__init__": __init__, "__module__": LeakError.__module__})
+    thread = ctypes.c_ulong(threading.main_thread().ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(kind))

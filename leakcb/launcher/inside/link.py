@@ -1,0 +1,115 @@
+"""Answers the launcher's questions from a thread, which leaves the script's signals and system calls alone.
+
+While one long call holds the GIL that thread cannot answer. The launcher then sends it SIGURG, and faulthandler
+dumps the stacks. That is safe just then: the call's thread changes no frame before it has handed over the GIL.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from leakcb.launcher.settings import ASK_STACKS, SOCKET_NAME, dump_path
+
+_DEEPEST = 100
+
+
+class Link:
+    def __init__(self, scratch: str, state: Callable[[], dict[str, Any]]) -> None:
+        self._scratch, self._state = scratch, state
+        self._socket: socket.socket | None = None
+        self._dump: int | None = None
+        if sys.platform != "win32":
+            self._open(forked=False)
+            os.register_at_fork(after_in_child=self._drop)
+            atexit.register(self.tell, left=True)
+
+    def open_after_fork(self) -> None:
+        from multiprocessing.util import Finalize
+
+        if self._socket is None:
+            self._open(forked=True)
+            # Such a process runs no atexit functions.
+            Finalize(None, self.tell, kwargs={"left": True}, exitpriority=-100)
+
+    def tell(self, **news: Any) -> None:
+        if self._socket is not None:
+            line = json.dumps({**self._state(), **news}).encode() + b"\n"
+            with self._sending, contextlib.suppress(OSError):
+                self._socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def _open(self, *, forked: bool) -> None:
+        self._sending, self._main = _thread.allocate_lock(), _thread.get_ident()
+        try:
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.settimeout(None)
+            self._socket.connect(os.path.join(self._scratch, SOCKET_NAME))
+            if signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+                self._dump = os.open(dump_path(self._scratch, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+                faulthandler.register(signal.SIGURG, self._dump, all_threads=True)
+            rank, ranks = os.environ.get("RANK") or os.environ.get("LOCAL_RANK"), os.environ.get("WORLD_SIZE")
+            self.tell(pid=os.getpid(), parent=os.getppid(), forked=forked, launched_as=[rank, ranks])
+            _load_unwinder()
+            ready = _thread.allocate_lock()
+            ready.acquire()
+            # Unknown to `threading`, so a script that joins or counts its threads does not meet it.
+            _thread.start_new_thread(self._serve, (self._socket, ready.release))
+            ready.acquire(timeout=1)  # the script's first statement may be the one that keeps the GIL
+        except (OSError, RuntimeError):  # the launcher has gone, or there is no room for a thread
+            self._drop()
+
+    def _drop(self) -> None:
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.close()
+        if self._dump is not None and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+            faulthandler.unregister(signal.SIGURG)
+            with contextlib.suppress(OSError):
+                os.close(self._dump)
+        self._socket = self._dump = None
+
+    def _serve(self, connection: socket.socket, ready: Callable[[], None]) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGURG})
+        self.tell(thread=self._dumping_thread())
+        ready()
+        with contextlib.suppress(OSError, MemoryError):
+            while question := connection.recv(1):
+                stacks = self._stacks() if question == ASK_STACKS else None
+                self.tell(answer=True, thread=self._dumping_thread(), stacks=stacks)
+
+    def _dumping_thread(self) -> int | None:
+        """None if the script has taken the signal for itself."""
+        dumps = self._dump is not None and signal.getsignal(signal.SIGURG) == signal.SIG_DFL
+        return _thread.get_native_id() if dumps else None
+
+    def _stacks(self) -> list[list[tuple[str, int]]]:
+        """In faulthandler's order: the main thread last, and the innermost call first."""
+        frames = sys._current_frames()
+        del frames[_thread.get_ident()]
+        return [_lines(frames[thread]) for thread in sorted(frames, key=self._main.__eq__)]
+
+
+def _load_unwinder() -> None:
+    """glibc loads it when a thread first exits, and aborts the process if there is no memory for that by then."""
+    with contextlib.suppress(ImportError, OSError):
+        import _ctypes
+
+        _ctypes.dlopen("libgcc_s.so.1")
+
+
+def _lines(frame: FrameType | None) -> list[tuple[str, int]]:
+    lines: list[tuple[str, int]] = []
+    while frame is not None and len(lines) < _DEEPEST:
+        lines.append((frame.f_code.co_filename, frame.f_lineno or 0))
+        frame = frame.f_back
+    return lines

@@ -1,0 +1,185 @@
+"""Finds the steps and epochs of a plain loop.
+
+A training step is a step of the optimizer, or of the first of several that take turns. A batch of a DataLoader's pass
+in which no optimizer has stepped is a step of inference. An epoch ends with the last open pass in which one has.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from leakcb.launcher.inside import script
+from leakcb.launcher.inside.watch import Watch
+from leakcb.support import torch_private, user_code
+
+_TRAINERS = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.", "transformers.trainer")
+_MOST_OPTIMIZERS = 4096
+_set_compiler = torch_private.frame_compiler_switch()
+
+
+class _Pass:
+    """One pass over a DataLoader. It refers to neither the loader nor a batch."""
+
+    __slots__ = ("__weakref__", "first_update", "ignored", "length", "taken", "trains", "updates_unseen")
+
+    def __init__(self, length: int | None, updates: int) -> None:
+        self.length, self.first_update = length, updates
+        self.taken = 0
+        self.ignored = self.trains = self.updates_unseen = False
+
+
+class Loops:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._passes: weakref.WeakKeyDictionary[object, _Pass] = weakref.WeakKeyDictionary()
+        # A pass that is left by `break` goes from here when its iterator is dropped.
+        self._training: weakref.WeakSet[_Pass] = weakref.WeakSet()
+        self._in_epoch = False
+        self._updates = 0
+        self._turn: set[int] = set()
+        self._armed = False
+
+    def install(self) -> None:
+        # torch.compile traces through these, and finds nothing to put in a graph.
+        def before_step(*_: object) -> None:
+            if not is_compiling():
+                self._armed = True
+
+        def after_step(optimizer: object, *_: object) -> None:
+            # A subclass that calls `super().step()` fires each hook twice, one call inside the other.
+            if not is_compiling() and self._armed:
+                self._armed = False
+                self._guarded(self._stepped, id(optimizer))
+
+        iterator_class: Any = torch_private.loader_iterator_class()
+        start, fetch = DataLoader.__iter__, iterator_class.__next__
+
+        @functools.wraps(start)
+        def __iter__(loader: DataLoader[Any]) -> Any:
+            iterator = start(loader)
+            if not is_compiling():
+                self._guarded(self._begin_pass, iterator, loader)
+            return iterator
+
+        @functools.wraps(fetch)
+        def __next__(iterator: object) -> Any:
+            if is_compiling():
+                return fetch(iterator)
+            self._guarded(self._fetching, iterator)
+            try:
+                return fetch(iterator)
+            except StopIteration:
+                self._guarded(self._end_pass, iterator)
+                raise
+
+        register_optimizer_step_pre_hook(before_step)
+        register_optimizer_step_post_hook(after_step)
+        DataLoader.__iter__, iterator_class.__next__ = __iter__, __next__  # type: ignore[method-assign,assignment]
+        self._watch.listen()
+
+    def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
+        """Out of the compiler's sight, on one thread at a time, and raising nothing but the policy's `LeakError`."""
+        watch = self._watch
+        if is_compiling() or watch.off:
+            return
+        compiler = _set_compiler(None)
+        try:
+            with watch.stepping:
+                work(*arguments)
+        except Exception as error:
+            from leakcb.model.findings import LeakError
+
+            if isinstance(error, LeakError):
+                raise
+            watch.off = True
+            watch.faults.report("steps", f"finding the steps failed ({type(error).__name__}: {error})")
+        finally:
+            _set_compiler(compiler)
+
+    def _stepped(self, optimizer: int) -> None:
+        turn = self._turn
+        if turn and optimizer not in turn and len(turn) < _MOST_OPTIMIZERS:
+            turn.add(optimizer)
+            return
+        self._turn = {optimizer}
+        if not self._updates:
+            _adopt_caller()
+        self._updates += 1
+        self._step("train")
+
+    def _begin_pass(self, iterator: object, loader: DataLoader[Any] | None = None) -> _Pass:
+        self._end_pass(iterator)  # persistent workers keep their iterator
+        new = self._passes[iterator] = _Pass(None if loader is None else _length(loader), self._updates)
+        modules = (str(frame.f_globals.get("__name__")) for frame in user_code.stack(sys._getframe()))
+        new.ignored = get_worker_info() is not None or any(name.startswith(_TRAINERS) for name in modules)
+        self._watch.has_steps = True
+        return new
+
+    def _fetching(self, iterator: object) -> None:
+        """Asking for a batch ends the work on the one before."""
+        current = self._passes.get(iterator) or self._begin_pass(iterator)
+        taken = current.taken
+        current.taken += 1
+        if current.ignored or not taken or (monitor := self._watch.monitor()) is None:
+            return
+        updates = self._updates - current.first_update
+        if taken == 1 and not self._updates and torch.is_grad_enabled():
+            # No hook tells of weights that are updated by hand, or inside a compiled function.
+            used = script.names(sys._getframe())
+            hidden = not script.has_optimizer(used) or torch_private.compilations() > 0
+            current.updates_unseen = hidden and script.has_gradients(used)
+        if current.updates_unseen and not self._updates:
+            updates = taken
+        if updates and not current.trains:
+            current.trains = self._in_epoch = monitor._loop.has_epochs = True
+            self._training.add(current)
+        phase = "train" if updates else "val" if self._updates else "predict"
+        if current.length is not None:
+            left = max(0, current.length - taken)
+            # The next training step comes after the next batch.
+            monitor._loop.pass_end = (phase, max(0, left * updates // taken - 1) if updates else left)
+        if not updates or not self._updates:
+            self._step(phase)
+
+    def _end_pass(self, iterator: object) -> None:
+        if ended := self._passes.pop(iterator, None):
+            self._training.discard(ended)
+        self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        if self._in_epoch and not self._training and (monitor := self._watch.monitor()):
+            self._in_epoch, monitor._loop.pass_end = False, None
+            monitor.epoch_end()
+
+    def _step(self, phase: str) -> None:
+        self._watch.has_steps = True
+        if monitor := self._watch.monitor():
+            stage = monitor._supervisor
+            if stage is None or stage.ended or stage.driver is monitor._loop:  # otherwise a Trainer counts
+                self._end_epoch()
+                monitor.step(phase)
+
+
+def _length(loader: DataLoader[Any]) -> int | None:
+    """Only where asking is known to be harmless: a sampler of the user's may shuffle in order to count."""
+    samplers = [each for each in (loader.sampler, loader.batch_sampler) if each is not None]
+    known = all(type(each).__module__.startswith(("torch.", "accelerate.")) for each in samplers)
+    try:
+        return len(loader) if known and not isinstance(loader.dataset, IterableDataset) else None
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _adopt_caller() -> None:
+    """The code that steps the optimizer is the user's, even if it is an installed package."""
+    names = (str(frame.f_globals.get("__name__")) for frame in reversed(user_code.stack(sys._getframe())))
+    user_code.adopt(next((name for name in names if not name.startswith("torch.")), ""))

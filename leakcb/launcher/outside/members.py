@@ -1,0 +1,125 @@
+"""The job's Python processes, each of which calls in as it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import selectors
+import socket
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import psutil
+
+from leakcb.launcher.settings import SOCKET_NAME, dump_path
+from leakcb.model.findings import Location
+
+
+class Sighting(NamedTuple):
+    """The job's host memory, in bytes, and the line that one process was on if that was near the limit."""
+
+    used: int = 0
+    limit: int = 0
+    location: Location | None = None
+
+
+@dataclass(eq=False)
+class Member:
+    connection: socket.socket
+    started: float = field(default_factory=time.time)
+    news: dict[str, Any] = field(default_factory=dict)
+    """The latest value of all that it has told."""
+    unanswered: int = 0
+    asked_at: float = 0.0
+    gone_at: float | None = None
+    seen: Sighting = field(default_factory=Sighting)
+    inherited: int | None = None
+    unread: bytes = b""
+
+    @property
+    def pid(self) -> int:
+        return int(self.news.get("pid", 0))
+
+    def ask(self, question: bytes) -> None:
+        if not self.unanswered:
+            self.asked_at = time.monotonic()
+        self.unanswered += 1
+        with contextlib.suppress(OSError):
+            self.connection.send(question)
+
+    def read_memory(self) -> tuple[int, int] | None:
+        """Its own resident bytes and its address space; None once it is dead."""
+        try:
+            if sys.platform == "linux":
+                with open(f"/proc/{self.pid}/statm", "rb", buffering=0) as file:
+                    size, resident, shared = (int(pages) * mmap.PAGESIZE for pages in file.read(128).split()[:3])
+            else:
+                info = psutil.Process(self.pid).memory_info()
+                size, resident, shared = info.vms, info.rss, 0
+        except (OSError, psutil.Error):
+            return None
+        if self.inherited is None:  # the pages that a fork starts with are its parent's
+            self.inherited = resident - shared if self.news["forked"] else 0
+        return (max(0, resident - shared - self.inherited), size) if resident else None
+
+
+class Members:
+    def __init__(self, scratch: str) -> None:
+        self.scratch = scratch
+        self.all: list[Member] = []
+        self._server = socket.socket(socket.AF_UNIX)
+        self._server.bind(os.path.join(scratch, SOCKET_NAME))
+        self._server.listen(1024)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._server, selectors.EVENT_READ)
+
+    def __enter__(self) -> Members:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        """No process waits for a launcher that has stopped listening."""
+        self._selector.close()
+        for connection in (self._server, *(member.connection for member in self.all)):
+            connection.close()
+
+    def alive(self) -> list[Member]:
+        return [member for member in self.all if member.pid and member.gone_at is None]
+
+    def listen(self, seconds: float) -> bool:
+        """Wait at most this long for news, and return whether there was any."""
+        ready = self._selector.select(seconds)
+        for key, _ in ready:
+            if key.data is None:
+                self.all.append(member := Member(self._server.accept()[0]))
+                member.connection.setblocking(False)
+                self._selector.register(member.connection, selectors.EVENT_READ, member)
+            else:
+                self._read(key.data)
+        return bool(ready)
+
+    def _read(self, member: Member) -> None:
+        try:
+            data = member.connection.recv(1 << 16)
+        except OSError:
+            data = b""
+        *lines, member.unread = (member.unread + data).split(b"\n")
+        for news in map(json.loads, lines):
+            member.unanswered -= news.pop("answer", False)
+            member.news.update(news)
+        if data:
+            return
+        self._selector.unregister(member.connection)
+        member.connection.close()
+        member.gone_at = time.monotonic()
+        # Each epoch may bring new workers, so those with nothing to tell are forgotten.
+        if member.news.get("left") and not member.news.get("watched"):
+            self.all.remove(member)
+            with contextlib.suppress(OSError):
+                os.unlink(dump_path(self.scratch, member.pid))

@@ -1,0 +1,87 @@
+"""Finds the line that a process is running."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+from leakcb.launcher.outside.members import Member, Members
+from leakcb.launcher.settings import ASK_STACKS, dump_path
+from leakcb.model.findings import Location
+from leakcb.support import user_code
+
+Stack = list[tuple[str, int]]
+
+_ANSWER_SECONDS = 0.05
+_DUMP_SECONDS = 0.5
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_WAITS = ("threading.py", "selectors.py", "queue.py", "connection.py")
+
+
+def running_line(members: Members, member: Member) -> Location | None:
+    member.news["stacks"] = None
+    if member.unanswered < 2:
+        member.ask(ASK_STACKS)
+    deadline = time.monotonic() + _DUMP_SECONDS
+    while member.unanswered and member.gone_at is None and time.monotonic() < deadline:
+        members.listen(0.005)
+        # A thread that is ready to run waits for a core, not for the GIL, and the frames may be changing.
+        thread = member.news.get("thread")
+        silent = member.unanswered and member.gone_at is None and time.monotonic() > member.asked_at + _ANSWER_SECONDS
+        if silent and thread and not _is_running(member.pid, thread):
+            member.news["stacks"] = _dump(members.scratch, member.pid, thread)
+            break
+    return _choose(member.pid, member.news["stacks"] or [])
+
+
+def _dump(scratch: str, pid: int, thread: int) -> list[Stack]:
+    path, text = Path(dump_path(scratch, pid)), ""
+    with contextlib.suppress(OSError):
+        os.truncate(path, 0)
+        # Linux gives it to the thread that is named, so none of the script's is interrupted.
+        os.kill(thread if sys.platform == "linux" else pid, signal.SIGURG)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+            before, text = text, path.read_text(errors="replace")
+            if text and text == before and not _is_running(pid, thread):
+                break
+    return [[(_unescape(file), int(line)) for file, line in _FRAME.findall(part)] for part in text.split("\n\n")]
+
+
+def _choose(pid: int, stacks: list[Stack]) -> Location | None:
+    """The innermost line of the user's, on the main thread unless that is asleep and another has work."""
+    *others, main = stacks or [[]]
+    busy = [stack for stack in others if stack and os.path.basename(stack[0][0]) not in _WAITS]
+    ranked = [*busy, main] if _waits(pid, main) else [main, *busy]
+    lines = [line for stack in ranked for line in stack if user_code.is_user_file(line[0])]
+    lines += [line for line in main if not user_code.is_own_file(line[0]) and not line[0].startswith("<")]
+    if not lines:
+        return None
+    file, line = lines[0]
+    return Location(file, line, linecache.getline(file, line).strip()[:200])
+
+
+def _waits(pid: int, main: Stack) -> bool:
+    # A thread that waits for the GIL is ready to run every few milliseconds, so its state alone says little.
+    if not main or os.path.basename(main[0][0]) in _WAITS:
+        return True
+    return "sleep(" in linecache.getline(*main[0]) and not _is_running(pid, pid)
+
+
+def _is_running(pid: int, thread: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/task/{thread}/stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
+    except OSError:
+        return False
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[match.lastindex or 0], 16)), text)

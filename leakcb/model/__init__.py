@@ -1,0 +1,1 @@
+"""Private. Plain data: findings, evidence, gauges, positions and sizes. Imports no torch."""

@@ -1,0 +1,147 @@
+"""What leakcb tells the user, as plain data. Nothing here refers to a tensor, a frame or an exception."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from leakcb.model.folders import RemotePath
+from leakcb.model.sizes import format_bytes
+
+Status = Literal["growing", "leak", "resolved"]
+Cause = Literal[
+    "autograd_graph",
+    "tensor_accumulation",
+    "view_pins_storage",
+    "reference_cycle",
+    "hook_accumulation",
+    "python_objects",
+    "native_heap",
+    "worker_growth",
+    "handles",
+    "compile_cache",
+    "allocator_growth",
+    "unknown",
+]
+
+_PLACES = {"host": "on the host", "workers": "in the DataLoader workers", "shm": "in /dev/shm"}
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code. `hint` is true when the line is likely but was not seen to keep the memory."""
+
+    file: str
+    line: int
+    source: str
+    hint: bool = False
+
+    def __str__(self) -> str:
+        file = os.path.basename(self.file) if os.path.isabs(self.file) else self.file
+        return f"{file}:{self.line}   {self.source}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. `str()` gives the message that `warn` prints.
+
+    Steps are training steps in a run that trains, and batches otherwise. `steps_to_oom` and `seconds_to_oom` are
+    None when no limit is in sight; `finishes_first` is None unless the run's length is known.
+    """
+
+    status: Status
+    cause: Cause
+    memory: str
+    holder: str | None = None
+    location: Location | None = None
+    bytes_per_step: int = 0
+    steps_to_oom: int | None = None
+    explanation: str = ""
+    fix: str = ""
+    rank: int = 0
+    contents: str = ""
+    since_step: int = 0
+    seconds_to_oom: float | None = None
+    finishes_first: bool | None = None
+
+    def __str__(self) -> str:
+        return describe(self)
+
+
+@dataclass(frozen=True)
+class Event:
+    """What an action is given. `trigger` is `growing`, `leak`, `pressure`, `oom_soon` or `oom`."""
+
+    trigger: str
+    step: int
+    findings: tuple[Finding, ...]
+    log_dir: Path | RemotePath
+
+
+class LeakError(RuntimeError):
+    """Raised by the `abort` action and by `assert_no_leak`."""
+
+    def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)
+
+
+def place(memory: str) -> str:
+    return _PLACES.get(memory, f"on {memory}")
+
+
+def prefix(rank: int, ranks: int) -> str:
+    return f"leakcb [rank {rank}]" if ranks > 1 or rank else "leakcb"
+
+
+def describe(finding: Finding, *, ranks: int = 1) -> str:
+    who = prefix(finding.rank, ranks)
+    if finding.status == "resolved":
+        return f"{who}: resolved: {finding.holder or 'memory ' + place(finding.memory)} no longer grows"
+    rows = [
+        ("Held by", "   ".join(filter(None, (finding.holder, finding.contents))) if finding.holder else ""),
+        ("What", "" if finding.holder else finding.contents),
+        ("Hint" if finding.location and finding.location.hint else "At", str(finding.location or "")),
+        ("Why", finding.explanation),
+        ("Fix", finding.fix),
+    ]
+    return "\n".join([f"{who}: {_headline(finding)}", *(f"  {label:8} {text}" for label, text in rows if text)])
+
+
+def _headline(finding: Finding) -> str:
+    leak = finding.status == "leak"
+    if finding.memory == "handles":
+        text, end = "handle leak" if leak else "handles are piling up", "out of file descriptors"
+    else:
+        text, end = f"{'memory leak' if leak else 'memory is growing'} {place(finding.memory)}", "out of memory"
+        if finding.bytes_per_step:
+            text += f", +{format_bytes(finding.bytes_per_step)} per step"
+    text += f" since step {finding.since_step:,}"
+    if finding.finishes_first:
+        return f"{text}; the run should finish before the limit"
+    if finding.steps_to_oom is None:
+        return text
+    steps = int(float(f"{finding.steps_to_oom:.2g}"))
+    time = "" if finding.seconds_to_oom is None else f" ({format_duration(finding.seconds_to_oom)})"
+    return f"{text}; {end} in about {steps:,} step{'s' * (steps != 1)}{time}"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, name in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:,.0f} {name}"
+    return f"{max(1, seconds):.0f} s"
+
+
+def finding_from_dict(data: Mapping[str, Any]) -> Finding:
+    """The inverse of `dataclasses.asdict`. Skips fields that a later release added."""
+
+    def known(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values}
+
+    location = Location(**known(Location, data["location"])) if data.get("location") else None
+    return Finding(**{**known(Finding, data), "location": location})

@@ -1,0 +1,1 @@
+"""Private. The run record and TensorBoard's events, written and read."""

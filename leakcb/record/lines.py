@@ -1,0 +1,48 @@
+"""Writes the run record: JSON lines, appended as the run goes so that it outlives a SIGKILL. See docs/files.md."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from leakcb.record import writer
+
+FORMAT = 1
+FILE_NAME = "record.jsonl"
+MAX_BYTES = 2 << 20
+# The most lines of each type that compaction keeps; the types that are not here keep `_OTHERS`.
+_KEPT = {"sample": 1500, "epoch": 500, "holders": 8}
+_OTHERS = 100
+
+Entry = dict[str, Any]
+
+
+def add(path: Path, entries: Iterable[Entry]) -> None:
+    if writer.append(path, encode(entries)) > MAX_BYTES:
+        writer.replace(path, thinned(path.read_bytes()))
+
+
+def thinned(lines: bytes) -> bytes:
+    return encode(compact([json.loads(line) for line in lines.splitlines()]))
+
+
+def compact(entries: list[Entry]) -> list[Entry]:
+    """Thin each type of entry evenly over time. The last word on each of the latest findings always stays."""
+    by_type: dict[str, list[int]] = {}
+    for index, entry in enumerate(entries):
+        by_type.setdefault(entry["type"], []).append(index)
+    kept = set(list({entries[index]["id"]: index for index in by_type.get("finding", [])}.values())[-_OTHERS:])
+    for kind, indices in by_type.items():
+        start, end = entries[indices[0]]["time"], entries[indices[-1]]["time"]
+        most = _KEPT.get(kind, _OTHERS)
+        if len(indices) > most:
+            width = max(end - start, 1e-6) / most
+            indices = [indices[0], *{(entries[i]["time"] - start) // width: i for i in indices}.values()]
+        kept.update(indices)
+    return [entries[index] for index in sorted(kept)]
+
+
+def encode(entries: Iterable[Entry]) -> bytes:
+    return "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()

@@ -1,0 +1,111 @@
+"""One rank's run record and TensorBoard events, on a disk or in an object store."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from leakcb.model.folders import RemotePath
+from leakcb.record import lines as record
+from leakcb.record import writer
+
+Batch = tuple[list[record.Entry], bytes]
+"""Entries for the record, and encoded events."""
+P = TypeVar("P", Path, RemotePath)
+
+
+class LocalFiles:
+    """Appends to files in a folder that no other attempt has."""
+
+    def __init__(self, log_dir: Path, header: record.Entry, first_events: bytes = b"") -> None:
+        self._log_dir, self._header, self._first_events = log_dir, header, first_events
+        self._events_name = _events_name()
+        self._folder: Path | None = None
+        self._headed = False
+
+    def open(self) -> Path:
+        """Claim the folder, once. A folder that someone deletes is not made again."""
+        if self._folder is None:
+            self._log_dir.mkdir(parents=True, exist_ok=True)
+            for attempt, folder in _candidates(self._log_dir, self._header["rank"]):
+                try:
+                    folder.mkdir()
+                except FileExistsError:
+                    continue
+                self._folder, self._header["attempt"] = folder, attempt
+                break
+        assert self._folder is not None
+        if not self._headed:  # the disk may have been full at first
+            record.add(self._folder / record.FILE_NAME, [self._header])
+            self._headed = True
+            if self._first_events:
+                writer.append(self._folder / self._events_name, self._first_events)
+        return self._folder
+
+    def write(self, batches: Iterator[Batch]) -> None:
+        for entries, events in batches:
+            folder = self.open()
+            record.add(folder / record.FILE_NAME, entries)
+            if events:
+                writer.append(folder / self._events_name, events)
+
+
+class RemoteFiles:
+    """An object store cannot append, so this keeps both files in memory and sends them whole.
+
+    What a failed request did not deliver therefore goes with the next one.
+    """
+
+    def __init__(self, log_dir: RemotePath, header: record.Entry, first_events: bytes = b"") -> None:
+        self._log_dir, self._header = log_dir, header
+        self._events_name = _events_name()
+        self._folder: RemotePath | None = None
+        self._entries, self._events = b"", first_events
+        self._entries_sent, self._events_sent = True, not first_events
+
+    def open(self) -> RemotePath:
+        """Claim the folder, once. A store has no empty folders, so it is the record that claims it."""
+        if self._folder is None:
+            for attempt, folder in _candidates(self._log_dir, self._header["rank"]):
+                self._header["attempt"] = attempt
+                if (folder / record.FILE_NAME).create(record.encode([self._header])):
+                    self._folder = folder
+                    break
+        assert self._folder is not None
+        return self._folder
+
+    def write(self, batches: Iterator[Batch]) -> None:
+        for entries, events in batches:
+            self._entries += record.encode(entries)
+            self._events += events
+            self._entries_sent &= not entries
+            self._events_sent &= not events
+        if len(self._entries) > record.MAX_BYTES:
+            self._entries = record.thinned(self._entries)
+        folder = self.open()
+        if not self._entries_sent:
+            (folder / record.FILE_NAME).write_bytes(record.encode([self._header]) + self._entries)
+            self._entries_sent = True
+        if not self._events_sent:
+            (folder / self._events_name).write_bytes(self._events)
+            self._events_sent = True
+
+
+def rank_files(log_dir: Path | RemotePath, header: record.Entry, first_events: bytes = b"") -> LocalFiles | RemoteFiles:
+    """Nothing is written until `open` or `write` is called."""
+    if isinstance(log_dir, Path):
+        return LocalFiles(log_dir, header, first_events)
+    return RemoteFiles(log_dir, header, first_events)
+
+
+def _candidates(log_dir: P, rank: int) -> Iterator[tuple[int, P]]:
+    for attempt in itertools.count(1):
+        yield attempt, log_dir / (f"rank{rank}" + f"-attempt{attempt}" * (attempt > 1))
+
+
+def _events_name() -> str:
+    return f"events.out.tfevents.{int(time.time())}.leakcb.{os.getpid()}"

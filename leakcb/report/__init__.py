@@ -1,0 +1,1 @@
+"""Private. `leakcb report`: text, JSON and HTML. Imports no torch."""

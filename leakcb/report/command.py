@@ -1,0 +1,103 @@
+"""`leakcb report`: the verdict of a run as text, JSON or a web page, and as an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from leakcb.record.entries import printable
+from leakcb.report.reading import Attempt, RecordError, RunData, numbers, read_run
+from leakcb.report.summary import summary
+
+JSON_FORMAT = 1
+# Listed, so that a new field of `Finding` does not become public here by accident.
+_FINDING_FIELDS = (
+    "status",
+    "cause",
+    "memory",
+    "holder",
+    "location",
+    "bytes_per_step",
+    "steps_to_oom",
+    "explanation",
+    "fix",
+)
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="leakcb report",
+        description="Print the verdict of a finished, running or killed job, over all its ranks.",
+        epilog="Exits with 1 if there was a leak, 0 if not, and 2 if the run could not be read.",
+    )
+    parser.add_argument(
+        "log_dir",
+        metavar="LOG_DIR",
+        help="a log folder, a folder of several, or one record file; a path or an fsspec URL",
+    )
+    parser.add_argument("--latest", action="store_true", help="judge only the newest run under LOG_DIR")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that works offline")
+    options = parser.parse_args(arguments)
+    try:
+        run = read_run(options.log_dir)
+        run = run.latest() if options.latest else run
+        _print(json.dumps(as_json(run)) if options.json else summary(run))
+        if options.html:
+            _write_page(run, options.html)
+    except RecordError as error:
+        print(f"leakcb: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        target = printable(error.filename or options.html or "the report")
+        print(f"leakcb: cannot write {target} ({error.strerror}); choose another place", file=sys.stderr)
+        return 2
+    # The leak may be in the very record that could not be read.
+    return 1 if run.verdict == "leak" else 2 if run.unreadable else 0
+
+
+def as_json(run: RunData) -> dict[str, Any]:
+    """Public: see docs/report.md. Fields may be added; anything else needs a new format."""
+    runs = [_attempt_json(attempt) for attempt in run.attempts]
+    return {"format": JSON_FORMAT, "verdict": run.verdict, "runs": runs, "unreadable": run.unreadable}
+
+
+def _attempt_json(attempt: Attempt) -> dict[str, Any]:
+    findings = []
+    for group in attempt.groups:
+        fields = dataclasses.asdict(group.worst.finding)
+        findings.append({**{name: fields[name] for name in _FINDING_FIELDS}, "ranks": numbers(group.ranks)})
+    return {
+        "run": attempt.start["run"],
+        "log_dir": str(attempt.log_dir),
+        "verdict": attempt.verdict,
+        "state": attempt.state,
+        "step": attempt.step,
+        "ranks": attempt.start["ranks"],
+        "ranks_read": len(numbers(attempt.ranks)),
+        "findings": findings,
+    }
+
+
+def _print(text: str) -> None:
+    """Neither a narrow encoding nor `| head` may turn the verdict into a traceback, whose exit code means a leak."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _write_page(run: RunData, path: Path) -> None:
+    from leakcb.report.page import page  # matplotlib takes longer to load than the rest takes to run
+
+    text = page(run)
+    path = Path(os.path.expanduser(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    print(f"leakcb: wrote {printable(path)}", file=sys.stderr)

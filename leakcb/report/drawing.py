@@ -1,0 +1,140 @@
+"""Draws a chart as inline SVG with matplotlib. No text from a record goes in, and the page's CSS gives the colours."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from leakcb.model.sizes import GIB, MIB
+from leakcb.report.charts import Chart, Point
+
+CURVES = ("first", "second", "third")
+# matplotlib takes only real colours, so each CSS variable has a stand-in that is swapped afterwards.
+_NAMES = (*CURVES, "other", "text", "faint", "rule", "card", "leak", "growing", "resolved")
+_COLOURS = {name: f"#0101{index:02x}" for index, name in enumerate(_NAMES)}
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 12,
+    "axes.edgecolor": _COLOURS["faint"],
+    "axes.labelcolor": _COLOURS["faint"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.axisbelow": True,
+    "grid.color": _COLOURS["rule"],
+    "xtick.color": _COLOURS["faint"],
+    "ytick.color": _COLOURS["faint"],
+    "ytick.left": False,
+}
+_LEFT, _RIGHT, _BOTTOM, _TOP = 72, 20, 42, 28
+_BADGE_WIDTH = 22
+
+
+def draw(chart: Chart, width: int, height: int, name: str) -> str:
+    """Sizes are in CSS pixels. `name` keeps this drawing's ids apart from those of the others on the page."""
+    with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": name}]):
+        figure = Figure(figsize=(width / 72, height / 72))
+        inner = width - _LEFT - _RIGHT
+        axes = figure.add_axes((_LEFT / width, _BOTTOM / height, inner / width, 1 - (_BOTTOM + _TOP) / height))
+        unit = _frame(axes, chart, inner)
+        _lines(axes, chart, unit)
+        _marks(axes, chart, inner)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", transparent=True)
+    return _inline(text.getvalue(), width, height)
+
+
+def _frame(axes: Axes, chart: Chart, inner: int) -> int:
+    """Set up both axes; return the unit of the vertical one."""
+    steps = [step for step, _ in (*chart.main, *(chart.forecast or ()))] + [chart.rank.step]
+    first, last = min(steps), max(steps)
+    span = max(last - first, 1, abs(last) * 1e-6)
+    axes.set_xlim(first - 0.01 * span, first + 1.02 * span)
+    axes.xaxis.set_major_locator(MaxNLocator(max(4, inner // 80), integer=True, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: _step_label(step, span)))
+    axes.set_xlabel("Step")
+    low, high = min(chart.values), max(*chart.values, chart.limit or 0, 1)
+    # From zero, a slow leak in a large process would be a flat line; zoomed in, healthy noise would look alarming.
+    zoomed = chart.findings and not chart.limit and low > high / 2
+    bottom = low - 0.2 * max(high - low, high / 20) if zoomed else 0
+    top = high + 0.08 * (high - bottom)
+    unit, suffix = (1, "") if chart.memory == "handles" else (GIB, " GiB") if top >= 4 * GIB else (MIB, " MiB")
+    axes.set_ylim(bottom / unit, top / unit)
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=unit == 1, steps=[1, 2, 2.5, 5, 10]))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{suffix * bool(value)}"))
+    axes.grid(axis="y")
+    return unit
+
+
+def _lines(axes: Axes, chart: Chart, unit: int) -> None:
+    def plot(points: Iterable[Point], colour: str, **style: Any) -> None:
+        steps, values = zip(*points, strict=True)
+        axes.plot(steps, [value / unit for value in values], color=_COLOURS[colour], **style)
+
+    for points in chart.others:
+        plot(points, "other", linewidth=1)
+    for colour, points in reversed(list(zip(CURVES, chart.curves.values(), strict=False))):
+        plot(points, colour, linewidth=2 if colour == "first" else 1.4, marker="o" if len(points) == 1 else "")
+    if chart.limit:
+        axes.axhline(chart.limit / unit, color=_COLOURS["leak"], linewidth=1.4)
+    if chart.forecast:
+        plot(chart.forecast, "first", linewidth=1.6, linestyle=(0, (3, 2.5)), marker="o", markevery=[1])
+    if chart.death:
+        plot([chart.main[-1], chart.death], "leak", linewidth=1.4, linestyle=(0, (1, 2)))
+        plot([chart.death], "leak", marker="x", markersize=10, markeredgewidth=2.5, clip_on=False, zorder=5)
+
+
+def _marks(axes: Axes, chart: Chart, inner: int) -> None:
+    across = axes.get_xaxis_transform()
+    if chart.epochs:
+        axes.vlines(chart.epochs, 0, 1, transform=across, color=_COLOURS["other"], linewidth=1, linestyle=(0, (1, 3)))
+    if chart.actions:
+        heights = [0.03] * len(chart.actions)
+        axes.plot(chart.actions, heights, "^", transform=across, color=_COLOURS["text"], markersize=8, zorder=4)
+    left, right = axes.get_xlim()
+    places = [(step - left) / (right - left) * inner for step, _, _ in chart.findings]
+    # Badges that would overlap move right, and then back from the right edge.
+    for index in range(1, len(places)):
+        places[index] = max(places[index], places[index - 1] + _BADGE_WIDTH)
+    for index, (step, number, status) in enumerate(chart.findings):
+        place = min(places[index], inner - _BADGE_WIDTH * (len(places) - 1 - index))
+        colour = _COLOURS[status]
+        axes.axvline(step, color=colour, linewidth=1, zorder=1.8)
+        axes.annotate(
+            str(number),
+            (place / inner, 1),
+            xytext=(0, 10),
+            xycoords="axes fraction",
+            textcoords="offset points",
+            ha="center",
+            va="center_baseline",
+            color=_COLOURS["card"],
+            fontweight="bold",
+            bbox={"boxstyle": "circle,pad=0.25", "facecolor": colour, "linewidth": 0},
+        )
+
+
+def _step_label(step: float, span: float) -> str:
+    for unit, suffix in ((1e6, "M"), (1e3, "k")):
+        if span >= 2 * unit:
+            return f"{step / unit:,.9g}{suffix * bool(step)}"
+    return f"{round(step):,}"
+
+
+def _inline(svg: str, width: int, height: int) -> str:
+    """Drop what only a file of its own needs, and the digits that no screen shows."""
+    body = svg[svg.index('<g id="figure_1">') :]
+    body = re.sub(r'<g id="[^"]+"', "<g", body)
+    body = re.sub(r"font-family:[^;\"]*;? ?|font: ([^;\"]*?\dpx)[^;\"]*;? ?", "", body)
+    body = re.sub(r"(?<![>\d.,])(\d+\.\d)\d+", r"\1", body)
+    for name, colour in _COLOURS.items():
+        body = body.replace(colour, f"var(--{name})")
+    body = re.sub(r"\s+", " ", body).replace("> <", "><").replace(" L ", " ")
+    return f'<svg viewBox="0 0 {width} {height}" aria-hidden="true">{body}'

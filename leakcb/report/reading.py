@@ -1,0 +1,254 @@
+"""Finds the run records under a path, and works out what they say about each rank and each attempt."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from leakcb.detection.forecast import SOON_SECONDS, SOON_STEPS
+from leakcb.model.findings import Finding, finding_from_dict
+from leakcb.model.folders import AnyPath, RemotePath, is_url, locate
+from leakcb.record.entries import RecordError, printable, read_entries
+from leakcb.record.lines import FILE_NAME, Entry
+
+__all__ = ["Attempt", "Group", "Rank", "RecordError", "RunData", "Told", "read_run"]
+
+# Both are in order of weight: where ranks differ, the first one speaks for all.
+VERDICTS = ("leak", "growing", "resolved", "clean")
+STATES = ("oom", "killed", "aborted", "error", "running", "unknown", "finished")
+_SILENT_SECONDS = 300
+_NEAR_LIMIT = 0.9
+
+
+@dataclass(frozen=True)
+class Told:
+    """The last word on one finding of one rank."""
+
+    finding: Finding
+    context: list[tuple[int, str]]
+    step: int
+    changes: list[tuple[int, str]]
+    """The latest few changes of status, each with its step."""
+
+
+@dataclass
+class Rank:
+    """One record, without its curves: those of a thousand ranks would not fit in memory."""
+
+    path: AnyPath
+    start: Entry
+    step: int = 0
+    time: float = 0.0
+    state: str = "unknown"
+    told: dict[int, Told] = field(default_factory=dict)
+    actions: dict[tuple[str, str], tuple[Entry, int]] = field(default_factory=dict)
+    """By action and trigger: its first entry, and how many there are."""
+    last: dict[str, Entry] = field(default_factory=dict)
+    """The latest entry of each type."""
+
+    @property
+    def number(self) -> int:
+        return int(self.start["rank"])
+
+    @property
+    def grew_to_the_limit(self) -> bool:
+        """A run that is cut short never gives its own last verdict, so growth that ended it is judged here."""
+        if self.last.get("oom", {}).get("verdict") == "leak":
+            return True
+        killed = self.last.get("killed", {})
+        full = bool(killed.get("limit")) and (killed["used"] or 0) >= _NEAR_LIMIT * killed["limit"]
+        growing = [told.finding for told in self.told.values() if told.finding.status == "growing"]
+        return self.state in ("aborted", "killed", "unknown") and any(
+            _is_soon(each) or (full and each.memory in ("host", "workers")) for each in growing
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    """The same finding on several ranks, in two parallel lists, the worst first."""
+
+    told: list[Told] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+
+    @property
+    def worst(self) -> Told:
+        return self.told[0]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The ranks that share one run id: one job, or one of a monitor's several fits."""
+
+    ranks: list[Rank]
+
+    @property
+    def log_dir(self) -> AnyPath:
+        return self.ranks[0].path.parent.parent
+
+    @property
+    def start(self) -> Entry:
+        return self.ranks[0].start
+
+    @property
+    def step(self) -> int:
+        return max(rank.step for rank in self.ranks)
+
+    @property
+    def state(self) -> str:
+        return min((rank.state for rank in self.ranks), key=STATES.index)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """Standing ones first, the weightiest first."""
+        pairs = [(told, rank) for rank in self.ranks for told in rank.told.values()]
+        pairs.sort(key=lambda pair: (VERDICTS.index(pair[0].finding.status), -pair[0].finding.bytes_per_step))
+        groups: dict[object, Group] = {}
+        for told, rank in pairs:
+            each = told.finding
+            # Each rank has a device of its own, and may have its own copy of the code.
+            line = each.location and (os.path.basename(each.location.file), each.location.line)
+            key = (each.status, each.cause, each.memory.partition(":")[0], each.holder, line)
+            group = groups.setdefault(key, Group())
+            group.told.append(told)
+            group.ranks.append(rank)
+        return list(groups.values())
+
+    @property
+    def verdict(self) -> str:
+        if any(rank.grew_to_the_limit for rank in self.ranks):
+            return "leak"
+        return self.groups[0].worst.finding.status if self.groups else "clean"
+
+
+@dataclass(frozen=True)
+class RunData:
+    """All that lies under `path`."""
+
+    path: AnyPath
+    attempts: list[Attempt]
+    """Oldest first; never empty."""
+    unreadable: list[str]
+    """Why each of the other records could not be read."""
+    left_out: list[Attempt] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        return min((attempt.verdict for attempt in self.attempts), key=VERDICTS.index)
+
+    def latest(self) -> RunData:
+        return RunData(self.path, self.attempts[-1:], self.unreadable, self.attempts[:-1])
+
+
+def read_run(log_dir: str | os.PathLike[str] | RemotePath) -> RunData:
+    """Read a record file, or every record at any depth under a folder. Raises `RecordError` if none can be read."""
+    unreadable: list[str] = []
+    try:
+        path = locate(log_dir) if is_url(log_dir) else Path(os.path.expanduser(log_dir))  # type: ignore[arg-type]
+        files = _remote_records(path) if isinstance(path, RemotePath) else _local_records(path, unreadable)
+    except OSError as error:
+        raise RecordError(f"cannot read {printable(log_dir)}: {printable(error.strerror or error)}") from None
+    except ValueError as error:
+        raise RecordError(printable(error)) from None
+    if files is None:
+        raise RecordError(f"{printable(path)} does not exist; pass the folder that leakcb named at the end of the run")
+    runs: dict[tuple[AnyPath, str], list[Rank]] = {}
+    for file in files:
+        try:
+            rank = _read_rank(file)
+            runs.setdefault((rank.path.parent.parent, rank.start["run"]), []).append(rank)
+        except RecordError as error:
+            unreadable.append(str(error))
+    if not runs:
+        more = f" (and {len(unreadable) - 1:,} more like it)" * (len(unreadable) > 1)
+        nothing = f"there is no {FILE_NAME} under {printable(path)}; pass the log_dir of a run that leakcb watched"
+        raise RecordError(unreadable[0] + more if unreadable else nothing)
+    attempts = [Attempt(sorted(ranks, key=lambda rank: rank.number)) for ranks in runs.values()]
+    return RunData(path, sorted(attempts, key=lambda each: (each.start["time"], each.start["attempt"])), unreadable)
+
+
+def numbers(ranks: Iterable[Rank]) -> list[int]:
+    return sorted({rank.number for rank in ranks})
+
+
+def _remote_records(path: RemotePath) -> Sequence[AnyPath] | None:
+    if not path.exists():
+        return None
+    return [path] if path.is_file() else path.rglob(FILE_NAME)
+
+
+def _local_records(path: Path, unreadable: list[str]) -> Sequence[AnyPath] | None:
+    if not os.path.exists(path):
+        return None
+    files = _find(path, unreadable) if path.is_dir() else [path]
+    # A path such as "record.jsonl" does not name the log folder above it.
+    return [file if len(file.parts) > 1 and ".." not in file.parts else file.resolve() for file in files]
+
+
+def _find(root: Path, unreadable: list[str]) -> Iterator[Path]:
+    def failed(error: OSError) -> None:
+        unreadable.append(f"cannot read {printable(error.filename)}: {error.strerror}")
+
+    seen = set()
+    for folder, inner, files in os.walk(root, onerror=failed, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:  # a link such as "latest", or a loop of links
+            inner.clear()
+            continue
+        seen.add(real)
+        inner.sort()
+        if FILE_NAME in files:
+            yield Path(folder, FILE_NAME)
+
+
+def _read_rank(path: AnyPath) -> Rank:
+    entries = read_entries(path)
+    start = next(entries)
+    rank, outcome = Rank(path, start, time=start["time"]), None
+    for entry in entries:
+        kind = entry["type"]
+        rank.last[kind], rank.step, rank.time = entry, max(rank.step, entry["step"]), entry["time"]
+        if kind in ("stage", "end"):
+            outcome = entry.get("outcome")
+        elif kind == "action":
+            first, times = rank.actions.get(key := (entry["action"], entry["trigger"]), (entry, 0))
+            rank.actions[key] = (first, times + 1)
+        elif kind == "finding":
+            finding, before = finding_from_dict(entry["finding"]), rank.told.get(entry["id"])
+            changes = before.changes if before else []
+            if not before or before.finding.status != finding.status:
+                changes = [*changes[-3:], (entry["step"], finding.status)]
+            context = [(pair[0], str(pair[1])) for pair in entry["context"][:15] if len(pair) == 2]
+            rank.told[entry["id"]] = Told(finding, context, entry["step"], changes)
+    if "killed" in rank.last and outcome != "oom":
+        rank.state = "killed"
+    elif outcome is not None:
+        rank.state = outcome if outcome in STATES else "unknown"
+    elif start["host"] == socket.gethostname():
+        rank.state = "running" if _is_alive(start["pid"], start["time"]) else "killed"
+    elif time.time() - rank.time < _SILENT_SECONDS:
+        rank.state = "running"
+    return rank
+
+
+def _is_alive(pid: int, started: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # A process that began after the record did has only inherited the number. The slack is for a clock that drifts.
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= started + 5
+    except psutil.AccessDenied:
+        return True
+    except (psutil.Error, ValueError, OverflowError):
+        return False
+
+
+def _is_soon(finding: Finding) -> bool:
+    if finding.finishes_first or finding.steps_to_oom is None:
+        return False
+    return finding.steps_to_oom <= SOON_STEPS or (finding.seconds_to_oom or float("inf")) <= SOON_SECONDS

@@ -1,0 +1,185 @@
+"""The verdict in words. The terminal and the page share these sentences."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import signal
+import textwrap
+import time
+from collections.abc import Iterable
+
+from leakcb.model.findings import Location, describe, format_duration
+from leakcb.model.sizes import format_bytes
+from leakcb.record.entries import printable
+from leakcb.report.reading import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
+
+MOST_ATTEMPTS = 5
+MOST_FINDINGS = 10
+_MOST_SPANS = 6
+_MOST_UNREADABLE = 3
+_ENDINGS = {
+    "finished": "finished at step {step:,}",
+    "aborted": "aborted by the policy at step {step:,}",
+    "oom": "out of memory at step {step:,}",
+    "error": "ended by an error at step {step:,}",
+    "killed": "killed at or after step {step:,}",
+    "running": "still running at step {step:,}, last heard from {age} ago",
+    "unknown": "killed or stalled on {host} after step {step:,}, last heard from {age} ago",
+}
+_CAVEATS = {
+    "running": " so far",
+    "unknown": " so far",
+    "oom": ", but the run ran out of memory",
+    "killed": ", but the run was killed",
+}
+
+
+def summary(run: RunData) -> str:
+    """Of bounded length, however many ranks and attempts there are."""
+    blocks = ["\n".join([f"leakcb: {headline(run)}", *(f"  {note}" for note in notes(run))])]
+    for attempt in shown(run):
+        own = f": {verdict(attempt)}" * (len(run.attempts) > 1)
+        lines = [title(attempt) + own, *(f"  {fact}" for fact in facts(attempt))]
+        parts = deaths(attempt) + [message(group, attempt) for group in attempt.groups[:MOST_FINDINGS]]
+        if len(attempt.groups) > MOST_FINDINGS:
+            parts.append(more_findings(attempt))
+        blocks += ["\n".join(lines), *(textwrap.indent(part, "  ") for part in parts)]
+    return "\n\n".join(blocks)
+
+
+def headline(run: RunData) -> str:
+    if len(run.attempts) == 1:
+        text = verdict(run.attempts[0])
+    elif leaking := _leaking(run.attempts):
+        text = f"a leak in {leaking:,} of {len(run.attempts):,} runs"
+    else:
+        text = f"no leak in {len(run.attempts):,} runs"
+    return text + f", but {count(len(run.unreadable), 'record')} could not be read" * bool(run.unreadable)
+
+
+def verdict(attempt: Attempt) -> str:
+    statuses = [group.worst.finding.status for group in attempt.groups]
+    if leaks := statuses.count("leak"):
+        text = count(leaks, "leak")
+    elif attempt.verdict == "leak":
+        return "a leak: growing memory ended the run"
+    else:
+        had_one = any(status == "leak" for group in attempt.groups for _, status in group.worst.changes)
+        text = ("no standing leak" if had_one else "no leak") + _CAVEATS.get(attempt.state, "")
+    noun = "other finding" if leaks else "finding"
+    others = [f"{count(statuses.count(status), noun)} {status}" for status in VERDICTS[1:] if status in statuses]
+    return "; ".join([text, *others])
+
+
+def shown(run: RunData) -> list[Attempt]:
+    """The worst first, and among equals the newest."""
+    return sorted(run.attempts, key=lambda each: (VERDICTS.index(each.verdict), -each.start["time"]))[:MOST_ATTEMPTS]
+
+
+def notes(run: RunData) -> list[str]:
+    """What the verdict covers, and what it does not."""
+    lines = []
+    if len(run.attempts) > 1:
+        lines.append(f"The verdict covers every run under {printable(run.path)}; --latest takes only the newest.")
+    if len(run.attempts) > MOST_ATTEMPTS:
+        lines.append(f"The {MOST_ATTEMPTS} worst and newest are shown; --json lists all.")
+    if run.left_out:
+        lines.append(f"Left out: {count(len(run.left_out), 'earlier run')}, {_leaking(run.left_out):,} with a leak.")
+    lines += [f"Not read: {reason}" for reason in run.unreadable[:_MOST_UNREADABLE]]
+    return lines
+
+
+def title(attempt: Attempt) -> str:
+    start = attempt.start
+    again = f", attempt {start['attempt']}" * (start["attempt"] > 1)
+    return f"{printable(attempt.log_dir)}{again} (run {start['run']})"
+
+
+def facts(attempt: Attempt) -> list[str]:
+    """How far it came and how it ended."""
+    expected, present = attempt.start["ranks"], numbers(attempt.ranks)
+    lines = []
+    for state in sorted({rank.state for rank in attempt.ranks}, key=STATES.index):
+        ranks = [rank for rank in attempt.ranks if rank.state == state]
+        last = max(ranks, key=lambda rank: rank.time)
+        age = format_duration(time.time() - last.time)
+        text = _ENDINGS[state].format(step=max(rank.step for rank in ranks), age=age, host=last.start["host"])
+        if state == "killed" and not any(rank.step for rank in ranks):
+            text = "killed before any step was recorded"
+        elif state not in ("running", "unknown"):
+            text += f", {format_duration(last.time - last.start['time'])} into the run"
+        lines.append(_on(ranks, attempt) + text)
+    if len(present) < expected:
+        lines.append(f"this covers only {len(present):,} of {expected:,} ranks; the others' records were not read")
+    return [line[0].upper() + line[1:] for line in lines]
+
+
+def deaths(attempt: Attempt) -> list[str]:
+    """The post-mortems: one for each kind of death, from the first rank that died of it."""
+    kinds: dict[tuple[object, ...], list[Rank]] = {}
+    for kind, detail in (("oom", "verdict"), ("killed", "signal")):
+        for rank in sorted((each for each in attempt.ranks if kind in each.last), key=lambda x: x.last[kind]["time"]):
+            kinds.setdefault((kind, rank.last[kind][detail], bool(rank.last[kind].get("location"))), []).append(rank)
+    texts = []
+    for key, ranks in itertools.islice(kinds.items(), MOST_FINDINGS):
+        texts.append(_on(ranks, attempt) + (ranks[0].last["oom"]["message"] if key[0] == "oom" else _killed(ranks[0])))
+    return texts
+
+
+def message(group: Group, attempt: Attempt) -> str:
+    """The message that the run printed, with the ranks that share it and when it was told."""
+    told = group.worst
+    text = describe(dataclasses.replace(told.finding, rank=0)).removeprefix("leakcb: ")
+    rows = [("Seen", history(group))]
+    if told.finding.status == "resolved" and told.finding.location:
+        rows.insert(0, ("At", str(told.finding.location)))
+    return "\n".join([_on(group.ranks, attempt) + text, *(f"  {label:8} {row}" for label, row in rows)])
+
+
+def history(group: Group) -> str:
+    told = group.worst
+    text = ", ".join(f"{status} at step {step:,}" for step, status in told.changes)
+    if told.step > told.changes[-1][0]:
+        text += f"; figures as of step {told.step:,}"
+    return text + f" (rank {group.ranks[0].number}, the worst)" * (len(numbers(group.ranks)) > 1)
+
+
+def more_findings(attempt: Attempt) -> str:
+    return f"and {count(len(attempt.groups) - MOST_FINDINGS, 'more finding')}; --json lists all"
+
+
+def name_ranks(ranks: Iterable[Rank]) -> str:
+    """Such as `rank 3`, `ranks 0-7, 9` or `500 ranks (0, 2, 4, 6, 8, 10, ...)`."""
+    values = numbers(ranks)
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(values), lambda pair: pair[1] - pair[0])]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_SPANS])
+    if len(runs) > _MOST_SPANS:
+        return f"{len(values):,} ranks ({spans}, ...)"
+    return f"rank{'s' * (len(values) > 1)} {spans}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _on(ranks: list[Rank], attempt: Attempt) -> str:
+    return f"{name_ranks(ranks)}: " if attempt.start["ranks"] > 1 else ""
+
+
+def _leaking(attempts: list[Attempt]) -> int:
+    return sum(attempt.verdict == "leak" for attempt in attempts)
+
+
+def _killed(rank: Rank) -> str:
+    entry = rank.last["killed"]
+    names = {int(each): each.name for each in signal.Signals}
+    text = f"killed by {names.get(entry['signal'], 'signal ' + str(entry['signal']))}" if entry["signal"] else "died"
+    if entry["used"]:
+        text += f" with {format_bytes(entry['used'])} in use"
+    if entry["limit"]:
+        text += f"; the limit was {format_bytes(entry['limit'])}"
+    if entry["location"]:
+        text += f"\n  {'At':8} {Location(**entry['location'])}"
+        text += f"\n  {'':8} This line was running as memory neared the limit."
+    return text

@@ -1,1 +1,0 @@
-"""Private. The console, TensorBoard, the run record and the report. Imports no torch."""

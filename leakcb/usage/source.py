@@ -1,0 +1,170 @@
+"""The user's source files as syntax trees, parsed only when they mention a name of interest."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from leakcb.model.findings import Location
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.comprehension, ast.ListComp, ast.GeneratorExp)
+_MAX_FILE_CHARS = 500_000
+_SECONDS = 0.5
+
+
+def location(file: str, line: int, *, hint: bool = False) -> Location:
+    return Location(file, line, linecache.getline(file, line).strip()[:200], hint)
+
+
+def remember(files: Iterable[str]) -> None:
+    """Read files early: people edit them while a job runs, and its line numbers are those of the old text."""
+    deadline = time.thread_time() + _SECONDS / 20
+    for file in files:
+        if time.thread_time() < deadline:
+            _text(file)
+
+
+def identifier(node: ast.AST | None) -> str:
+    """`x` for both `x` and `a.b.x`."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def identifiers(node: ast.AST) -> set[str]:
+    return {identifier(each) for each in ast.walk(node)} - {""}
+
+
+class File:
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the user has seen their own SyntaxWarnings
+                self.tree: ast.AST = ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            self.tree = ast.Module([], [])
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self.named: dict[str, list[ast.AST]] = {}
+        for node in ast.walk(self.tree):
+            self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
+            if key := node.name if isinstance(node, (ast.FunctionDef, ast.ClassDef)) else identifier(node):
+                self.named.setdefault(key, []).append(node)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A node of a syntax tree, with its way up."""
+
+    file: File
+    node: ast.AST
+
+    @property
+    def parent(self) -> Place:
+        return Place(self.file, self.file.parents.get(self.node, self.file.tree))
+
+    @property
+    def line(self) -> int:
+        return getattr(self.node, "lineno", 0)
+
+    def outwards(self) -> Iterator[Place]:
+        place = self
+        while place.node in self.file.parents:
+            yield (place := place.parent)
+
+    def enclosing(self, kinds: type | tuple[type, ...]) -> Place | None:
+        return next((place for place in self.outwards() if isinstance(place.node, kinds)), None)
+
+    def within_function(self) -> Iterator[tuple[ast.AST, ast.AST]]:
+        """(child, parent) pairs up to and including the function."""
+        child = self.node
+        for place in self.outwards():
+            yield child, place.node
+            if isinstance(place.node, FUNCTIONS):
+                return
+            child = place.node
+
+    @property
+    def in_loop(self) -> bool:
+        return any(isinstance(parent, LOOPS) for _, parent in self.within_function())
+
+    @property
+    def function_name(self) -> str:
+        function = self.enclosing(FUNCTIONS)
+        return getattr(function.node, "name", "<lambda>") if function else ""
+
+    def conditions(self) -> list[tuple[ast.expr, bool]]:
+        """The tests that decide whether this runs, each with the value that it needs; early exits count."""
+        found: list[tuple[ast.expr, bool]] = []
+        for child, parent in self.within_function():
+            if isinstance(parent, (ast.If, ast.While)) and child is not parent.test:
+                found.append((parent.test, child in parent.body))
+            body = getattr(parent, "body", None)
+            if isinstance(body, list) and child in body:
+                found += [
+                    (earlier.test, False)
+                    for earlier in body[: body.index(child)]
+                    if isinstance(earlier, ast.If)
+                    and isinstance(earlier.body[-1], (ast.Return, ast.Continue, ast.Break))
+                ]
+        return found
+
+    def location(self, *, hint: bool = False) -> Location:
+        return location(self.file.name, self.line, hint=hint)
+
+
+class Sources:
+    """Make one for each look, and drop it: syntax trees are large."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self._names = sorted(files)
+        self._parsed: dict[str, File] = {}
+        self._spent = 0.0
+
+    def named(self, name: str, only: str | None = None) -> list[Place]:
+        """Every variable, attribute, function and class of that name, in source order."""
+        files = self._mentioning(name) if only is None else [self._parse(only)]
+        places = [Place(file, node) for file in files for node in file.named.get(name, ())]
+        return sorted(places, key=lambda place: (place.file.name, place.line))
+
+    def calls(self, pattern: str) -> list[Place]:
+        """The calls of functions and methods whose whole name matches."""
+        return [
+            Place(file, file.parents[node])
+            for file in self._mentioning(pattern)
+            for name, nodes in file.named.items()
+            if re.fullmatch(pattern, name)
+            for node in nodes
+            if getattr(file.parents[node], "func", None) is node
+        ]
+
+    def on_line(self, file: str, line: int) -> list[Place]:
+        parsed = self._parse(file)
+        return [Place(parsed, node) for node in parsed.parents if getattr(node, "lineno", 0) == line]
+
+    def mention(self, word: str) -> bool:
+        return any(word in _text(name) for name in self._names)
+
+    def _mentioning(self, pattern: str) -> Iterator[File]:
+        expression = re.compile(rf"\b(?:{pattern})\b")
+        for name in self._names:
+            if name not in self._parsed and self._spent > _SECONDS:
+                continue
+            start = time.thread_time()
+            file = self._parse(name) if expression.search(_text(name)) else None
+            self._spent += time.thread_time() - start
+            if file:
+                yield file
+
+    def _parse(self, name: str) -> File:
+        return self._parsed.get(name) or self._parsed.setdefault(name, File(name, _text(name)))
+
+
+def _text(file: str) -> str:
+    # linecache also has notebook cells.
+    text = "".join(linecache.getlines(file)) if not file.endswith((".so", ".pyd", ".pyc")) else ""
+    return text if len(text) <= _MAX_FILE_CHARS else ""
