@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from leakcb.heap import pages
 from leakcb.heap.objects import Edge, is_a, of_class
 from leakcb.support import torch_private
 
@@ -31,6 +32,10 @@ class Block(NamedTuple):
     sharers: int
     """About how many tensors use the block."""
     shared_memory: bool
+    address: int = 0
+    """Where a block on the host starts; 0 if that is unknown, or if the block is too small for it to matter."""
+    borrowed: bool = False
+    """Whether the memory came from elsewhere, such as a memory-mapped file."""
 
 
 def memory_name(device: torch.device) -> str:
@@ -67,7 +72,8 @@ def array_blocks(array: Any) -> tuple[list[Block], Any]:
         owner = base
     address = np.ndarray.__array_interface__.__get__(owner)["data"][0]  # type: ignore[attr-defined]
     size = np.ndarray.nbytes.__get__(owner)  # type: ignore[attr-defined]
-    return [Block(address, "host", size, viewed, 1 if owner is array else 0, False)], owner
+    borrowed = not np.ndarray.flags.__get__(owner).owndata  # type: ignore[attr-defined]
+    return [Block(address, "host", size, viewed, 1 if owner is array else 0, False, address, borrowed)], owner
 
 
 def has_graph(tensor: torch.Tensor) -> bool:
@@ -111,4 +117,6 @@ def _dense(tensor: torch.Tensor) -> list[Block]:
     key = storage.data_ptr() if borrowed else torch_private.storage_key(storage)
     users = (torch_private.storage_use_count(storage) or 2) - 1 - (torch_private.view_base(tensor) is not None)
     viewed = size if _dispatches(tensor) else min(size, _T.numel(tensor) * _T.element_size(tensor))
-    return [Block(key, memory_name(device), size, viewed, max(1, users), borrowed and storage.is_shared())]
+    address = torch_private.data_address(tensor) if on_host and size >= pages.MIN_BYTES else 0
+    shared = borrowed and storage.is_shared()
+    return [Block(key, memory_name(device), size, viewed, max(1, users), shared, address, borrowed)]

@@ -27,6 +27,8 @@ PYTHON, VIEWED, TENSORS, GRAPHS, HANDLES, OPAQUE, ERRORS = (
     "exceptions",
 )
 SHARED = "bytes in shared memory"
+UNTOUCHED = "bytes in pages that are not resident yet"
+"""How much further arrays that were made in advance can raise the resident memory as they are filled."""
 PARAMETERS, GRADIENTS, OPTIMIZER, GRAPH, ARRAYS = "parameters", "gradients", "optimizer state", "graph", "arrays"
 STATE = (PARAMETERS, GRADIENTS, OPTIMIZER)
 EVERY = "[*]"

@@ -16,6 +16,7 @@ import torch
 
 from leakcb.heap import objects, tensors, tree
 from leakcb.heap.objects import Kind, Reader, Shape, is_a
+from leakcb.heap.pages import Pages
 from leakcb.heap.roots import Name, Roots
 from leakcb.heap.tree import Node
 from leakcb.support import torch_private, user_code
@@ -44,9 +45,15 @@ def paused() -> Iterator[None]:
 
 
 class Walk:
-    """Use under `paused()`. `samples` is the most elements read of one container, `effort` of objects in all."""
+    """Use under `paused()`. `samples` is the most elements read of one container, `effort` of objects in all.
 
-    def __init__(self, roots: Roots, *, samples: int = 32, effort: int = 60_000, seconds: float = 0.8) -> None:
+    With `pages`, large host tensors and arrays also count their bytes that are not resident, as `tree.UNTOUCHED`.
+    """
+
+    def __init__(
+        self, roots: Roots, *, samples: int = 32, effort: int = 60_000, seconds: float = 0.8, pages: bool = False
+    ) -> None:
+        self._pages = Pages() if pages else None
         self.top = Node()
         self.files = roots.files
         self.reader = Reader()
@@ -234,6 +241,9 @@ class Walk:
         share = 1 if self._weight == 1 else 1 / block.sharers
         node.add(key, block.size * share)
         node.add((*key, tree.TENSORS), share)
+        if self._pages and block.address and not earlier:
+            untouched = self._pages.untouched_bytes(block.address, block.size, borrowed=block.borrowed)
+            node.add(tree.UNTOUCHED, untouched * share)
         if block.shared_memory:
             node.add(tree.HANDLES, share)
             node.add(tree.SHARED, block.size * share)

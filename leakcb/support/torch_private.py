@@ -41,6 +41,12 @@ def tensor_use_count(tensor: torch.Tensor) -> int:
     return int(tensor._use_count())
 
 
+def data_address(tensor: torch.Tensor) -> int:
+    """Where the tensor's storage starts, or 0. Unlike `data_ptr()`, this does not copy a copy-on-write tensor."""
+    read = getattr(torch._C, "_data_address", None)
+    return int(read(tensor)) if read else 0
+
+
 def storage_key(storage: torch.UntypedStorage) -> int:
     """Identifies a storage without `data_ptr()`, which would copy a copy-on-write tensor."""
     return getattr(storage, "_cdata", None) or storage.data_ptr()
