@@ -23,9 +23,8 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 
 from leakcb.cluster.attempts import Attempt
-from leakcb.model.findings import finding_from_dict
+from leakcb.model.findings import Finding, finding_from_dict
 from leakcb.model.sizes import MIB
-from leakcb.policy.actions import Request
 from leakcb.support import torch_private
 
 TIMEOUT_SECONDS = 30.0
@@ -56,11 +55,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _inherited_groups.update(filter(None, [_group()])))
 
 
+@dataclasses.dataclass(frozen=True)
+class StopRequest:
+    """One rank's request that all ranks stop at the same step, to save a checkpoint, to abort, or both."""
+
+    checkpoint: bool
+    abort: bool
+    trigger: str
+    about: str
+    """Identifies the reason, and is the same on all ranks that ask for the same one."""
+    findings: tuple[Finding, ...]
+
+
 @dataclasses.dataclass
 class Round:
     """One request, from this rank's vote to the meeting."""
 
-    request: Request
+    request: StopRequest
     since: float = dataclasses.field(default_factory=time.monotonic)
     target: int = 0
     """The agreed position; 0 if some rank did not answer."""
@@ -112,7 +123,7 @@ class Channel:
     def count(self, name: str, amount: int = 0) -> int:
         return self._ask(lambda: self._add(name, amount), 1.0, 0)
 
-    def propose(self, request: Request) -> bool:
+    def propose(self, request: StopRequest) -> bool:
         """Return false if the store cannot be reached, so that this rank must act alone."""
 
         def post() -> bool:
@@ -227,7 +238,7 @@ class Channel:
             if text := self._get(name):
                 fields = json.loads(text)
                 findings = tuple(map(finding_from_dict, fields.pop("findings")))
-                round_ = self.round = Round(Request(**fields, findings=findings))
+                round_ = self.round = Round(StopRequest(**fields, findings=findings))
                 self._vote(name, self.position() + 1)
         if round_ and not round_.decided.is_set():
             joined = self._add("joined", 0)  # 0 in the store of a group that has replaced ours

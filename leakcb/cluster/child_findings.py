@@ -12,10 +12,8 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from leakcb.model.findings import Finding, finding_from_dict
+from leakcb.model.findings import Finding, finding_from_dict, weightiest_first
 from leakcb.record import writer
-
-_ORDER = ("leak", "growing", "resolved")
 
 
 class Relay:
@@ -44,8 +42,7 @@ class Relay:
                 for each in map(finding_from_dict, json.loads(path.read_bytes())):
                     self._received[each.rank, each.memory, each.cause, each.holder] = each
                 path.unlink()
-        findings = [*own, *self._received.values()]
-        return sorted(findings, key=lambda each: (_ORDER.index(each.status), -each.bytes_per_step))
+        return weightiest_first([*own, *self._received.values()])
 
 
 def _unused_folder() -> Path | None:

@@ -24,7 +24,7 @@ class CoordinatedStop:
 
     def __init__(self, name: str, stage: Stage, channel: distributed.Channel | None) -> None:
         self._stage, self._fits, self._channel = stage, name == "fit", channel
-        self._alone: Request | None = None
+        self._alone: distributed.StopRequest | None = None
         self._stopping = False
         self._offset = _EPOCH
         if channel:
@@ -37,7 +37,8 @@ class CoordinatedStop:
     def epoch_end(self) -> None:
         self._offset = ((self._offset + self._stage.train_steps) // _EPOCH + 1) * _EPOCH - self._stage.train_steps
 
-    def ask(self, request: Request) -> None:
+    def ask(self, asked: Request) -> None:
+        request = distributed.StopRequest(**vars(asked))
         if not self._stopping and not (self._channel and self._channel.propose(request)):
             earlier = self._alone or request
             self._alone = dataclasses.replace(
@@ -86,7 +87,7 @@ class CoordinatedStop:
         # Ranks take the same training steps, but not always as many validation batches.
         return self._offset + self._stage.train_steps if self._trains else self._stage.steps
 
-    def _due(self, phase: str) -> tuple[Request | None, distributed.Attendance]:
+    def _due(self, phase: str) -> tuple[distributed.StopRequest | None, distributed.Attendance]:
         """The request whose step has come, and which ranks are at that step."""
         stage, driver, channel = self._stage, self._stage.driver, self._channel
         round_ = channel and channel.round

@@ -28,6 +28,9 @@ Cause = Literal[
     "unknown",
 ]
 
+STATUS_ORDER: tuple[Status, ...] = ("leak", "growing", "resolved")
+"""The most serious status comes first."""
+
 _PLACES = {"host": "on the host", "workers": "in the DataLoader workers", "shm": "in /dev/shm"}
 
 
@@ -88,6 +91,15 @@ class LeakError(RuntimeError):
     def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
         super().__init__(message)
         self.findings = list(findings)
+
+
+def weight_order(finding: Finding) -> tuple[int, int]:
+    """A sort key that puts the most serious status first, and the fastest growth first within a status."""
+    return STATUS_ORDER.index(finding.status), -finding.bytes_per_step
+
+
+def weightiest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=weight_order)
 
 
 def place(memory: str) -> str:

@@ -41,6 +41,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "finding": {"id": int, "finding": _FINDING, "context": [[(int, str)]]},
     "action": {"trigger": str, "action": str, "result": str},
     "holders": {"holders": [{"holder": str, "device": str, "kind": str, "tensors": int, "bytes": float}]},
+    "missing": {"subject": str},
     "oom": {"verdict": str, "message": str},
     "killed": {"signal": (int, None), "location": _LOCATION, "used": (float, None), "limit": (float, None)},
     "end": {"outcome": str},

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from leakcb.detection.forecast import SOON_SECONDS, SOON_STEPS
-from leakcb.model.findings import Finding, finding_from_dict
+from leakcb.model.findings import STATUS_ORDER, Finding, finding_from_dict, weight_order
 from leakcb.model.folders import AnyPath, RemotePath, is_url, locate
 from leakcb.record.entries import RecordError, printable, read_entries
 from leakcb.record.lines import FILE_NAME, Entry
@@ -21,7 +21,7 @@ from leakcb.record.lines import FILE_NAME, Entry
 __all__ = ["Attempt", "Group", "Rank", "RecordError", "RunData", "Told", "read_run"]
 
 # Both are in order of weight: where ranks differ, the first one speaks for all.
-VERDICTS = ("leak", "growing", "resolved", "clean")
+VERDICTS = (*STATUS_ORDER, "clean")
 STATES = ("oom", "killed", "aborted", "error", "running", "unknown", "finished")
 _SILENT_SECONDS = 300
 _NEAR_LIMIT = 0.9
@@ -108,7 +108,7 @@ class Attempt:
     def groups(self) -> list[Group]:
         """Standing ones first, the weightiest first."""
         pairs = [(told, rank) for rank in self.ranks for told in rank.told.values()]
-        pairs.sort(key=lambda pair: (VERDICTS.index(pair[0].finding.status), -pair[0].finding.bytes_per_step))
+        pairs.sort(key=lambda pair: weight_order(pair[0].finding))
         groups: dict[object, Group] = {}
         for told, rank in pairs:
             each = told.finding

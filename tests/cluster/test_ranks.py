@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from leakcb import LeakCallback, LeakError, LeakMonitor, census
 from leakcb.cluster import channel as distributed
-from leakcb.policy.actions import Request
+from leakcb.cluster.channel import StopRequest
 
 
 def impatient():
@@ -289,7 +289,7 @@ def agree_among(ranks):
     channels = [distributed.Channel("fit", rank, ranks) for rank in range(ranks)]
     for rank, channel in enumerate(channels):
         channel.position = lambda rank=rank: 100 + rank % 3
-    assert channels[7].propose(Request(True, True, "leak", "one finding", ()))
+    assert channels[7].propose(StopRequest(True, True, "leak", "one finding", ()))
     with ThreadPoolExecutor(ranks) as pool:
         results = list(pool.map(stop, channels))
     for channel in channels:
