@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from leakcb.model.findings import Finding, place
 from leakcb.model.sizes import GIB, format_bytes, parse_bytes
 from leakcb.probes import limits
 from leakcb.probes.devices import Device
-from leakcb.support import user_code
+from leakcb.support import frames, user_code
 from leakcb.support.oom_errors import is_out_of_shared_memory
 from leakcb.usage import source
 
@@ -89,8 +88,7 @@ def examine(
     device: Device | None,
 ) -> PostMortem:
     """`grown` is how much the memory had been rising by. Keeps no reference to the error or its frames."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    census = take_census(seeds, [frame for frame, _ in frames], thorough=False)
+    census = take_census(seeds, error, thorough=False)
     asked = _asked(error)
     used = readings.get(f"{memory}/used", 0)
     if memory == "host":
@@ -113,9 +111,7 @@ def examine(
     else:
         verdict, headline = "step_too_big", f"one step was too big{size}"
     rows = []
-    own = [
-        (frame.f_code.co_filename, line) for frame, line in frames if user_code.is_user_file(frame.f_code.co_filename)
-    ]
+    own = [(file, line) for file, line in frames.traceback_lines(error) if user_code.is_user_file(file)]
     if own:
         rows.append(("Failed", str(source.location(*own[-1]))))
     largest = [row for row in census.rows if row.device == memory][:3]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import types
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 
@@ -82,10 +81,10 @@ def census() -> Census:
 
 
 def take_census(
-    seeds: Mapping[str, object] | None = None, frames: Iterable[types.FrameType] = (), *, thorough: bool = True
+    seeds: Mapping[str, object] | None = None, error: BaseException | None = None, *, thorough: bool = True
 ) -> Census:
     with paused():
-        roots = find_roots(seeds, frames)
+        roots = find_roots(seeds, error)
         walk = Walk(roots, samples=5000, effort=80_000, seconds=0.5) if thorough else Walk(roots, seconds=0.2)
         notes = ["Large containers were sampled, so their sizes are estimates."] * (walk.sampled_tensors)
         notes += ["The walk was cut short, so some holders are missing."] * walk.cut_short

@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from leakcb.support import user_code
+from leakcb.support import frames, user_code
 
 Edge = tuple[str, Any]
 """A label such as `.name`, and the object. An empty label is a reference that has no name."""
@@ -166,8 +166,7 @@ class Reader:
 
 
 def generator_locals(generator: Any) -> list[tuple[str, Any]]:
-    frame = None if generator.gi_running else generator.gi_frame
-    return user_code.locals_of(frame) if frame else []
+    return frames.generator_variables(generator)
 
 
 def length(obj: Any, shape: Shape) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from leakcb.support import user_code
+from leakcb.support import frames, user_code
 
 # Registries that are worth a look in every run. Others are found when memory grows without a holder.
 _REGISTRIES = {
@@ -48,32 +48,32 @@ class Roots:
     marks_epochs: bool = False
     """Whether the running code calls `epoch_end` somewhere."""
 
-    def add_frames(self, frames: Iterable[types.FrameType], *, main: bool) -> None:
+    def add_calls(self, calls: Iterable[frames.Call], *, main: bool) -> None:
         outer: list[tuple[str, int]] = []
-        for frame in frames:
-            code = frame.f_code
+        for call in calls:
+            code = call.code
             scope = scope_of(code)
             if user_code.is_user_file(code.co_filename):
                 self.files.add(code.co_filename)
                 self.callers.setdefault(scope, list(outer))
                 self.marks_epochs |= "epoch_end" in code.co_names
-                outer.append((code.co_filename, frame.f_lineno))
-                for name, value in user_code.locals_of(frame):
+                outer.append((code.co_filename, call.line))
+                for name, value in call.variables:
                     wave = self.first if main and name not in ("self", "cls") else self.later
                     wave.append((Name(name, scope), value))
             elif main and outer:  # a Trainer's loop, which may be gathering predictions
-                self.later += [(Name(name, scope, True), value) for name, value in user_code.locals_of(frame)]
+                self.later += [(Name(name, scope, True), value) for name, value in call.variables]
 
 
 def scope_of(code: types.CodeType) -> Scope:
     return Scope(code.co_filename, code.co_firstlineno, code.co_name)
 
 
-def find_roots(seeds: Mapping[str, object] | None = None, frames: Iterable[types.FrameType] = ()) -> Roots:
-    """`seeds` are objects with a given name, such as the model; `frames` are those of a traceback."""
+def find_roots(seeds: Mapping[str, object] | None = None, error: BaseException | None = None) -> Roots:
+    """`seeds` are objects with a given name, such as the model; the calls that `error` has left count as running."""
     roots = Roots(first=[(Name(name), value) for name, value in (seeds or {}).items()])
-    running = user_code.stack(sys._getframe()) + list(frames)
-    spaces = {id(f.f_globals): ("", f.f_globals) for f in running if user_code.is_user_file(f.f_code.co_filename)}
+    running = frames.running_calls() + ([] if error is None else frames.traceback_calls(error))
+    spaces = {id(c.namespace): ("", c.namespace) for c in running if user_code.is_user_file(c.code.co_filename)}
     for name in user_code.loaded_modules()[1]:
         module = sys.modules.get(name)
         space, main = user_code.namespace(module), module is sys.modules.get("__main__")
@@ -86,9 +86,9 @@ def find_roots(seeds: Mapping[str, object] | None = None, frames: Iterable[types
         for name, value in sorted(named, key=lambda item: item[0].startswith("_")):
             if not (name.startswith("__") and name.endswith("__") and name.strip("_")):
                 roots.first.append((Name(prefix + name), value))
-    roots.add_frames(running, main=True)
-    for frame in user_code.other_threads():
-        roots.add_frames(user_code.stack(frame), main=False)
+    roots.add_calls(running, main=True)
+    for calls in frames.other_threads_calls():
+        roots.add_calls(calls, main=False)
     for module_name, names in _REGISTRIES.items():
         space = user_code.namespace(sys.modules.get(module_name))
         roots.later += [(Name(f"{module_name}.{name}", library=True), space.get(name)) for name in names]

@@ -18,7 +18,7 @@ from leakcb.heap import objects, tensors, tree
 from leakcb.heap.objects import Reader, is_a
 from leakcb.heap.roots import Name, Roots, scope_of
 from leakcb.heap.walk import Walk
-from leakcb.support import torch_private, user_code
+from leakcb.support import frames, torch_private, user_code
 
 MAX_OBJECTS = 700_000
 _MAX_SUSPECTS = 120_000
@@ -181,8 +181,8 @@ def _name_cycle(garbage: list[Any], reader: Reader) -> Orphans:
                 owner = each.__name__ if type(each) is types.FunctionType else tree.class_name(each)
                 # The way back is the link to cut: a child's `parent`, not the parent's `children`.
                 links[owner, label] += 1 if reader.shape(value).container else 2
-    frames = [each for each, _ in shapes if type(each) is types.FrameType]
-    names = Counter(f.f_code.co_name for f in frames if user_code.is_user_file(f.f_code.co_filename))
+    codes = [code for each, _ in shapes if (code := frames.code_of(each))]
+    names = Counter(code.co_name for code in codes if user_code.is_user_file(code.co_filename))
     (owner, label), _ = links.most_common(1)[0] if links else (("", ""), 0)
     if names and not users:
         owner, label = f"{names.most_common(1)[0][0]}()", ".__traceback__"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import linecache
 import re
 import time
@@ -11,11 +12,30 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from leakcb.model.findings import Location
+from leakcb.support.signals import pass_on_signals
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.comprehension, ast.ListComp, ast.GeneratorExp)
 _MAX_FILE_CHARS = 500_000
 _SECONDS = 0.5
+_PARSED_FILE = "<parsed by leakcb>"
+_IGNORE_PARSER = ("ignore", None, Warning, re.compile(_PARSED_FILE), 0)
+
+
+def parse(text: str) -> ast.Module:
+    """The syntax tree, which is empty if the text does not parse. The text's own warnings are not shown again."""
+    # The functions of `warnings` that change filters also make Python forget which warnings it has shown. So the
+    # list is edited directly, with a filter that matches this parse alone. From Python 3.14 a context can have its own.
+    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()
+    try:
+        filters.insert(0, _IGNORE_PARSER)  # type: ignore[union-attr]
+        return ast.parse(text, _PARSED_FILE)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        pass_on_signals(error)
+        return ast.Module([], [])
+    finally:
+        with contextlib.suppress(ValueError):  # Another thread has reset the filters.
+            filters.remove(_IGNORE_PARSER)  # type: ignore[union-attr]
 
 
 def location(file: str, line: int, *, hint: bool = False) -> Location:
@@ -40,14 +60,11 @@ def identifiers(node: ast.AST) -> set[str]:
 
 
 class File:
+    """A parsed source file, with each node's parent and an index of its names."""
+
     def __init__(self, name: str, text: str) -> None:
         self.name = name
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the user has seen their own SyntaxWarnings
-                self.tree: ast.AST = ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            self.tree = ast.Module([], [])
+        self.tree: ast.AST = parse(text)
         self.parents: dict[ast.AST, ast.AST] = {}
         self.named: dict[str, list[ast.AST]] = {}
         for node in ast.walk(self.tree):
