@@ -17,21 +17,29 @@ import torch
 from leakcb.heap import objects, tensors, tree
 from leakcb.heap.objects import Reader, is_a
 from leakcb.heap.roots import Name, Roots, scope_of
+from leakcb.heap.tensors import has_graph
+from leakcb.heap.traversal import Traversal
 from leakcb.heap.walk import Walk
 from leakcb.support import frames, torch_private, user_code
 
+# These limits keep each search to a fraction of a second on a heap of any size.
 MAX_OBJECTS = 700_000
 _MAX_SUSPECTS = 120_000
 # Listing a generation takes up to 17 bytes for each of its objects, however few of them are used.
 _MAX_LISTED = 4_000_000
 _MAX_REFERENCES = 3_000_000
 _MAX_TENSORS = 20_000
-_BATCH = 2048
+_MAX_ITERATORS, _MAX_LOADERS = 200, 32
+_BATCH, _MAX_BATCHES, _HUGE_LENGTH = 2048, 20_000, 50_000
+# A cycle is named from the newest garbage: so many objects are classified, and so many followed for so many steps.
+_MAX_CLASSIFIED, _MAX_FOLLOWED, _MAX_CYCLE_LENGTH = 5000, 200, 200
+# Garbage is sized from a sample of its strings and buffers, and a typical size for each other object.
+_LEAF_SAMPLES, _OBJECT_BYTES = 2000, 100
 
 
 def newest_objects() -> list[Any]:
     """The objects that the collector tracks, or the newest of them: a leak keeps adding to those."""
-    if gc.get_count()[0] > _MAX_LISTED:  # collection is off, and everything is young
+    if gc.get_count()[0] > _MAX_LISTED:  # Collection is off, so even the youngest generation is huge.
         return []
     young = gc.get_objects(1)[-MAX_OBJECTS:] + gc.get_objects(0)[-MAX_OBJECTS:]
     if len(young) >= MAX_OBJECTS or sys.getallocatedblocks() > _MAX_LISTED:
@@ -55,7 +63,7 @@ def nameless_iterators(among: list[Any]) -> list[tuple[Name, Any]]:
     tee = objects.TEE
     iterators = (types.GeneratorType, itertools.cycle, tee)
     among = instances(among, *iterators, *filter(None, [torch_private.loader_iterator_class()]))
-    for each in instances(among, *iterators)[:200]:
+    for each in instances(among, *iterators)[:_MAX_ITERATORS]:
         if type(each) is not types.GeneratorType:
             found.append((Name("itertools.tee" if type(each) is tee else "itertools.cycle", library=True), each))
         elif user_code.is_user_file(each.gi_code.co_filename):
@@ -66,7 +74,7 @@ def nameless_iterators(among: list[Any]) -> list[tuple[Name, Any]]:
 def loader_iterators(among: list[Any]) -> list[dict[str, Any]]:
     """The attributes of each DataLoader pass that is under way."""
     base = torch_private.loader_iterator_class()
-    return [Reader().variables(each) for each in instances(among, base)[:32]] if base else []
+    return [Reader().variables(each) for each in instances(among, base)[:_MAX_LOADERS]] if base else []
 
 
 @dataclass(frozen=True)
@@ -91,32 +99,18 @@ def find_orphans(reached: Any) -> list[Orphans]:
     del among
     found = []
     held = [(ctx, name, value) for ctx in contexts[-_MAX_TENSORS:] for name, value in reader.variables(ctx).items()]
-    outputs = [(ctx, name, value) for ctx, name, value in held if is_a(value, torch.Tensor) and _has_graph(value)]
+    outputs = [(ctx, name, value) for ctx, name, value in held if is_a(value, torch.Tensor) and has_graph(value)]
     if outputs:
         (owner, name), count = Counter((tree.class_name(ctx), name) for ctx, name, _ in outputs).most_common(1)[0]
         size = _size(value for _, _, value in outputs)
         found.append(Orphans("ctx", count, size, owner.removesuffix("Backward"), name))
-    edges = [(tensor, dict(_hidden_edges(tensor))) for tensor in loose]
+    edges = [(tensor, dict(tensors.hidden_edges(tensor))) for tensor in loose]
     hooked = [tensor for tensor, edge in edges if "._backward_hooks" in edge]
-    looped = [tensor for tensor, edge in edges if edge.get(".grad") is not None and _has_graph(edge[".grad"])]
+    looped = [tensor for tensor, edge in edges if edge.get(".grad") is not None and has_graph(edge[".grad"])]
     found += [Orphans(kind, len(group), _size(group)) for kind, group in (("hook", hooked), ("grad", looped)) if group]
     if garbage:
-        found.append(_name_cycle(garbage, reader))
+        found.append(_name_cycle(garbage))
     return found
-
-
-def _has_graph(tensor: torch.Tensor) -> bool:
-    try:
-        return tensors.has_graph(tensor)
-    except RuntimeError:
-        return False
-
-
-def _hidden_edges(tensor: torch.Tensor) -> list[objects.Edge]:
-    try:
-        return tensors.hidden_edges(tensor)
-    except RuntimeError:
-        return []
 
 
 def _size(group: Iterable[torch.Tensor]) -> dict[str, float]:
@@ -132,15 +126,16 @@ def _garbage(among: list[Any]) -> list[Any]:
     A reference from outside `among` counts as one from a root, so what comes out is garbage for certain.
     """
     ids = np.fromiter(map(id, among), np.int64, len(among))
-    # Less the list's reference and the call's.
+    # The list and the call to `getrefcount` each hold one reference, which must not count.
     outside = np.fromiter(map(sys.getrefcount, among), np.int64, len(among)) - 2
     order = np.argsort(ids)
     ids = ids[order]
-    budget = [2 * _MAX_REFERENCES]
+    listed = 0
 
     def referents(batch: list[Any]) -> Any:
+        nonlocal listed
         found = gc.get_referents(*batch)
-        budget[0] -= len(found)
+        listed += len(found)
         addresses = np.fromiter(map(id, found), np.int64, len(found))
         at = np.minimum(np.searchsorted(ids, addresses), len(ids) - 1)
         return order[at[ids[at] == addresses]]
@@ -148,15 +143,15 @@ def _garbage(among: list[Any]) -> list[Any]:
     # Huge containers are left out both times, so their elements count as held from outside.
     containers = instances(among, list, dict, tuple, set, deque)
     reader = Reader()
-    huge = {id(each) for each in containers if objects.length(each, reader.shape(each)) > 50_000}
+    huge = {id(each) for each in containers if objects.length(each, reader.shape(each)) > _HUGE_LENGTH}
     del containers, reader
     for start in range(0, len(among), _BATCH):
         np.subtract.at(outside, referents([each for each in among[start : start + _BATCH] if id(each) not in huge]), 1)
-        if budget[0] < _MAX_REFERENCES:
+        if listed > _MAX_REFERENCES:
             return []
     alive = outside > 0
     frontier = np.flatnonzero(alive)
-    for _ in range(20_000):
+    for _ in range(_MAX_BATCHES):
         if not len(frontier):
             return [among[index] for index in np.flatnonzero(~alive)]
         batch, frontier = frontier[:_BATCH].tolist(), frontier[_BATCH:]
@@ -167,17 +162,21 @@ def _garbage(among: list[Any]) -> list[Any]:
     return []
 
 
-def _name_cycle(garbage: list[Any], reader: Reader) -> Orphans:
+def _name_cycle(garbage: list[Any]) -> Orphans:
     """Size the garbage, and name the commonest attribute that leads from one of its objects back to the same."""
+    traversal, inside = Traversal(), set(map(id, garbage))
+    reader = traversal.reader
 
-    inside = set(map(id, garbage))
-    shapes = [(each, reader.shape(each)) for each in garbage[-5000:]]
+    def is_garbage(obj: object) -> bool:
+        return id(obj) in inside
+
+    shapes = [(each, reader.shape(each)) for each in garbage[-_MAX_CLASSIFIED:]]
     users = [(each, shape) for each, shape in shapes if shape.user or type(each) is types.FunctionType]
     users = [(each, shape) for each, shape in users if tree.is_users(each)]
     links: Counter[tuple[str, str]] = Counter()
-    for each, shape in (users or shapes)[-200:]:
-        for label, value in reader.edges(each, shape):
-            if label and id(value) in inside and _leads_to(value, each, inside):
+    for each, shape in (users or shapes)[-_MAX_FOLLOWED:]:
+        for label, value in traversal.attributes(each, shape):
+            if label and is_garbage(value) and traversal.leads_to([value], each, _MAX_CYCLE_LENGTH, is_garbage):
                 owner = each.__name__ if type(each) is types.FunctionType else tree.class_name(each)
                 # The way back is the link to cut: a child's `parent`, not the parent's `children`.
                 links[owner, label] += 1 if reader.shape(value).container else 2
@@ -187,20 +186,8 @@ def _name_cycle(garbage: list[Any], reader: Reader) -> Orphans:
     if names and not users:
         owner, label = f"{names.most_common(1)[0][0]}()", ".__traceback__"
     sizes = _size(instances(garbage, torch.Tensor)[-_MAX_TENSORS:])
-    leaves = [each for each in gc.get_referents(*garbage[-100_000:]) if not gc.is_tracked(each)]
-    loose = Walk(Roots(first=[(Name("garbage"), leaves)]), samples=2000).top.total
-    sizes["host"] = sizes.get("host", 0) + tree.all_bytes(loose) + 100 * len(garbage)
+    leaves = [each for each in gc.get_referents(*garbage) if not gc.is_tracked(each)]
+    loose = Walk(Roots(first=[(Name("garbage"), leaves)]), samples=_LEAF_SAMPLES).top.total
+    sizes["host"] = sizes.get("host", 0) + tree.all_bytes(loose) + _OBJECT_BYTES * len(garbage)
     count = sum(tree.class_name(each) == owner for each, _ in shapes) or len(garbage)
     return Orphans("cycle", count, sizes, owner, label.rpartition(".")[2])
-
-
-def _leads_to(start: object, goal: object, inside: set[int]) -> bool:
-    frontier, seen = [start], {id(start)}
-    for each in itertools.islice(frontier, 200):
-        if each is goal:
-            return True
-        for referent in gc.get_referents(each):
-            if id(referent) in inside and id(referent) not in seen:
-                seen.add(id(referent))
-                frontier.append(referent)
-    return False

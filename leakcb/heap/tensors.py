@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 from leakcb.heap import pages
 from leakcb.heap.objects import Edge, is_a, of_class
 from leakcb.support import torch_private
+from leakcb.support.signals import pass_on_signals
 
 OVERHEAD_BYTES = 400
 """The C++ and Python objects behind one tensor, measured on torch 2.13."""
 
 _T: Any = torch.Tensor
+_A: Any = np.ndarray
 _COMPRESSED = {
     torch.sparse_csr: (_T.crow_indices, _T.col_indices),
     torch.sparse_bsr: (_T.crow_indices, _T.col_indices),
@@ -24,6 +27,8 @@ _COMPRESSED = {
 
 
 class Block(NamedTuple):
+    """One allocation. Its `key` is the same for every tensor and array that uses it."""
+
     key: int
     device: str
     size: int
@@ -55,32 +60,42 @@ def blocks(tensor: torch.Tensor) -> list[Block]:
                 parts = torch_private.sparse_coo_parts(tensor)
             elif layout in _COMPRESSED:
                 parts = tuple(part(tensor) for part in (*_COMPRESSED[layout], _T.values))
-            else:  # MKL-DNN
+            else:  # An MKL-DNN tensor has no storage to ask.
                 size = _T.numel(tensor) * _T.element_size(tensor)
                 return [Block(id(tensor), "host", size, size, 1, False)]
             return [block._replace(sharers=1) for part in parts for block in _dense(part)]
-    except (RuntimeError, NotImplementedError, ValueError):  # no storage, as inside a functorch transform
+    except (RuntimeError, ValueError) as error:  # There is no storage inside a functorch transform.
+        pass_on_signals(error)
         return []
 
 
-def array_blocks(array: Any) -> tuple[list[Block], Any]:
-    """An array's block, or else the object that owns its memory."""
-    viewed, owner = np.ndarray.nbytes.__get__(array), array  # type: ignore[attr-defined]
-    while (base := np.ndarray.base.__get__(owner)) is not None:  # type: ignore[attr-defined]
+def array_owner(array: Any) -> Any:
+    """The array, or the object of another kind, that owns an array's memory."""
+    while (base := _A.base.__get__(array)) is not None:
         if not is_a(base, np.ndarray):
-            return [Block(id(array), "host", 0, viewed, 1, False)], base
-        owner = base
-    address = np.ndarray.__array_interface__.__get__(owner)["data"][0]  # type: ignore[attr-defined]
-    size = np.ndarray.nbytes.__get__(owner)  # type: ignore[attr-defined]
-    borrowed = not np.ndarray.flags.__get__(owner).owndata  # type: ignore[attr-defined]
-    return [Block(address, "host", size, viewed, 1 if owner is array else 0, False, address, borrowed)], owner
+            return base
+        array = base
+    return array
+
+
+def array_block(array: Any) -> Block:
+    """The block is empty if an object of another kind owns the memory, since it is counted there."""
+    viewed, owner = _A.nbytes.__get__(array), array_owner(array)
+    if not is_a(owner, np.ndarray):
+        return Block(id(array), "host", 0, viewed, 1, False)
+    address, borrowed = _A.__array_interface__.__get__(owner)["data"][0], not _A.flags.__get__(owner).owndata
+    # Each view refers to the owner, and so do this function and the call to `getrefcount`.
+    sharers = 1 if owner is array else max(1, sys.getrefcount(owner) - 2)
+    return Block(address, "host", _A.nbytes.__get__(owner), viewed, sharers, False, address, borrowed)
 
 
 def has_graph(tensor: torch.Tensor) -> bool:
     """Reading `grad_fn` makes a lasting wrapper, and on a view even `is_leaf` can raise or create a node."""
-    if not _T.requires_grad.__get__(tensor):
+    try:
+        return bool(_T.requires_grad.__get__(tensor)) and not _T.is_leaf.__get__(graph_owner(tensor))
+    except RuntimeError as error:
+        pass_on_signals(error)
         return False
-    return not _T.is_leaf.__get__(graph_owner(tensor))
 
 
 def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,12 +105,16 @@ def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
 
 def hidden_edges(tensor: torch.Tensor) -> list[Edge]:
     """The references that the garbage collector does not list."""
-    if not _T.requires_grad.__get__(tensor):
+    try:
+        if not _T.requires_grad.__get__(tensor):
+            return []
+        edges: list[Edge] = [(f".{name}", table) for name, table in torch_private.tensor_hook_tables(tensor)]
+        if torch_private.view_base(tensor) is None and (_T.is_leaf.__get__(tensor) or _T.retains_grad.__get__(tensor)):
+            edges.append((".grad", _T.grad.__get__(tensor)))
+        return edges
+    except RuntimeError as error:
+        pass_on_signals(error)
         return []
-    edges: list[Edge] = [(f".{name}", table) for name, table in torch_private.tensor_hook_tables(tensor)]
-    if torch_private.view_base(tensor) is None and (_T.is_leaf.__get__(tensor) or _T.retains_grad.__get__(tensor)):
-        edges.append((".grad", _T.grad.__get__(tensor)))
-    return edges
 
 
 def _dispatches(tensor: torch.Tensor) -> bool:

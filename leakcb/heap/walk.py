@@ -4,30 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
-import time
 import types
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from leakcb.heap import objects, tensors, tree
-from leakcb.heap.objects import Kind, Reader, Shape, is_a
+from leakcb.heap.objects import Kind, Shape, is_a
 from leakcb.heap.pages import Pages
 from leakcb.heap.roots import Name, Roots
+from leakcb.heap.traversal import Traversal, grouped_elements, is_boundary
 from leakcb.heap.tree import Node
 from leakcb.support import torch_private, user_code
 
-_SMALL, _NAMED_KEYS = 8, 24
+# Objects below this depth are counted at the deepest path, which keeps paths readable.
 _MAX_DEPTH = 14
+# A path that passes this many library objects in a row is taken to have left the user's data.
 _MAX_LIBRARY_HOPS = 6
-_BIG_BUFFER = 256
-_GOLDEN = 0.6180339887
+_MAX_ALIASES = 8
+# A shorter string or buffer is counted with its owner, and gets no path of its own.
+_MIN_BUFFER_BYTES = 256
+# These are the approximate sizes of an array without its data, and of one entry in an object's `__dict__`.
+_ARRAY_BYTES, _ATTRIBUTE_BYTES = 112, 16
+# A sample has at least this many elements, and its elements get this much effort each, on average.
+_MIN_SAMPLES, _EFFORT_PER_SAMPLE = 3, 100
+# The effort may run out within a list of elements this long, so it is visited in scattered order.
+_LONG_SAMPLE = 64
+_GOLDEN_RATIO = 0.6180339887
+# The clock is read at every 256th object, since reading it costs about as much as visiting one.
+_CLOCK_MASK = 255
 
-# An object, its shape and node, the node's label and depth, the hops since the user's last object, and its role.
+# A task holds an object, its shape and node, the node's label and depth, the number of library objects passed since
+# the user's last one, and the role of the tensors below it.
 _Task = tuple[Any, Shape, Node, Any, int, int, str]
 
 
@@ -44,37 +54,36 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
-class Walk:
+class Walk(Traversal):
     """Use under `paused()`. `samples` is the most elements read of one container, `effort` of objects in all.
 
     With `pages`, large host tensors and arrays also count their bytes that are not resident, as `tree.UNTOUCHED`.
     """
 
+    # A view's block stands for the array that owns it.
+    follows_array_bases = False
+
     def __init__(
         self, roots: Roots, *, samples: int = 32, effort: int = 60_000, seconds: float = 0.8, pages: bool = False
     ) -> None:
-        self._pages = Pages() if pages else None
+        super().__init__(effort, seconds)
         self.top = Node()
         self.files = roots.files
-        self.reader = Reader()
-        self.sampled_tensors = self.cut_short = False
+        self.sampled_tensors = False
         self.storages: dict[int, tuple[Node, Any, int]] = {}
-        self._samples, self._effort = samples, effort
-        self._deadline = time.thread_time() + seconds
-        # Objects stay referenced here so that their ids cannot be reused.
-        self._seen: dict[int, tuple[Any, Node | None]] = dict.fromkeys(user_code.loaded_modules()[0], (None, None))
+        self._samples = samples
+        self._pages = Pages() if pages else None
         self._weight = 1.0
+        """How many objects the one being counted stands for; more than 1 inside a sampled container."""
         deferred: list[_Task] = []
         for wave in (roots.first, roots.later):
             queue: deque[_Task] = deque()
             for name, value in wave:
                 self._follow(queue, (None, None, self.top, None, 0, int(name.library), ""), name, value)
             deferred += self._drain(queue)
-        self._sample_all(deferred)
+        for task in deferred:
+            self._sample(task, min(samples * _EFFORT_PER_SAMPLE, self.effort // 2))
         self.top.sum_up()
-
-    def reached(self, obj: object) -> bool:
-        return id(obj) in self._seen
 
     def _follow(self, queue: deque[_Task], source: Any, label: Any, value: Any) -> None:
         owner, _, parent, parent_label, depth, hops, role = source
@@ -83,16 +92,17 @@ class Walk:
         if kind is Kind.CONTAINER:
             if not shape.container.__len__(value) and not shape.user:
                 return
-        elif kind is Kind.ATOM or (kind is Kind.BUFFER and objects.own_size(value, shape) < _BIG_BUFFER):
+        elif kind is Kind.ATOM or (kind is Kind.BUFFER and objects.own_size(value, shape) < _MIN_BUFFER_BYTES):
             if parent is not self.top:
+                # Python has only one copy of each of these.
                 shared = value is None or type(value) is bool or (type(value) is int and -6 < value < 257)
                 parent.add(tree.PYTHON, 0 if shared else objects.own_size(value, shape))
             return
-        elif kind is Kind.STOP or (kind is Kind.CLASS and not tree.is_users(value)):
+        elif is_boundary(value, shape):
             return
-        if earlier := self._seen.get(id(value)):
+        if earlier := self.visited.get(id(value)):
             if earlier[1] is not None and label and label != tree.EVERY and kind in (Kind.CONTAINER, Kind.TENSOR):
-                if len(earlier[1].aliases) < 8:
+                if len(earlier[1].aliases) < _MAX_ALIASES:
                     earlier[1].aliases.append((label, owner))
                 if label not in parent.children:
                     parent.children[label] = Node()
@@ -101,7 +111,7 @@ class Walk:
         if (
             not label
             or depth >= _MAX_DEPTH
-            or (label == parent_label and type(value) is type(owner) and _links(source))
+            or (label == parent_label and type(value) is type(owner) and _is_link(source))
         ):
             node, label = parent, parent_label
         else:
@@ -110,7 +120,7 @@ class Walk:
                 node.example, node.owner = value, owner
             node.count += 1
             depth += 1
-        self._seen[id(value)] = (value, node)
+        self.visited[id(value)] = (value, node)
         queue.append((value, shape, node, label, depth, hops, tree.GRADIENTS if label == ".grad" else role))
 
     def _drain(self, queue: deque[_Task]) -> list[_Task]:
@@ -120,16 +130,20 @@ class Walk:
             task = queue.popleft()
             obj, shape, node, label, depth, hops, role = task
             kind = shape.kind
-            node.add(tree.PYTHON, tensors.OVERHEAD_BYTES if kind is Kind.TENSOR else _size(obj, shape))
-            edges = self.reader.edges(obj, shape) if kind is not Kind.CONTAINER or shape.dict_slot else []
             if kind is Kind.TENSOR:
                 role = tree.PARAMETERS if is_a(obj, torch.nn.Parameter) else role
-                edges += self._count_tensor(obj, node, role)
+                node.add(tree.PYTHON, tensors.OVERHEAD_BYTES)
+                self._count_tensor(obj, node, role)
             elif kind is Kind.ARRAY:
-                edges += self._count_array(obj, node)
-            elif kind is Kind.CONTAINER:
+                node.add(tree.PYTHON, _ARRAY_BYTES)
+                node.add(tree.ARRAYS, 1)
+                self.count_block(tensors.array_block(obj), node, tree.ARRAYS)
+            else:
+                node.add(tree.PYTHON, 0 if kind is Kind.CLASS else objects.own_size(obj, shape))
+            edges = self.edges(obj, shape) if kind is not Kind.CONTAINER or shape.dict_slot else []
+            if kind is Kind.CONTAINER:
                 node.items += (size := objects.length(obj, shape))
-                if (small := _small_edges(obj, shape, size)) is None:
+                if (small := grouped_elements(obj, shape, size)) is None:
                     deferred.append(task)
                 else:
                     edges += small
@@ -152,25 +166,21 @@ class Walk:
 
     def _follow_class(self, queue: deque[_Task], cls: type) -> None:
         """A class made inside a function has no global name, and may still have attributes that grow."""
-        if id(cls) not in self._seen and self._weight == 1:
+        if id(cls) not in self.visited and self._weight == 1:
             self._follow(queue, (None, None, self.top, None, 0, 0, ""), Name(tree.class_name(cls)), cls)
-
-    def _sample_all(self, deferred: list[_Task]) -> None:
-        for task in deferred:
-            self._sample(task, min(self._samples * 100, self._effort // 2))
 
     def _sample(self, task: _Task, allowance: int) -> None:
         obj, shape, node, _, depth, hops, role = task
         size, outer = objects.length(obj, shape), self._weight
-        chosen = objects.elements(obj, shape, max(3, int(self._samples / outer**0.5)))
-        if len(chosen) < size or len(chosen) > 64:
-            # In an order of which any beginning is spread evenly.
-            chosen = [chosen[i] for i in sorted(range(len(chosen)), key=lambda i: i * _GOLDEN % 1)]
-        # The first element takes what all of them share, so it stands only for itself.
-        first, rest, stop, done = Node(), Node(), self._effort - allowance, 0
+        chosen = objects.elements(obj, shape, max(_MIN_SAMPLES, int(self._samples / outer**0.5)))
+        if len(chosen) < size or len(chosen) > _LONG_SAMPLE:
+            # In this order, the elements are spread evenly over the container wherever the loop stops.
+            chosen = [chosen[i] for i in sorted(range(len(chosen)), key=lambda i: i * _GOLDEN_RATIO % 1)]
+        # What all elements share is counted under the first one, so that one is not scaled up with the rest.
+        first, rest, stop, done = Node(), Node(), self.effort - allowance, 0
         self._weight = outer * size / max(1, len(chosen))
         for key, value in chosen:
-            if (done >= 3 and self._effort < stop) or not self._may_go_on():
+            if (done >= _MIN_SAMPLES and self.effort < stop) or not self._may_go_on():
                 break
             queue: deque[_Task] = deque()
             source = (obj, shape, rest if done else first, None, depth, hops, role)
@@ -186,14 +196,14 @@ class Walk:
         node.absorb(rest, (size - 1) / max(1, done - 1))
 
     def _may_go_on(self) -> bool:
-        self._effort -= 1
-        if self._effort <= 0 or (not self._effort & 255 and time.thread_time() > self._deadline):
-            self.cut_short, self._effort = True, 0
+        self.effort -= 1
+        if self.effort <= 0 or (not self.effort & _CLOCK_MASK and not self.within_limits()):
+            self.cut_short, self.effort = True, 0
         return not self.cut_short
 
     def _count_instance(self, obj: Any, shape: Shape, node: Node, edges: list[objects.Edge]) -> str:
         """Return the role that the tensors inside it have, if any."""
-        node.add(tree.PYTHON, 16 * len(edges))
+        node.add(tree.PYTHON, _ATTRIBUTE_BYTES * len(edges))
         if shape.handle:
             node.add(tree.HANDLES, 1)
         elif shape.foreign and not edges:
@@ -202,35 +212,20 @@ class Walk:
             node.add(tree.ERRORS, 1)
         return tree.OPTIMIZER if not shape.module and is_a(obj, torch.optim.Optimizer) else ""
 
-    def _count_tensor(self, tensor: torch.Tensor, node: Node, role: str) -> list[objects.Edge]:
+    def _count_tensor(self, tensor: torch.Tensor, node: Node, role: str) -> None:
         node.add(tree.TENSORS, 1)
-        self._effort -= 1
+        self.effort -= 1  # A tensor takes about twice as long as another object.
         for block in tensors.blocks(tensor):
             self.count_block(block, node, role or tree.TENSORS)
-        try:
-            if tensors.has_graph(tensor):
-                node.add(tree.GRAPHS, 1)
-                node.graph = tensor
-            return tensors.hidden_edges(tensor)
-        except RuntimeError:
-            return []
-
-    def _count_array(self, array: Any, node: Node) -> list[objects.Edge]:
-        (block,), owner = tensors.array_blocks(array)
-        if not block.sharers:  # a view: each refers to the owner, as do this function and the call
-            block = block._replace(sharers=max(1, sys.getrefcount(owner) - 2))
-        node.add(tree.ARRAYS, 1)
-        self.count_block(block, node, tree.ARRAYS)
-        if np.ndarray.dtype.__get__(array).kind == "O":  # type: ignore[attr-defined]
-            flat = np.ndarray.view(array, np.ndarray).flat
-            return [("", flat[:100_000].tolist())]
-        return [] if is_a(owner, np.ndarray) else [("", owner)]
+        if tensors.has_graph(tensor):
+            node.add(tree.GRAPHS, 1)
+            node.graph = tensor
 
     def count_block(self, block: tensors.Block, node: Node, role: str) -> None:
         key, earlier = (block.device, role), self.storages.get(block.key)
         node.add(tree.VIEWED, block.viewed)
         if earlier and role == tree.PARAMETERS and earlier[1][1] == tree.TENSORS:
-            # An alias, such as a state dict's, came first.
+            # This parameter was counted as a plain tensor through an alias, such as a state dict's, so undo that.
             earlier[0].add(earlier[1], -earlier[2])
             earlier[0].add((*earlier[1], tree.TENSORS), -1)
         elif earlier:
@@ -249,23 +244,6 @@ class Walk:
             node.add(tree.SHARED, block.size * share)
 
 
-def _size(obj: Any, shape: Shape) -> int:
-    return 112 if shape.kind is Kind.ARRAY else 0 if shape.kind is Kind.CLASS else objects.own_size(obj, shape)
-
-
-def _links(source: _Task) -> bool:
+def _is_link(source: _Task) -> bool:
+    """Whether the object could be one link of a linked list."""
     return source[1].kind is not Kind.CONTAINER and not source[1].module
-
-
-def _small_edges(container: Any, shape: Shape, size: int) -> list[objects.Edge] | None:
-    """A record's fields go by name; None for a container that is to be sampled."""
-    if size > (_NAMED_KEYS if shape.container is dict else _SMALL):
-        return None
-    pairs = objects.elements(container, shape, _NAMED_KEYS)
-    if shape.container is tuple:
-        return [(f"[{index}]", value) for index, value in pairs]
-    if shape.container is not dict:
-        return [(tree.EVERY, value) for _, value in pairs]
-    if all(type(key) is str and len(key) <= 40 for key, _ in pairs):
-        return [(f"[{key!r}]", value) for key, value in pairs]
-    return None
