@@ -5,8 +5,8 @@ python dev.py demo                 a Lightning run that leaks and is caught
 python dev.py test [PYTEST ARGS]   the test suite
 python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
 python dev.py lint                 ruff, mypy and the order of the layers
-python dev.py versions [oldest|newest] [PYTEST ARGS]
-                                   the suite on the oldest and newest supported versions
+python dev.py versions [oldest|3.12|3.13|newest] [PYTEST ARGS]
+                                   the suite on the oldest and newest supported versions, and on Pythons between
 """
 
 from __future__ import annotations
@@ -38,7 +38,9 @@ VERSIONS = {
             "psutil==5.9.0",
         ],
     ),
-    "newest": ("python3.13", []),
+    "3.12": ("python3.12", []),
+    "3.13": ("python3.13", []),
+    "newest": ("python3.14", []),
 }
 
 

@@ -6,6 +6,8 @@ import contextlib
 import logging
 import sys
 
+from leakcb.support import signals
+
 LOG = logging.getLogger("leakcb")
 if LOG.level == logging.NOTSET:
     LOG.setLevel(logging.INFO)
@@ -23,10 +25,11 @@ def _emit(level: int, message: str) -> None:
     if not LOG.isEnabledFor(level):
         return
     # A closed or broken terminal must not end the run.
-    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+    with signals.suppress(Exception), contextlib.ExitStack() as stack:
         if tqdm := sys.modules.get("tqdm"):
             stack.enter_context(tqdm.tqdm.external_write_mode(file=sys.stderr))
         if LOG.hasHandlers() or logging.lastResort is None:
             LOG.log(level, "%s", message)
-        else:  # logging would use this handler too, but for warnings only
-            logging.lastResort.handle(LOG.makeRecord(LOG.name, level, __file__, 0, "%s", (message,), None))
+        else:  # Without a handler, logging would show warnings only.
+            sys.stderr.write(f"{message}\n")
+            sys.stderr.flush()

@@ -7,9 +7,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+
+from leakcb.support import signals
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +25,8 @@ def _or_else(default: D) -> Callable[[Callable[P, R]], Callable[P, R | D]]:
         def guarded(*args: P.args, **kwargs: P.kwargs) -> R | D:
             try:
                 return function(*args, **kwargs)
-            except (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError):
+            except (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError) as error:
+                signals.pass_on_signals(error)
                 return default
 
         return guarded
@@ -100,7 +104,8 @@ def saved_tensors(node: Any) -> list[Any]:
         if name.startswith("_raw_saved_"):
             try:
                 slots = getattr(node, name)
-            except RuntimeError:  # a freed list of saved tensors raises
+            except RuntimeError as error:  # Reading a list of saved tensors raises once it has been freed.
+                signals.pass_on_signals(error)
                 saved.append(None)
                 continue
             saved += [slot.data for slot in (slots if isinstance(slots, tuple) else (slots,)) if slot is not None]
@@ -133,7 +138,7 @@ def set_cuda_history(entries: int, *, stacks: bool = False) -> bool:
 
 
 def before_cuda_history_changes(hook: Callable[[], object]) -> Callable[[], None]:
-    """Call `hook` before anyone starts or stops the history, as torch cannot say whose it is. Returns the undoing."""
+    """Call `hook` before anyone starts or stops the history, as torch cannot say whose it is. Returns an undo."""
     names = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
     originals = {name: getattr(torch._C, name) for name in names if hasattr(torch._C, name)}
 
@@ -235,6 +240,8 @@ def observing_operators(observe: Callable[[Any, Any], None]) -> contextlib.Abstr
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Observer(TorchDispatchMode):
+        """Runs each operator unchanged, and then shows it to `observe`."""
+
         supports_higher_order_operators = True
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -250,10 +257,21 @@ def loader_iterator_class() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter
 
 
+@_or_else(False)
+def never_compile(code: CodeType) -> bool:
+    """Make torch.compile skip this code, without importing the compiler. Returns whether that was possible."""
+    api = torch._C._dynamo.eval_frame
+    if hasattr(api, "set_code_exec_strategy"):
+        api.set_code_exec_strategy(code, api._FrameExecStrategy(api._FrameAction.SKIP, api._FrameAction.DEFAULT))
+    else:
+        api.skip_code(code)
+    return True
+
+
 def frame_compiler_switch() -> Callable[[Any], Any]:
     """A function that sets what torch.compile does with this thread's new frames, and returns what it did before.
 
     None turns it off. Unlike `torch.compiler.disable`, this neither imports the compiler nor breaks a graph.
     """
-    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    return getattr(frames, "set_eval_frame", lambda _: None)
+    api = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    return getattr(api, "set_eval_frame", lambda _: None)

@@ -75,7 +75,8 @@ def intent_of(program: Program, path: Path, nodes: list[Node], keys: set[str], s
     if not owned_by_user(path, nodes) or type(nodes[-1].example) is objects.LRU_CACHE:
         # `metric(x)`, `cached(x)`: the library's object grows by being used.
         calls = [Use(Effect.GROWS, use.place, use.target) for use in uses if use.effect is Effect.CALLS]
-        uses += [] if any(use.effect is Effect.GROWS for use in uses) else calls[:1] * (len(calls) == 1)
+        if len(calls) == 1 and not any(use.effect is Effect.GROWS for use in uses):
+            uses += calls
     scope = path[0].scope
     home, callers = scope and scope[:2], program.roots.callers.get(scope, [])
     return read_intent(program.sources, uses, lambda name: _number(program, nodes, name), home, callers)

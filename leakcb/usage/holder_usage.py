@@ -23,6 +23,8 @@ _GROWTH = (Effect.GROWS, Effect.JOINS)
 
 @dataclass(frozen=True)
 class HolderUsage:
+    """What the source does with a holder: where it grows, and what bounds or clears it."""
+
     sites: tuple[Location, ...] = ()
     """The lines that add to it, likeliest first."""
     carried_at: tuple[Location, ...] = ()

@@ -1,4 +1,4 @@
-"""Runs one line watch at a time, for whatever has asked, and remembers what it saw."""
+"""Runs one line watch at a time, and remembers the lines that it found."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _MAX_WATCHES = 8
 
 
 class LineFinder:
+    """Collects measures during an inspection, and then watches a few steps to find the line on which each rises."""
+
     def __init__(self) -> None:
         self._watch: LineWatch | None = None
         self._started = 0
@@ -42,11 +44,11 @@ class LineFinder:
 
     def request_length(self, key: Hashable, container: Any, reader: Reader) -> None:
         if base := reader.shape(container).container:
-            self.request(key, line_watch.length_of(container, base.__len__))
+            self.request(key, line_watch.Length(container, base.__len__))
         elif type(container) is objects.LRU_CACHE:
-            self.request(key, line_watch.length_of(container, objects.cached_entries))
+            self.request(key, line_watch.Length(container, objects.cached_entries))
         elif type(container) is queue.SimpleQueue:
-            self.request(key, line_watch.length_of(container, queue.SimpleQueue.qsize))
+            self.request(key, line_watch.Length(container, queue.SimpleQueue.qsize))
 
     def begin(self, step: int, *, allowed: bool) -> None:
         requests, self._requests = self._requests, {}

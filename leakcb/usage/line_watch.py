@@ -1,49 +1,77 @@
 """Traces the user's lines for a few steps, to see on which one a quantity rises.
 
-A torch mode would change results and compiled graphs; `sys.settrace` changes neither.
+A torch mode would change results and compiled graphs. Tracing changes neither.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-import time
-import types
+import weakref
 from collections.abc import Callable, Hashable
+from types import CodeType
 from typing import Any
 
 import torch
 
-from leakcb.support import torch_private, user_code
+from leakcb.support import frames, torch_private
+from leakcb.support.signals import pass_on_signals
 
-Line = tuple[str, int]
+Line = frames.Line
 Measure = Callable[[], float]
 _SECONDS = 0.6
-_SECONDS_PER_CALL = 1e-6
 _MAX_CHANGES = 256
+# A rise that another thread causes is spread over many lines, so that none has this share of it.
+_LEAST_SHARE = 0.4
 _KERNEL_FILES = {torch.nn.modules.conv.__file__: "convolution", torch.autograd.__file__: "backward"}
 
 
-def length_of(container: Any, length: Callable[[Any], int]) -> Measure:
-    """Lets go of the container at the first line after the user has."""
-    box = [container]
+class _Reference:
+    """Stands in for a weak reference to a list or dict, which cannot have one."""
 
-    def measure() -> float:
-        if box and sys.getrefcount(box[0]) <= 2:
-            box.clear()
-        return length(box[0]) if box else 0
+    def __init__(self, container: object) -> None:
+        self._container = container
 
-    return measure
+    def __call__(self) -> object:
+        # One of these two references is this object's, and the other is the call's argument.
+        if sys.getrefcount(self._container) <= 2:
+            self._container = None
+        return self._container
+
+
+# A container has one `_Reference` at most, since two would each take the other for the user's.
+_references: weakref.WeakValueDictionary[int, _Reference] = weakref.WeakValueDictionary()
+
+
+class Length:
+    """Measures a container, and lets go of it before the next line or call once the user has."""
+
+    def __init__(self, container: object, length: Callable[[Any], int]) -> None:
+        self._length = length
+        self.container: Callable[[], object]
+        if type(container).__weakrefoffset__:
+            self.container = weakref.ref(container)
+        elif (shared := _references.get(id(container))) and shared() is container:
+            self.container = shared
+        else:
+            self.container = _references[id(container)] = _Reference(container)
+
+    def __call__(self) -> float:
+        container = self.container()
+        return 0 if container is None else self._length(container)
 
 
 def possible() -> bool:
-    """Not beside a debugger or a coverage tool, nor once torch.compile might take the tracer for code to compile."""
-    monitoring = getattr(sys, "monitoring", None)
-    tools = monitoring and any(monitoring.get_tool(tool) for tool in (monitoring.DEBUGGER_ID, monitoring.COVERAGE_ID))
-    return sys.gettrace() is None and not tools and not torch_private.compilations()
+    """False beside a debugger or a coverage tool, and in a process that runs compiled code."""
+    if not frames.Tracer.is_possible() or torch_private.compilations():
+        return False
+    # The first call of compiled code may still come during the watch.
+    return all(map(torch_private.never_compile, frames.TRACER_CODE))
 
 
 class LineWatch:
+    """Takes each measure at each line of the user's code in this thread, and adds up the changes by line."""
+
     def __init__(self, measures: dict[Hashable, Measure]) -> None:
         self.changes: dict[Hashable, dict[Line, list[float]]] = {key: {} for key in measures}
         self.net: dict[Hashable, dict[Line, float]] = {key: {} for key in measures}
@@ -51,85 +79,57 @@ class LineWatch:
         """The files of the torch.nn layers that each line ran."""
         self.kernels: dict[Line, set[str]] = {}
         """The kinds of torch's work that each line ran: `convolution` and `backward`."""
-        self.seconds = 0.0
-        self.active = True
         self._measures = measures
+        self._containers = [measure.container for measure in measures.values() if isinstance(measure, Length)]
         self._values = {key: measure() for key, measure in measures.items()}
-        self._pid = os.getpid()
         self._line: Line = ("", 0)
-        frames = [frame for frame in user_code.stack(sys._getframe()) if _traceable(frame.f_code)]
-        # These lines only lead to the loop: `trainer.fit(...)`, `monitor.step()`.
-        self._outer = {(frame.f_code.co_filename, frame.f_lineno) for frame in frames}
-        self._tracer = self._on_call
-        for frame in frames:
-            frame.f_trace = self._on_line
-        sys.settrace(self._tracer)
+        # These lines, such as `trainer.fit(...)` and `monitor.step()`, only lead to the loop.
+        self._outer = {self._line, *frames.running_lines()}
+        self._tracer = frames.Tracer(self, _SECONDS, torch_private.frame_compiler_switch())
+        self._tracer.start()
+
+    @property
+    def active(self) -> bool:
+        return self._tracer.active
+
+    @property
+    def seconds(self) -> float:
+        """What the watch has cost so far."""
+        return self._tracer.seconds
 
     def stop(self) -> None:
-        self.active, self._measures = False, {}
-        if sys.gettrace() is self._tracer:
-            sys.settrace(None)
-        for frame in user_code.stack(sys._getframe()):
-            if getattr(frame.f_trace, "__self__", None) is self:
-                frame.f_trace = None
-                if sys.version_info < (3, 11):
-                    user_code.locals_of(frame)  # tracing has pinned them
+        self._tracer.stop()
 
     def rose_on(self, key: Hashable) -> Line | None:
-        """The line with most of the rise. It is spread over many lines if another thread causes it."""
+        """The line with most of the rise, if one stands out."""
         rises = {line: sum(n for n in changes if n > 0) for line, changes in self.changes[key].items()}
-        best = max(rises, key=rises.__getitem__, default=None)
-        return (
-            best if best and best[1] and rises[best] > sum(rises.values()) * 0.4 and best not in self._outer else None
-        )
+        best = max(rises, key=rises.__getitem__, default=("", 0))
+        return best if best not in self._outer and rises[best] > sum(rises.values()) * _LEAST_SHARE else None
 
     def inner_net(self, key: Hashable) -> dict[Line, float]:
-        return {line: net for line, net in self.net[key].items() if line not in self._outer and line[1]}
+        """The net change on each line inside the loop."""
+        return {line: net for line, net in self.net[key].items() if line not in self._outer}
 
-    def _on_call(self, frame: types.FrameType, _event: str, _arg: Any) -> Any:
-        self.seconds += _SECONDS_PER_CALL
-        if not self.active or self.seconds > _SECONDS:
-            self.active, self._measures = False, {}
-            sys.settrace(None)
-            return None
-        code = frame.f_code
-        if _traceable(code):
-            return self._on_line
-        if sys.version_info < (3, 11) and user_code.is_user_file(code.co_filename):
-            self._on_line(None, "call", None)  # what an untraced function of the user's does is not its caller's doing
-        if code.co_name == "forward" and len(self.library_files) < _MAX_CHANGES:
-            self.library_files.setdefault(self._line, set()).add(os.path.basename(code.co_filename))
-        if code.co_filename in _KERNEL_FILES and len(self.kernels) < _MAX_CHANGES:
-            self.kernels.setdefault(self._line, set()).add(_KERNEL_FILES[code.co_filename])
-        return None
-
-    def _on_line(self, frame: types.FrameType | None, event: str, _arg: Any) -> Any:
-        start = time.perf_counter()
+    def on_line(self, line: Line) -> None:
         try:
-            self.seconds += _SECONDS_PER_CALL
-            if self.seconds > _SECONDS or os.getpid() != self._pid:  # a forked worker inherits the tracer
-                self.active, self._measures = False, {}
             for key, measure in self._measures.items():
                 if change := (value := measure()) - self._values[key]:
                     self._values[key] = value
                     self.net[key][self._line] = self.net[key].get(self._line, 0) + change
                     if len(changes := self.changes[key].setdefault(self._line, [])) < _MAX_CHANGES:
                         changes.append(change)
-            if event == "return" and frame:
-                frame = frame.f_back
-                while frame and not user_code.is_user_file(frame.f_code.co_filename):
-                    frame = frame.f_back
-            self._line = (frame.f_code.co_filename, frame.f_lineno) if frame and _traceable(frame.f_code) else ("", 0)
-        except Exception:  # an error here would surface on the user's line
-            self.active, self._measures = False, {}
-        self.seconds += time.perf_counter() - start
-        if not self.active and sys.gettrace() is self._tracer:
-            sys.settrace(None)
-        return self._on_line if self.active else None
+        except Exception as error:  # It would otherwise be raised on the user's line.
+            self.stop()
+            pass_on_signals(error)
+        self._line = line
 
+    def on_call(self, code: CodeType) -> None:
+        for container in self._containers:
+            container()  # This lets go of a container that a library has dropped.
+        if code.co_name == "forward" and len(self.library_files) < _MAX_CHANGES:
+            self.library_files.setdefault(self._line, set()).add(os.path.basename(code.co_filename))
+        if code.co_filename in _KERNEL_FILES and len(self.kernels) < _MAX_CHANGES:
+            self.kernels.setdefault(self._line, set()).add(_KERNEL_FILES[code.co_filename])
 
-def _traceable(code: types.CodeType) -> bool:
-    # Python 3.10 writes a traced frame's cells back after each line, which can undo another thread's assignment.
-    if sys.version_info < (3, 11) and (code.co_cellvars or set(code.co_freevars) - {"__class__"}):
-        return False
-    return user_code.is_user_file(code.co_filename)
+    def on_stop(self) -> None:
+        self._measures, self._containers = {}, []

@@ -75,7 +75,7 @@ class File:
 
 @dataclass(frozen=True)
 class Place:
-    """A node of a syntax tree, with its way up."""
+    """A node of a syntax tree, from which its ancestors can be reached."""
 
     file: File
     node: ast.AST
@@ -135,7 +135,7 @@ class Place:
 
 
 class Sources:
-    """Make one for each look, and drop it: syntax trees are large."""
+    """Make one for each inspection, and drop it: syntax trees are large."""
 
     def __init__(self, files: Iterable[str]) -> None:
         self._names = sorted(files)

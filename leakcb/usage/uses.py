@@ -21,6 +21,8 @@ _PEEKS = ("len", "isinstance", "bool", "id", "print")
 
 
 class Effect(enum.Enum):
+    """What a piece of source does to a container."""
+
     GROWS = enum.auto()
     JOINS = enum.auto()
     """Rebinds the name to itself and more: `x = cat([x, y])`, `text += line`."""
@@ -51,6 +53,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Use:
+    """One mention of a container in the source, with its effect."""
+
     effect: Effect
     place: Place
     """The whole expression that was acted on, such as `self.parts[name]`."""

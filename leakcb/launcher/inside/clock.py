@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import threading
 import time
 
 from leakcb.launcher.inside import script
 from leakcb.launcher.inside.watch import Watch
 from leakcb.model.findings import LeakError
-from leakcb.support import user_code
+from leakcb.support import frames
 
 _TICK_SECONDS = 0.1
 _TICKS_BEFORE_START = 3
 # A process in one of these is loading code, or waiting for the processes that do the work.
 _IDLE = ("importlib._bootstrap", "torch.distributed.launcher", "torch.multiprocessing.spawn", "accelerate.commands")
+# The first item says whether the main thread has run an instruction since it was last asked.
 _moved = [True, False]
 
 
 class Clock(threading.Thread):
+    """A thread that counts a step every tenth of a second, until the script shows steps of its own."""
+
     def __init__(self, watch: Watch) -> None:
         super().__init__(name="leakcb-clock", daemon=True)
         self._watch = watch
 
     def start(self) -> None:
-        if not _expects_steps(script.names(sys._getframe())):
+        if not _expects_steps(script.names()):
             super().start()
 
     def run(self) -> None:
         watch, ticks = self._watch, 0
         with watch.faults.contained("sampling by time"):
             while threading.main_thread().is_alive() and not (watch.off or watch.has_steps):
-                phase, waits = _look()
+                phase, waits = _main_thread_state()
                 if phase is None:
                     ticks = 0
                 elif waits or _has_moved():
@@ -59,7 +61,7 @@ def _expects_steps(used: set[str]) -> bool:
 
 
 def _has_moved() -> bool:
-    """Whether the main thread has left the call it was in. One statement that fills memory is no leak per step."""
+    """Whether the main thread has left the call it was in. One long call that fills memory is not a leak."""
     if not _moved[0]:
         return False
     _moved.reverse()
@@ -69,13 +71,13 @@ def _has_moved() -> bool:
     return True
 
 
-def _look() -> tuple[str | None, bool]:
+def _main_thread_state() -> tuple[str | None, bool]:
     """The phase, which is None while there is nothing to sample, and whether the main thread waits for others."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    modules = [str(each.f_globals.get("__name__")) for each in user_code.stack(frame)]
-    if frame is None or any(name.startswith(_IDLE) for name in modules):
+    main = threading.main_thread().ident
+    modules = frames.running_modules(main)
+    if not modules or any(name.startswith(_IDLE) for name in modules):
         return None, False
-    used = script.names(frame)
+    used = script.names(main)
     phase = None if _expects_steps(used) else "train" if script.has_gradients(used) else "predict"
     return phase, modules[-1:] in (["threading"], ["selectors"])
 

@@ -16,15 +16,17 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from leakcb.launcher.settings import ASK_STACKS, SOCKET_NAME, dump_path
+from leakcb.support import frames, signals
 
 _DEEPEST = 100
 
 
 class Link:
+    """This process's connection to the launcher."""
+
     def __init__(self, scratch: str, state: Callable[[], dict[str, Any]]) -> None:
         self._scratch, self._state = scratch, state
         self._socket: socket.socket | None = None
@@ -45,7 +47,7 @@ class Link:
     def tell(self, **news: Any) -> None:
         if self._socket is not None:
             line = json.dumps({**self._state(), **news}).encode() + b"\n"
-            with self._sending, contextlib.suppress(OSError):
+            with self._sending, signals.suppress(OSError):
                 self._socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
 
     def _open(self, *, forked: bool) -> None:
@@ -62,11 +64,12 @@ class Link:
             _load_unwinder()
             ready = _thread.allocate_lock()
             ready.acquire()
-            # Unknown to `threading`, so a script that joins or counts its threads does not meet it.
+            # `threading` does not know this thread, so a script that joins or counts its threads does not meet it.
             _thread.start_new_thread(self._serve, (self._socket, ready.release))
-            ready.acquire(timeout=1)  # the script's first statement may be the one that keeps the GIL
-        except (OSError, RuntimeError):  # the launcher has gone, or there is no room for a thread
+            ready.acquire(timeout=1)  # The script's first statement may be the one that keeps the GIL.
+        except (OSError, RuntimeError) as error:  # The launcher has gone, or there is no room for a thread.
             self._drop()
+            signals.pass_on_signals(error)
 
     def _drop(self) -> None:
         if self._socket is not None:
@@ -94,9 +97,8 @@ class Link:
 
     def _stacks(self) -> list[list[tuple[str, int]]]:
         """In faulthandler's order: the main thread last, and the innermost call first."""
-        frames = sys._current_frames()
-        del frames[_thread.get_ident()]
-        return [_lines(frames[thread]) for thread in sorted(frames, key=self._main.__eq__)]
+        lines = frames.other_threads_lines()
+        return [lines[thread][::-1][:_DEEPEST] for thread in sorted(lines, key=self._main.__eq__)]
 
 
 def _load_unwinder() -> None:
@@ -105,11 +107,3 @@ def _load_unwinder() -> None:
         import _ctypes
 
         _ctypes.dlopen("libgcc_s.so.1")
-
-
-def _lines(frame: FrameType | None) -> list[tuple[str, int]]:
-    lines: list[tuple[str, int]] = []
-    while frame is not None and len(lines) < _DEEPEST:
-        lines.append((frame.f_code.co_filename, frame.f_lineno or 0))
-        frame = frame.f_back
-    return lines

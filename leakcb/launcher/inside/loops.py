@@ -7,7 +7,6 @@ in which no optimizer has stepped is a step of inference. An epoch ends with the
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from leakcb.launcher.inside import script
 from leakcb.launcher.inside.watch import Watch
-from leakcb.support import torch_private, user_code
+from leakcb.support import frames, signals, torch_private, user_code
 
 _TRAINERS = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.", "transformers.trainer")
 _MOST_OPTIMIZERS = 4096
@@ -87,7 +86,7 @@ class Loops:
         self._watch.listen()
 
     def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
-        """Out of the compiler's sight, on one thread at a time, and raising nothing but the policy's `LeakError`."""
+        """Run `work` uncompiled, on one thread at a time. Only a `LeakError` or a signal handler's error gets out."""
         watch = self._watch
         if is_compiling() or watch.off:
             return
@@ -100,6 +99,7 @@ class Loops:
 
             if isinstance(error, LeakError):
                 raise
+            signals.pass_on_signals(error)
             watch.off = True
             watch.faults.report("steps", f"finding the steps failed ({type(error).__name__}: {error})")
         finally:
@@ -119,7 +119,7 @@ class Loops:
     def _begin_pass(self, iterator: object, loader: DataLoader[Any] | None = None) -> _Pass:
         self._end_pass(iterator)  # persistent workers keep their iterator
         new = self._passes[iterator] = _Pass(None if loader is None else _length(loader), self._updates)
-        modules = (str(frame.f_globals.get("__name__")) for frame in user_code.stack(sys._getframe()))
+        modules = frames.running_modules()
         new.ignored = get_worker_info() is not None or any(name.startswith(_TRAINERS) for name in modules)
         self._watch.has_steps = True
         return new
@@ -134,7 +134,7 @@ class Loops:
         updates = self._updates - current.first_update
         if taken == 1 and not self._updates and torch.is_grad_enabled():
             # No hook tells of weights that are updated by hand, or inside a compiled function.
-            used = script.names(sys._getframe())
+            used = script.names()
             hidden = not script.has_optimizer(used) or torch_private.compilations() > 0
             current.updates_unseen = hidden and script.has_gradients(used)
         if current.updates_unseen and not self._updates:
@@ -181,5 +181,5 @@ def _length(loader: DataLoader[Any]) -> int | None:
 
 def _adopt_caller() -> None:
     """The code that steps the optimizer is the user's, even if it is an installed package."""
-    names = (str(frame.f_globals.get("__name__")) for frame in reversed(user_code.stack(sys._getframe())))
+    names = reversed(frames.running_modules())
     user_code.adopt(next((name for name in names if not name.startswith("torch.")), ""))

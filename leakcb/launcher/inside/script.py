@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
-import tokenize
-import types
 
-from leakcb.support import user_code
+from leakcb.support import frames, signals, user_code
+
+_STRING = r"""(\"{3}|'{3}|"|')(?:\\.|[^\\])*?\1"""
+# Comments and strings are matched too, so that the words in them are not taken for names.
+_TOKEN = re.compile(rf"#[^\n]*|{_STRING}|([^\W\d]\w*)", re.DOTALL)
 
 
-def names(frame: types.FrameType | None) -> set[str]:
-    """Those of the main file, and of the user's files on the stack of `frame`."""
-    files = {file for each in user_code.stack(frame) if user_code.is_user_file(file := each.f_code.co_filename)}
+def names(thread: int | None = None) -> set[str]:
+    """The names in the main file, and in the user's files that a thread is running, by default the current one."""
+    files = {file for file, _ in frames.running_lines(thread) if user_code.is_user_file(file)}
     files.add(user_code.namespace(sys.modules.get("__main__")).get("__file__") or "")
     return set().union(*map(_names_in, files))
 
@@ -27,8 +30,7 @@ def has_gradients(used: set[str]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _names_in(file: str) -> frozenset[str]:
-    try:
-        with open(file, "rb") as source:
-            return frozenset(each.string for each in tokenize.tokenize(source.readline) if each.type == tokenize.NAME)
-    except (OSError, SyntaxError, ValueError, tokenize.TokenError):
-        return frozenset()
+    # The `tokenize` module would show the file's SyntaxWarnings again, from Python 3.12.
+    with signals.suppress(OSError, ValueError), open(file, encoding="utf-8", errors="replace") as source:
+        return frozenset(name for _, name in _TOKEN.findall(source.read()) if name)
+    return frozenset()
