@@ -114,8 +114,8 @@ def traceback_arguments(error: BaseException) -> Iterator[tuple[CodeType, list[o
         code, variables = frame.f_code, dict(_variables(frame))
         values = [variables.get(name, UNBOUND) for name in code.co_varnames[: code.co_argcount]]
         if code.co_flags & _CO_VARARGS:
-            rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
-            values += rest if type(rest) is tuple else (UNBOUND, UNBOUND)
+            rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount], (UNBOUND, UNBOUND))
+            values += rest if type(rest) is tuple else ()
         yield code, [CALLER if caller is not None and value is caller else value for value in values]
         caller = frame
 

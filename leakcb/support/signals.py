@@ -10,7 +10,7 @@ import functools
 import itertools
 import signal
 import threading
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 
 from leakcb.support import frames, user_code
 
@@ -46,7 +46,7 @@ def _is_from_handler(error: BaseException) -> bool:
         installed = {id(_code(signal.getsignal(number))) for number in signal.valid_signals()}
         # A handler may have uninstalled itself, so one is also known by its arguments.
         return any(
-            id(code) in installed or _has_handlers_arguments(code.co_filename, arguments)
+            id(code) in installed or _has_handlers_arguments(code, arguments)
             for code, arguments in frames.traceback_arguments(error)
         )
     except MemoryError:
@@ -67,13 +67,14 @@ def _code(handler: object) -> object:
     return None
 
 
-def _has_handlers_arguments(file: str, arguments: list[object]) -> bool:
+def _has_handlers_arguments(code: CodeType, arguments: list[object]) -> bool:
     """Python passes a handler the signal's number and the interrupted frame."""
     if any(argument is frames.CALLER for argument in arguments):
-        return not user_code.is_own_file(file)
+        return not user_code.is_own_file(code.co_filename)
     # The user's handler may have deleted its arguments, or walked up the stack with the second one.
-    return user_code.is_user_file(file) and any(
+    walks_stack = "f_back" in code.co_names
+    return user_code.is_user_file(code.co_filename) and any(
         (number is frames.UNBOUND or (type(number) is int and 0 < number < signal.NSIG))
-        and (frame is frames.UNBOUND or frame is None or frames.code_of(frame) is not None)
+        and (frame is frames.UNBOUND or (walks_stack and (frame is None or frames.code_of(frame) is not None)))
         for number, frame in itertools.pairwise(arguments)
     )

@@ -138,7 +138,7 @@ def set_cuda_history(entries: int, *, stacks: bool = False) -> bool:
 
 
 def before_cuda_history_changes(hook: Callable[[], object]) -> Callable[[], None]:
-    """Call `hook` before anyone starts or stops the history, as torch cannot say whose it is. Returns an undo."""
+    """Call `hook` before anyone starts or stops the history. The function that is returned removes the hook."""
     names = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
     originals = {name: getattr(torch._C, name) for name in names if hasattr(torch._C, name)}
 

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-# Libraries even when they are installed from a checkout.
+# These are libraries even when they are installed from a checkout.
 _FRAMEWORKS = frozenset(
     {
         *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "transformers", "accelerate"),
@@ -71,7 +71,7 @@ def loaded_modules() -> tuple[frozenset[int], list[str]]:
 
 @functools.lru_cache(maxsize=1)
 def _survey(names: tuple[str, ...], _identities: tuple[int, ...], _adoptions: int) -> tuple[frozenset[int], list[str]]:
-    # Thousands of modules are half the cost of a look, and they rarely change.
+    # Going through thousands of modules is half the cost of an inspection, and they rarely change.
     spaces = {name: space for name in names if (space := namespace(sys.modules.get(name)))}
     files = {name: space.get("__file__") for name, space in spaces.items()}
     users = [name for name, file in files.items() if (is_user_file(file) if type(file) is str else name == "__main__")]

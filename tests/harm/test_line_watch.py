@@ -120,3 +120,23 @@ def test_the_first_compiled_call_may_come_during_a_watch(tmp_path):
         tmp_path,
     )
     assert output == "2 1 False\n"
+
+
+def test_a_sweep_in_three_threads_with_a_monitor_for_each_trial_finishes(tmp_path):
+    output = script(
+        "import sys, torch, leakcb\n"
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "def trial(index):\n"
+        "    history, tokens = [], 0\n"
+        "    with leakcb.LeakMonitor(log_dir=f'logs{index}') as monitor:\n"
+        "        for _ in monitor.watch(range(60)):\n"
+        "            for word in range(500):\n"
+        "                tokens += word % 2\n"
+        "            history.append(torch.ones(256, 64))\n"
+        "    return len(history), tokens\n"
+        "sys.setswitchinterval(1e-4)\n"
+        "with ThreadPoolExecutor(3) as pool:\n"
+        "    print(set(pool.map(trial, range(9))))\n",
+        tmp_path,
+    )
+    assert output.endswith("{(60, 15000)}\n")

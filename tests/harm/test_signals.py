@@ -89,9 +89,9 @@ def test_other_errors_are_still_caught(install):
 
     install(function)
     with signals.suppress(RuntimeError):
-        fail(15, "not a frame")
+        fail(15, None)
     with pytest.raises(Preempted), signals.suppress(OSError):
-        fail(15, "not a frame")
+        fail(15, None)
 
 
 def test_a_private_torch_call_passes_it_on(install):
