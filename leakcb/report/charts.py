@@ -12,18 +12,20 @@ from leakcb.model.folders import AnyPath
 from leakcb.record.entries import is_number, printable, read_entries
 from leakcb.record.lines import Entry
 from leakcb.report.reading import Attempt, Rank
-from leakcb.report.summary import MOST_FINDINGS
+from leakcb.report.summary import MAX_FINDINGS
 
 T = TypeVar("T")
 Point = tuple[float, float]
 
-_MOST_CHARTS = 4
-_MOST_OTHERS = 6
-_MOST_MARKS = 24
+# These bound the size of the page. A curve keeps two points for each bucket.
+_MAX_CHARTS = 4
+_MAX_OTHERS = 6
+_MAX_EPOCH_MARKS, _MAX_ACTION_MARKS = 24, 100
 _BUCKETS, _OTHER_BUCKETS = 200, 40
 # Of these, the first that a record has is the main curve: the forecast starts from it.
 _GAUGES = {
     "host": {"host/total": "With workers", "host/used": "In use", "host/live_heap": "Live heap"},
+    "shm": {"shm/used": "In use"},
     "handles": {"handles/files": "Open files", "handles/threads": "Threads"},
 }
 _DEVICE_GAUGES = {"allocated": "Allocated", "reserved": "Reserved", "driver": "Driver"}
@@ -43,7 +45,7 @@ class Chart:
     epochs: list[int]
     epoch_count: int
     findings: list[tuple[int, int, str]]
-    """Step, number on the page, status."""
+    """Each change of status, as its step, the finding's number on the page, and the new status."""
     actions: list[int]
     death: Point | None
 
@@ -69,7 +71,7 @@ class Chart:
         return [near, dataclasses.replace(bare, curves={label: thin(self.main, _OTHER_BUCKETS)})]
 
 
-def lead(attempt: Attempt) -> Rank:
+def leading_rank(attempt: Attempt) -> Rank:
     """The rank to look at first: that of the worst finding, else one that died of memory, else the fullest."""
     if attempt.groups:
         return attempt.groups[0].ranks[0]
@@ -78,11 +80,11 @@ def lead(attempt: Attempt) -> Rank:
 
 def charts(attempt: Attempt) -> list[Chart]:
     read = functools.cache(lambda path: list(read_entries(path)))
-    first = lead(attempt)
-    wanted = [(group.ranks[0], _memory(group.worst.finding.memory)) for group in attempt.groups[:MOST_FINDINGS]]
+    first = leading_rank(attempt)
+    wanted = [(group.ranks[0], _memory(group.worst.finding.memory)) for group in attempt.groups[:MAX_FINDINGS]]
     wanted += [(first, memory) for memory in (*_devices(first), "host")]
     unique = list({(rank.path, memory): (rank, memory) for rank, memory in wanted}.values())
-    return [chart for rank, memory in unique[:_MOST_CHARTS] if (chart := _chart(attempt, rank, memory, read))]
+    return [chart for rank, memory in unique[:_MAX_CHARTS] if (chart := _chart(attempt, rank, memory, read))]
 
 
 def thin(points: list[Point], buckets: int) -> list[Point]:
@@ -108,18 +110,19 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], 
     killed = _killed(rank) if memory == "host" else {}
     limit = killed.get("limit") or limit
     others = []
-    for other in _spread(sorted((each for each in attempt.ranks if each is not rank), key=_use), _MOST_OTHERS):
-        twins = [memory] if memory in _GAUGES else _devices(other)[:1]  # its device has another number
+    for other in _spread(sorted((each for each in attempt.ranks if each is not rank), key=_use), _MAX_OTHERS):
+        twins = [memory] if memory in _GAUGES else _devices(other)[:1]  # Another rank's device has another number.
         found = (_curve(read(other.path), gauge) for twin in twins for gauge in _gauges(twin))
-        others += [thin(points, _OTHER_BUCKETS) for points in [next(filter(None, found), [])] if points]
+        if curve := next(filter(None, found), None):
+            others.append(thin(curve, _OTHER_BUCKETS))
     findings, forecasts = [], []
-    for number, group in enumerate(attempt.groups[:MOST_FINDINGS], 1):
-        told = next((told for told, each in zip(group.told, group.ranks, strict=True) if each is rank), None)
-        if told and _memory(told.finding.memory) == memory:
-            findings += [(step, number, status) for step, status in told.changes]
-            if limit and told.finding.steps_to_oom is not None:
-                start = min(reversed(main), key=lambda point: abs(point[0] - told.step))
-                forecasts.append((start, (float(told.step + told.finding.steps_to_oom), limit)))
+    for number, group in enumerate(attempt.groups[:MAX_FINDINGS], 1):
+        latest = next((latest for latest, each in zip(group.histories, group.ranks, strict=True) if each is rank), None)
+        if latest and _memory(latest.finding.memory) == memory:
+            findings += [(step, number, status) for step, status in latest.changes]
+            if limit and latest.finding.steps_to_oom is not None:
+                start = min(reversed(main), key=lambda point: abs(point[0] - latest.step))
+                forecasts.append((start, (float(latest.step + latest.finding.steps_to_oom), limit)))
     epochs = [entry for entry in entries if entry["type"] == "epoch"]
     died = rank.state in ("killed", "oom")
     return Chart(
@@ -129,10 +132,10 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], 
         others,
         limit,
         min(forecasts, key=lambda line: line[1], default=None),
-        _spaced([entry["step"] for entry in epochs], rank.step),
+        _spaced([entry["step"] for entry in epochs], rank.step, _MAX_EPOCH_MARKS),
         max((entry["epoch"] for entry in epochs), default=0),
         sorted(findings),
-        _spaced([entry["step"] for entry in entries if entry["type"] == "action"], rank.step, most=100),
+        _spaced([entry["step"] for entry in entries if entry["type"] == "action"], rank.step, _MAX_ACTION_MARKS),
         (rank.step, killed.get("used") or main[-1][1]) if died else None,
     )
 
@@ -161,10 +164,10 @@ def _values(rank: Rank) -> dict[str, float]:
 
 
 def _devices(rank: Rank) -> list[str]:
-    """The fullest first."""
+    """The rank's devices, the fullest first."""
     values = _values(rank)
     gauges = sorted((gauge for gauge in values if gauge.endswith("/allocated")), key=lambda gauge: -values[gauge])
-    return [printable(gauge.removesuffix("/allocated")) for gauge in gauges[: _MOST_CHARTS - 1]]
+    return [printable(gauge.removesuffix("/allocated")) for gauge in gauges[: _MAX_CHARTS - 1]]
 
 
 def _use(rank: Rank) -> float:
@@ -176,13 +179,14 @@ def _killed(rank: Rank) -> Entry:
 
 
 def _spread(items: Sequence[T], most: int) -> list[T]:
-    """Evenly, with both ends."""
+    """Pick `most` items evenly, including both ends."""
     if len(items) <= most:
         return list(items)
     return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
 
 
-def _spaced(steps: list[int], span: int, most: int = _MOST_MARKS) -> list[int]:
+def _spaced(steps: list[int], span: int, most: int) -> list[int]:
+    """About `most` of the steps, spaced evenly over the `span` steps of the run."""
     if len(steps) > most:
         steps = list({step * most // max(1, span): step for step in steps}.values())
     return _spread(sorted(set(steps)), most + 1)

@@ -15,7 +15,7 @@ from leakcb.report.reading import Attempt, RecordError, RunData, numbers, read_r
 from leakcb.report.summary import summary
 
 JSON_FORMAT = 1
-# Listed, so that a new field of `Finding` does not become public here by accident.
+# The fields are listed so that a new field of `Finding` does not become public here by accident.
 _FINDING_FIELDS = (
     "status",
     "cause",
@@ -81,6 +81,7 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
         "ranks": attempt.start["ranks"],
         "ranks_read": len(numbers(attempt.ranks)),
         "findings": findings,
+        "missing": attempt.missing,
     }
 
 
@@ -94,7 +95,7 @@ def _print(text: str) -> None:
 
 
 def _write_page(run: RunData, path: Path) -> None:
-    from leakcb.report.page import page  # matplotlib takes longer to load than the rest takes to run
+    from leakcb.report.page import page  # Importing matplotlib takes longer than the rest of the command.
 
     text = page(run)
     path = Path(os.path.expanduser(path))

@@ -33,14 +33,17 @@ _STYLE = {
     "ytick.color": _COLOURS["faint"],
     "ytick.left": False,
 }
+# The margins around the axes and the width of a finding's badge are in CSS pixels.
 _LEFT, _RIGHT, _BOTTOM, _TOP = 72, 20, 42, 28
 _BADGE_WIDTH = 22
+# An SVG from matplotlib has one unit for each point.
+_PIXELS_PER_INCH = 72
 
 
 def draw(chart: Chart, width: int, height: int, name: str) -> str:
     """Sizes are in CSS pixels. `name` keeps this drawing's ids apart from those of the others on the page."""
     with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": name}]):
-        figure = Figure(figsize=(width / 72, height / 72))
+        figure = Figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH))
         inner = width - _LEFT - _RIGHT
         axes = figure.add_axes((_LEFT / width, _BOTTOM / height, inner / width, 1 - (_BOTTOM + _TOP) / height))
         unit = _frame(axes, chart, inner)
@@ -68,7 +71,7 @@ def _frame(axes: Axes, chart: Chart, inner: int) -> int:
     unit, suffix = (1, "") if chart.memory == "handles" else (GIB, " GiB") if top >= 4 * GIB else (MIB, " MiB")
     axes.set_ylim(bottom / unit, top / unit)
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=unit == 1, steps=[1, 2, 2.5, 5, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{suffix * bool(value)}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{suffix}" if value else "0"))
     axes.grid(axis="y")
     return unit
 
@@ -124,7 +127,7 @@ def _marks(axes: Axes, chart: Chart, inner: int) -> None:
 def _step_label(step: float, span: float) -> str:
     for unit, suffix in ((1e6, "M"), (1e3, "k")):
         if span >= 2 * unit:
-            return f"{step / unit:,.9g}{suffix * bool(step)}"
+            return f"{step / unit:,.9g}{suffix}" if step else "0"
     return f"{round(step):,}"
 
 

@@ -7,16 +7,17 @@ import time
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
-from leakcb.model.findings import describe
+from leakcb.model.findings import describe, place
 from leakcb.model.sizes import format_bytes
 from leakcb.report import summary
-from leakcb.report.charts import Chart, charts, lead
+from leakcb.report.charts import Chart, charts, leading_rank
 from leakcb.report.drawing import CURVES, draw
 from leakcb.report.reading import Attempt, Group, Rank, RunData
 
 # Text in an SVG shrinks with it, so a phone gets a drawing of its own.
-_WIDTHS = {"wide": 860, "narrow": 340}
-_MOST_ROWS = 12
+_SIZES = {"wide": (860, 300), "narrow": (340, 250)}
+_DISTANT_VIEW_HEIGHT = 180
+_MAX_ROWS = 12
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -27,8 +28,7 @@ class _Html(str):
 def page(run: RunData) -> str:
     style = resources.files("leakcb.report").joinpath("page.css").read_text(encoding="utf-8")
     headline, attempts = summary.headline(run), summary.shown(run)
-    troubled = run.unreadable or any(attempt.state in ("killed", "oom", "unknown") for attempt in attempts)
-    tone = "growing" if troubled and run.verdict != "leak" else run.verdict
+    tone = _tone(run.verdict, in_doubt=bool(run.unreadable) or any(map(_is_in_doubt, run.attempts)))
     header = [_tag("p", "leakcb report", kind="brand"), _tag("h1", _capital(headline))]
     header += [_tag("p", note) for note in summary.notes(run)]
     if len(attempts) == 1:
@@ -37,7 +37,8 @@ def page(run: RunData) -> str:
         body = [_tag("header", *header, kind=f"card {tone}")]
         for index, attempt in enumerate(attempts):
             title = _tag("h2", _capital(summary.verdict(attempt)))
-            opening = _tag("header", title, *_about(attempt), kind=f"card {attempt.verdict}")
+            tone = _tone(attempt.verdict, in_doubt=_is_in_doubt(attempt))
+            opening = _tag("header", title, *_about(attempt), kind=f"card {tone}")
             body.append(_tag("article", opening, *_sections(attempt, index)))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -46,6 +47,15 @@ def page(run: RunData) -> str:
         f"{_tag('title', f'leakcb: {headline}')}<style>{style}</style></head>\n"
         f"<body>{_tag('main', *body)}</body></html>\n"
     )
+
+
+def _is_in_doubt(attempt: Attempt) -> bool:
+    return attempt.state in ("killed", "oom", "unknown") or bool(attempt.missing) or not attempt.step
+
+
+def _tone(verdict: str, *, in_doubt: bool) -> str:
+    """The CSS class that colours a verdict. One that may have missed a leak does not get the reassuring colour."""
+    return "growing" if in_doubt and verdict != "leak" else verdict
 
 
 def _about(attempt: Attempt) -> list[_Html]:
@@ -62,34 +72,35 @@ def _about(attempt: Attempt) -> list[_Html]:
 
 def _sections(attempt: Attempt, index: int) -> list[_Html]:
     figures = [_figure(chart, attempt, f"{index}-{number}") for number, chart in enumerate(charts(attempt))]
-    findings = [_finding(n, group, attempt) for n, group in enumerate(attempt.groups[: summary.MOST_FINDINGS], 1)]
-    if len(attempt.groups) > summary.MOST_FINDINGS:
+    findings = [_finding(n, group, attempt) for n, group in enumerate(attempt.groups[: summary.MAX_FINDINGS], 1)]
+    if len(attempt.groups) > summary.MAX_FINDINGS:
         findings.append(_tag("p", summary.more_findings(attempt), kind="faint"))
     sections = {
         "Curves": figures or [_tag("p", "No memory reading was recorded.", kind="faint")],
         "Findings": findings,
         "Actions": _actions(attempt),
-        "Largest holders": _holders(lead(attempt), attempt),
+        "Largest holders": _holders(leading_rank(attempt), attempt),
     }
     return [_tag("section", _tag("h2", title), *parts) for title, parts in sections.items() if parts]
 
 
 def _figure(chart: Chart, attempt: Attempt, name: str) -> _Html:
-    title = {"host": "Host memory", "handles": "Handles"}.get(chart.memory, f"Memory on {chart.memory}")
-    title += f", rank {chart.rank.number}" * (attempt.start["ranks"] > 1)
+    title = {"host": "Host memory", "handles": "Handles"}.get(chart.memory, f"Memory {place(chart.memory)}")
+    if attempt.start["ranks"] > 1:
+        title += f", rank {chart.rank.number}"
     parts = []
     for far, view in enumerate(chart.views()):
         parts.append(_tag("h3", "Against the limit" if far else title))
-        for kind, width in _WIDTHS.items():
-            height = 180 if far else 300 if kind == "wide" else 250
-            parts.append(_tag("div", _Html(draw(view, width, height, f"{name}-{far}-{kind}")), kind=kind))
+        for kind, (width, height) in _SIZES.items():
+            drawing = draw(view, width, _DISTANT_VIEW_HEIGHT if far else height, f"{name}-{far}-{kind}")
+            parts.append(_tag("div", _Html(drawing), kind=kind))
         keys = [_tag("li", _tag("i", kind=kind), text) for kind, text in _legend(view, attempt)]
         parts.append(_tag("ul", *keys, kind="legend"))
     return _tag("figure", *parts, kind="card")
 
 
 def _legend(chart: Chart, attempt: Attempt) -> Iterable[tuple[str, str]]:
-    """It gives the figures too, for a reader who cannot see the drawing."""
+    """The legend gives the figures too, for a reader who cannot see the drawing."""
 
     def amount(value: float) -> str:
         return f"{value:,.0f}" if chart.memory == "handles" else format_bytes(value)
@@ -97,14 +108,20 @@ def _legend(chart: Chart, attempt: Attempt) -> Iterable[tuple[str, str]]:
     for colour, (label, points) in zip(CURVES, chart.curves.items(), strict=False):
         yield colour, f"{label}, peak {amount(max(value for _, value in points))}"
     if chart.others:
-        some = f" ({len(chart.others)} of {len(attempt.ranks) - 1:,})" * (len(chart.others) < len(attempt.ranks) - 1)
+        some = (
+            f" ({len(chart.others)} of {len(attempt.ranks) - 1:,})"
+            if len(chart.others) < len(attempt.ranks) - 1
+            else ""
+        )
         yield "other", f"Other ranks{some}"
     if chart.limit:
         yield "limit", f"Limit, {amount(chart.limit)}"
     if chart.forecast:
         yield "forecast", f"Forecast: runs out near step {float(f'{chart.forecast[1][0]:.3g}'):,.0f}"
     if chart.epochs:
-        some = f" ({len(chart.epochs)} of {chart.epoch_count:,} or more)" * (len(chart.epochs) < chart.epoch_count)
+        some = (
+            f" ({len(chart.epochs)} of {chart.epoch_count:,} or more)" if len(chart.epochs) < chart.epoch_count else ""
+        )
         yield "epoch", f"Epoch end{some}"
     for status in dict.fromkeys(status for _, _, status in chart.findings):
         yield f"dot {status}", _capital(status)
@@ -121,15 +138,15 @@ def _finding(number: int, group: Group, attempt: Attempt) -> _Html:
         ("Held by", [_tag("code", finding.holder)] if finding.holder else []),
         ("What", [finding.contents]),
         ("Outlook", [outlook]),
-        ("On", [summary.name_ranks(group.ranks)] * (attempt.start["ranks"] > 1)),
+        ("On", [summary.name_ranks(group.ranks)] if attempt.start["ranks"] > 1 else []),
     ]
     if where:
         lines = [
-            _tag("div", _tag("b", str(line)), _tag("code", text), kind="culprit" * (line == where.line))
+            _tag("div", _tag("b", str(line)), _tag("code", text), kind="culprit" if line == where.line else "")
             for line, text in _dedented(group.worst.context or [(where.line, where.source)])
         ]
-        place = [_tag("code", f"{where.file}:{where.line}"), _tag("div", *lines, kind="source")]
-        rows.append(("Hint" if where.hint else "At", place))
+        source = [_tag("code", f"{where.file}:{where.line}"), _tag("div", *lines, kind="source")]
+        rows.append(("Hint" if where.hint else "At", source))
     rows += [("Why", [finding.explanation]), ("Fix", [finding.fix]), ("Seen", [summary.history(group)])]
     pairs = [part for label, row in rows if any(row) for part in (_tag("dt", label), _tag("dd", *row))]
     title = _tag("h3", _tag("span", str(number), kind="badge"), _tag("span", _capital(headline)))
@@ -146,9 +163,9 @@ def _actions(attempt: Attempt) -> list[_Html]:
     for (action, trigger), ranks in kinds.items():
         first, times = min((rank.actions[action, trigger] for rank in ranks), key=lambda pair: pair[0]["step"])
         details = [
-            f"on {trigger}" * bool(trigger),
-            f"{times:,} times" * (times > 1),
-            summary.name_ranks(ranks) * (attempt.start["ranks"] > 1),
+            f"on {trigger}" if trigger else "",
+            f"{times:,} times" if times > 1 else "",
+            summary.name_ranks(ranks) if attempt.start["ranks"] > 1 else "",
         ]
         what = _tag("td", _tag("code", action), " ", _tag("span", ", ".join(filter(None, details)), kind="faint"))
         cells = _tag("td", f"{first['step']:,}", kind="number"), what, _tag("td", first["result"], kind="result")
@@ -166,14 +183,14 @@ def _holders(rank: Rank, attempt: Attempt) -> list[_Html]:
     for each in holders:
         share = max(0, each["bytes"]) / max(1, holders[0]["bytes"])
         bar = _Html(f'<div class="bar" style="width:{share:.1%}"></div>')
-        kind = f" ({each['kind']})" * (each["kind"] != "tensors")
+        kind = f" ({each['kind']})" if each["kind"] != "tensors" else ""
         cells = (
             _tag("td", format_bytes(each["bytes"]), kind="number"),
             _tag("td", _tag("code", each["holder"]), bar),
             _tag("td", f"{summary.count(each['tensors'], 'tensor')} on {each['device']}{kind}", kind="faint"),
         )
         rows.append(_tag("tr", *cells))
-    on = f" on rank {rank.number}" * (attempt.start["ranks"] > 1)
+    on = f" on rank {rank.number}" if attempt.start["ranks"] > 1 else ""
     note = f"Tensors that Python could reach{on} at step {entry['step']:,}; autograd graphs may keep more."
     return [*_table(("Size", "Holder", "What"), rows), _tag("p", note, kind="faint")]
 
@@ -181,8 +198,8 @@ def _holders(rank: Rank, attempt: Attempt) -> list[_Html]:
 def _table(titles: Sequence[str], rows: list[_Html]) -> list[_Html]:
     if not rows:
         return []
-    table = _tag("table", _tag("tr", *(_tag("th", title) for title in titles)), *rows[:_MOST_ROWS])
-    more = [_tag("p", f"and {len(rows) - _MOST_ROWS:,} more", kind="faint")] * (len(rows) > _MOST_ROWS)
+    table = _tag("table", _tag("tr", *(_tag("th", title) for title in titles)), *rows[:_MAX_ROWS])
+    more = [_tag("p", f"and {len(rows) - _MAX_ROWS:,} more", kind="faint")] if len(rows) > _MAX_ROWS else []
     return [_tag("div", table, *more, kind="card")]
 
 
@@ -197,5 +214,5 @@ def _capital(text: str) -> str:
 
 def _tag(name: str, *children: str, kind: str = "") -> _Html:
     inner = "".join(child if isinstance(child, _Html) else html.escape(child) for child in children)
-    attribute = f' class="{html.escape(kind)}"' * bool(kind)
+    attribute = f' class="{html.escape(kind)}"' if kind else ""
     return _Html(f"<{name}{attribute}>{inner}</{name}>")

@@ -18,18 +18,24 @@ from leakcb.model.folders import AnyPath, RemotePath, is_url, locate
 from leakcb.record.entries import RecordError, printable, read_entries
 from leakcb.record.lines import FILE_NAME, Entry
 
-__all__ = ["Attempt", "Group", "Rank", "RecordError", "RunData", "Told", "read_run"]
+__all__ = ["Attempt", "FindingHistory", "Group", "Rank", "RecordError", "RunData", "read_run"]
 
-# Both are in order of weight: where ranks differ, the first one speaks for all.
+# Both start with the most serious. Where ranks differ, the most serious one is reported for the whole job.
 VERDICTS = (*STATUS_ORDER, "clean")
 STATES = ("oom", "killed", "aborted", "error", "running", "unknown", "finished")
+# A process on another host is taken to be running until its record has been silent for this long.
 _SILENT_SECONDS = 300
+# A process that was killed above this share of its limit is taken to have been killed for its memory.
 _NEAR_LIMIT = 0.9
+# A process's start time and the time in its record come from different clocks, which drift apart.
+_CLOCK_DRIFT_SECONDS = 5
+# These keep a finding short on the screen, whatever the record holds.
+_MAX_CHANGES, _MAX_CONTEXT_LINES = 4, 15
 
 
 @dataclass(frozen=True)
-class Told:
-    """The last word on one finding of one rank."""
+class FindingHistory:
+    """The latest state of one finding of one rank, with the source lines around it and the step of that state."""
 
     finding: Finding
     context: list[tuple[int, str]]
@@ -47,11 +53,13 @@ class Rank:
     step: int = 0
     time: float = 0.0
     state: str = "unknown"
-    told: dict[int, Told] = field(default_factory=dict)
+    findings: dict[int, FindingHistory] = field(default_factory=dict)
     actions: dict[tuple[str, str], tuple[Entry, int]] = field(default_factory=dict)
     """By action and trigger: its first entry, and how many there are."""
     last: dict[str, Entry] = field(default_factory=dict)
     """The latest entry of each type."""
+    missing: set[str] = field(default_factory=set)
+    """The readings that could not be had, such as `cuda memory`."""
 
     @property
     def number(self) -> int:
@@ -64,7 +72,7 @@ class Rank:
             return True
         killed = self.last.get("killed", {})
         full = bool(killed.get("limit")) and (killed["used"] or 0) >= _NEAR_LIMIT * killed["limit"]
-        growing = [told.finding for told in self.told.values() if told.finding.status == "growing"]
+        growing = [history.finding for history in self.findings.values() if history.finding.status == "growing"]
         return self.state in ("aborted", "killed", "unknown") and any(
             _is_soon(each) or (full and each.memory in ("host", "workers")) for each in growing
         )
@@ -74,12 +82,12 @@ class Rank:
 class Group:
     """The same finding on several ranks, in two parallel lists, the worst first."""
 
-    told: list[Told] = field(default_factory=list)
+    histories: list[FindingHistory] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
 
     @property
-    def worst(self) -> Told:
-        return self.told[0]
+    def worst(self) -> FindingHistory:
+        return self.histories[0]
 
 
 @dataclass(frozen=True)
@@ -104,19 +112,24 @@ class Attempt:
     def state(self) -> str:
         return min((rank.state for rank in self.ranks), key=STATES.index)
 
+    @property
+    def missing(self) -> list[str]:
+        """The readings that some rank could not take, and in which a leak would therefore have gone unseen."""
+        return sorted(set().union(*(rank.missing for rank in self.ranks)))
+
     @cached_property
     def groups(self) -> list[Group]:
-        """Standing ones first, the weightiest first."""
-        pairs = [(told, rank) for rank in self.ranks for told in rank.told.values()]
+        """The findings of all ranks, the most serious first."""
+        pairs = [(history, rank) for rank in self.ranks for history in rank.findings.values()]
         pairs.sort(key=lambda pair: weight_order(pair[0].finding))
         groups: dict[object, Group] = {}
-        for told, rank in pairs:
-            each = told.finding
+        for history, rank in pairs:
+            each = history.finding
             # Each rank has a device of its own, and may have its own copy of the code.
             line = each.location and (os.path.basename(each.location.file), each.location.line)
             key = (each.status, each.cause, each.memory.partition(":")[0], each.holder, line)
             group = groups.setdefault(key, Group())
-            group.told.append(told)
+            group.histories.append(history)
             group.ranks.append(rank)
         return list(groups.values())
 
@@ -129,7 +142,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class RunData:
-    """All that lies under `path`."""
+    """All the runs that were found under `path`."""
 
     path: AnyPath
     attempts: list[Attempt]
@@ -166,7 +179,7 @@ def read_run(log_dir: str | os.PathLike[str] | RemotePath) -> RunData:
         except RecordError as error:
             unreadable.append(str(error))
     if not runs:
-        more = f" (and {len(unreadable) - 1:,} more like it)" * (len(unreadable) > 1)
+        more = f" (and {len(unreadable) - 1:,} more like it)" if len(unreadable) > 1 else ""
         nothing = f"there is no {FILE_NAME} under {printable(path)}; pass the log_dir of a run that leakcb watched"
         raise RecordError(unreadable[0] + more if unreadable else nothing)
     attempts = [Attempt(sorted(ranks, key=lambda rank: rank.number)) for ranks in runs.values()]
@@ -198,7 +211,7 @@ def _find(root: Path, unreadable: list[str]) -> Iterator[Path]:
     seen = set()
     for folder, inner, files in os.walk(root, onerror=failed, followlinks=True):
         real = os.path.realpath(folder)
-        if real in seen:  # a link such as "latest", or a loop of links
+        if real in seen:  # This is a link such as "latest", or a loop of links.
             inner.clear()
             continue
         seen.add(real)
@@ -216,16 +229,18 @@ def _read_rank(path: AnyPath) -> Rank:
         rank.last[kind], rank.step, rank.time = entry, max(rank.step, entry["step"]), entry["time"]
         if kind in ("stage", "end"):
             outcome = entry.get("outcome")
+        elif kind == "missing":
+            rank.missing.add(entry["subject"])
         elif kind == "action":
             first, times = rank.actions.get(key := (entry["action"], entry["trigger"]), (entry, 0))
             rank.actions[key] = (first, times + 1)
         elif kind == "finding":
-            finding, before = finding_from_dict(entry["finding"]), rank.told.get(entry["id"])
+            finding, before = finding_from_dict(entry["finding"]), rank.findings.get(entry["id"])
             changes = before.changes if before else []
             if not before or before.finding.status != finding.status:
-                changes = [*changes[-3:], (entry["step"], finding.status)]
-            context = [(pair[0], str(pair[1])) for pair in entry["context"][:15] if len(pair) == 2]
-            rank.told[entry["id"]] = Told(finding, context, entry["step"], changes)
+                changes = [*changes, (entry["step"], finding.status)][-_MAX_CHANGES:]
+            context = [(pair[0], str(pair[1])) for pair in entry["context"][:_MAX_CONTEXT_LINES] if len(pair) == 2]
+            rank.findings[entry["id"]] = FindingHistory(finding, context, entry["step"], changes)
     if "killed" in rank.last and outcome != "oom":
         rank.state = "killed"
     elif outcome is not None:
@@ -240,8 +255,8 @@ def _read_rank(path: AnyPath) -> Rank:
 def _is_alive(pid: int, started: float) -> bool:
     try:
         process = psutil.Process(pid)
-        # A process that began after the record did has only inherited the number. The slack is for a clock that drifts.
-        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= started + 5
+        # A process that began after the record did is another one that was given the same id.
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= started + _CLOCK_DRIFT_SECONDS
     except psutil.AccessDenied:
         return True
     except (psutil.Error, ValueError, OverflowError):

@@ -14,10 +14,11 @@ from leakcb.model.sizes import format_bytes
 from leakcb.record.entries import printable
 from leakcb.report.reading import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
 
-MOST_ATTEMPTS = 5
-MOST_FINDINGS = 10
-_MOST_SPANS = 6
-_MOST_UNREADABLE = 3
+# These keep the summary to about a screen; the JSON form has everything.
+MAX_ATTEMPTS = 5
+MAX_FINDINGS = 10
+_MAX_SPANS = 6
+_MAX_UNREADABLE = _MAX_MISSING = 3
 _ENDINGS = {
     "finished": "finished at step {step:,}",
     "aborted": "aborted by the policy at step {step:,}",
@@ -36,13 +37,13 @@ _CAVEATS = {
 
 
 def summary(run: RunData) -> str:
-    """Of bounded length, however many ranks and attempts there are."""
+    """The whole report as text. Its length is bounded, however many ranks and attempts there are."""
     blocks = ["\n".join([f"leakcb: {headline(run)}", *(f"  {note}" for note in notes(run))])]
     for attempt in shown(run):
-        own = f": {verdict(attempt)}" * (len(run.attempts) > 1)
+        own = f": {verdict(attempt)}" if len(run.attempts) > 1 else ""
         lines = [title(attempt) + own, *(f"  {fact}" for fact in facts(attempt))]
-        parts = deaths(attempt) + [message(group, attempt) for group in attempt.groups[:MOST_FINDINGS]]
-        if len(attempt.groups) > MOST_FINDINGS:
+        parts = deaths(attempt) + [message(group, attempt) for group in attempt.groups[:MAX_FINDINGS]]
+        if len(attempt.groups) > MAX_FINDINGS:
             parts.append(more_findings(attempt))
         blocks += ["\n".join(lines), *(textwrap.indent(part, "  ") for part in parts)]
     return "\n\n".join(blocks)
@@ -55,7 +56,10 @@ def headline(run: RunData) -> str:
         text = f"a leak in {leaking:,} of {len(run.attempts):,} runs"
     else:
         text = f"no leak in {len(run.attempts):,} runs"
-    return text + f", but {count(len(run.unreadable), 'record')} could not be read" * bool(run.unreadable)
+        if empty := sum(not attempt.step for attempt in run.attempts):
+            text += f", of which {empty:,} recorded no step"
+        text += _unmeasured(run.attempts)
+    return f"{text}, but {count(len(run.unreadable), 'record')} could not be read" if run.unreadable else text
 
 
 def verdict(attempt: Attempt) -> str:
@@ -63,18 +67,21 @@ def verdict(attempt: Attempt) -> str:
     if leaks := statuses.count("leak"):
         text = count(leaks, "leak")
     elif attempt.verdict == "leak":
-        return "a leak: growing memory ended the run"
+        return "a leak: growing memory ended the run" + _unmeasured([attempt])
+    elif not attempt.step and not statuses and attempt.state not in ("oom", "killed"):
+        text = "no verdict yet" if attempt.state == "running" else "no verdict"
+        text += ", as no step was recorded"
     else:
         had_one = any(status == "leak" for group in attempt.groups for _, status in group.worst.changes)
         text = ("no standing leak" if had_one else "no leak") + _CAVEATS.get(attempt.state, "")
     noun = "other finding" if leaks else "finding"
     others = [f"{count(statuses.count(status), noun)} {status}" for status in VERDICTS[1:] if status in statuses]
-    return "; ".join([text, *others])
+    return "; ".join([text, *others]) + _unmeasured([attempt])
 
 
 def shown(run: RunData) -> list[Attempt]:
     """The worst first, and among equals the newest."""
-    return sorted(run.attempts, key=lambda each: (VERDICTS.index(each.verdict), -each.start["time"]))[:MOST_ATTEMPTS]
+    return sorted(run.attempts, key=lambda each: (VERDICTS.index(each.verdict), -each.start["time"]))[:MAX_ATTEMPTS]
 
 
 def notes(run: RunData) -> list[str]:
@@ -82,22 +89,22 @@ def notes(run: RunData) -> list[str]:
     lines = []
     if len(run.attempts) > 1:
         lines.append(f"The verdict covers every run under {printable(run.path)}; --latest takes only the newest.")
-    if len(run.attempts) > MOST_ATTEMPTS:
-        lines.append(f"The {MOST_ATTEMPTS} worst and newest are shown; --json lists all.")
+    if len(run.attempts) > MAX_ATTEMPTS:
+        lines.append(f"The {MAX_ATTEMPTS} worst and newest are shown; --json lists all.")
     if run.left_out:
         lines.append(f"Left out: {count(len(run.left_out), 'earlier run')}, {_leaking(run.left_out):,} with a leak.")
-    lines += [f"Not read: {reason}" for reason in run.unreadable[:_MOST_UNREADABLE]]
+    lines += [f"Not read: {reason}" for reason in run.unreadable[:_MAX_UNREADABLE]]
     return lines
 
 
 def title(attempt: Attempt) -> str:
     start = attempt.start
-    again = f", attempt {start['attempt']}" * (start["attempt"] > 1)
+    again = f", attempt {start['attempt']}" if start["attempt"] > 1 else ""
     return f"{printable(attempt.log_dir)}{again} (run {start['run']})"
 
 
 def facts(attempt: Attempt) -> list[str]:
-    """How far it came and how it ended."""
+    """Sentences that say how far the attempt came and how it ended."""
     expected, present = attempt.start["ranks"], numbers(attempt.ranks)
     lines = []
     for state in sorted({rank.state for rank in attempt.ranks}, key=STATES.index):
@@ -107,6 +114,8 @@ def facts(attempt: Attempt) -> list[str]:
         text = _ENDINGS[state].format(step=max(rank.step for rank in ranks), age=age, host=last.start["host"])
         if state == "killed" and not any(rank.step for rank in ranks):
             text = "killed before any step was recorded"
+        elif state == "running" and not any(rank.step for rank in ranks):
+            text = f"still running with no step recorded yet, last heard from {age} ago"
         elif state not in ("running", "unknown"):
             text += f", {format_duration(last.time - last.start['time'])} into the run"
         lines.append(_on(ranks, attempt) + text)
@@ -122,49 +131,57 @@ def deaths(attempt: Attempt) -> list[str]:
         for rank in sorted((each for each in attempt.ranks if kind in each.last), key=lambda x: x.last[kind]["time"]):
             kinds.setdefault((kind, rank.last[kind][detail], bool(rank.last[kind].get("location"))), []).append(rank)
     texts = []
-    for key, ranks in itertools.islice(kinds.items(), MOST_FINDINGS):
+    for key, ranks in itertools.islice(kinds.items(), MAX_FINDINGS):
         texts.append(_on(ranks, attempt) + (ranks[0].last["oom"]["message"] if key[0] == "oom" else _killed(ranks[0])))
     return texts
 
 
 def message(group: Group, attempt: Attempt) -> str:
-    """The message that the run printed, with the ranks that share it and when it was told."""
-    told = group.worst
-    text = describe(dataclasses.replace(told.finding, rank=0)).removeprefix("leakcb: ")
+    """The message that the run printed, with the ranks that share it and when it was reported."""
+    latest = group.worst
+    text = describe(dataclasses.replace(latest.finding, rank=0)).removeprefix("leakcb: ")
     rows = [("Seen", history(group))]
-    if told.finding.status == "resolved" and told.finding.location:
-        rows.insert(0, ("At", str(told.finding.location)))
+    if latest.finding.status == "resolved" and latest.finding.location:
+        rows.insert(0, ("At", str(latest.finding.location)))
     return "\n".join([_on(group.ranks, attempt) + text, *(f"  {label:8} {row}" for label, row in rows)])
 
 
 def history(group: Group) -> str:
-    told = group.worst
-    text = ", ".join(f"{status} at step {step:,}" for step, status in told.changes)
-    if told.step > told.changes[-1][0]:
-        text += f"; figures as of step {told.step:,}"
-    return text + f" (rank {group.ranks[0].number}, the worst)" * (len(numbers(group.ranks)) > 1)
+    latest = group.worst
+    text = ", ".join(f"{status} at step {step:,}" for step, status in latest.changes)
+    if latest.step > latest.changes[-1][0]:
+        text += f"; figures as of step {latest.step:,}"
+    return f"{text} (rank {group.ranks[0].number}, the worst)" if len(numbers(group.ranks)) > 1 else text
 
 
 def more_findings(attempt: Attempt) -> str:
-    return f"and {count(len(attempt.groups) - MOST_FINDINGS, 'more finding')}; --json lists all"
+    return f"and {count(len(attempt.groups) - MAX_FINDINGS, 'more finding')}; --json lists all"
 
 
 def name_ranks(ranks: Iterable[Rank]) -> str:
     """Such as `rank 3`, `ranks 0-7, 9` or `500 ranks (0, 2, 4, 6, 8, 10, ...)`."""
     values = numbers(ranks)
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(values), lambda pair: pair[1] - pair[0])]
-    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_SPANS])
-    if len(runs) > _MOST_SPANS:
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_SPANS])
+    if len(runs) > _MAX_SPANS:
         return f"{len(values):,} ranks ({spans}, ...)"
-    return f"rank{'s' * (len(values) > 1)} {spans}"
+    return f"ranks {spans}" if len(values) > 1 else f"rank {spans}"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _on(ranks: list[Rank], attempt: Attempt) -> str:
     return f"{name_ranks(ranks)}: " if attempt.start["ranks"] > 1 else ""
+
+
+def _unmeasured(attempts: list[Attempt]) -> str:
+    """The clause that follows a verdict for which some reading could not be had."""
+    subjects = sorted({subject for attempt in attempts for subject in attempt.missing})
+    if len(subjects) > _MAX_MISSING:
+        subjects[_MAX_MISSING:] = [count(len(subjects) - _MAX_MISSING, "other reading")]
+    return f"; {', '.join(subjects)} could not be measured" if subjects else ""
 
 
 def _leaking(attempts: list[Attempt]) -> int:

@@ -1,11 +1,12 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 
 import pytest
-from report.records import STORED, end, finding, hostile, killed, write
+from report.records import STORED, end, entry, finding, hostile, killed, write
 
 from leakcb.cli import main
 
@@ -61,7 +62,7 @@ def test_the_json_shape_is_public(report, tmp_path):
     told |= {"location": {"file": "train.py", "line": 7, "source": "kept.append(loss)", "hint": False}}
     told |= {"bytes_per_step": 1 << 20, "steps_to_oom": None, "explanation": "It is kept.", "fix": "Drop it."}
     run = {"run": "run1", "log_dir": str(tmp_path), "verdict": "leak", "state": "finished", "step": 100}
-    run |= {"ranks": 2, "ranks_read": 1, "findings": [told]}
+    run |= {"ranks": 2, "ranks_read": 1, "findings": [told], "missing": []}
     assert (code, json.loads(out)) == (1, {"format": 1, "verdict": "leak", "runs": [run], "unreadable": []})
 
 
@@ -176,3 +177,21 @@ def test_a_real_run_while_it_lives_and_after_a_kill(report, tmp_path):
         assert judge() == (1, "running")
         child.kill()
     assert judge() == (1, "killed")
+
+
+def test_a_reading_that_could_not_be_had_stands_beside_the_verdict(report, tmp_path):
+    write(tmp_path, *[entry("missing", step, subject="cuda memory") for step in (1, 2)], end(), ranks=2)
+    write(tmp_path, end(), rank=1, ranks=2)
+    code, out, _ = report(tmp_path)
+    assert (code, out.splitlines()[0]) == (0, "leakcb: no leak; cuda memory could not be measured")
+    assert json.loads(report(tmp_path, "--json")[1])["runs"][0]["missing"] == ["cuda memory"]
+    write(tmp_path, end(), attempt=2)
+    assert report(tmp_path)[1].splitlines()[0] == "leakcb: no leak in 2 runs; cuda memory could not be measured"
+
+
+def test_a_run_that_has_only_started_has_no_verdict(report, tmp_path):
+    path = write(tmp_path, host=socket.gethostname(), pid=os.getpid(), time=time.time())
+    path.write_text(path.read_text().splitlines(keepends=True)[0])
+    code, out, _ = report(tmp_path)
+    assert (code, out.splitlines()[0]) == (0, "leakcb: no verdict yet, as no step was recorded")
+    assert "Still running with no step recorded yet" in out

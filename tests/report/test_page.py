@@ -128,3 +128,24 @@ def test_several_runs_are_shown_the_leaking_one_first(tmp_path):
     write(tmp_path, sample(1), finding(1), end())
     write(tmp_path, sample(1), end(), attempt=2)
     assert re.search(r"A leak in 1 of 2 runs.*run run1.*No leak.*run run2", Page(tmp_path).text, re.DOTALL)
+
+
+def test_a_leak_in_shared_memory_is_drawn_against_its_limit(tmp_path):
+    samples = [sample(step, **{"shm/used": step * MIB, "shm/limit": 64 * MIB}) for step in range(1, 41)]
+    write(tmp_path, *samples, finding(40, memory="shm", steps_to_oom=24), end(40))
+    parts = ["Memory in /dev/shm", "In use, peak 40", "Limit, 64", "runs out near step 64", "Memory leak in /dev/shm"]
+    assert re.search(".*".join(map(re.escape, parts)), Page(tmp_path).text, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("entries", "headline"),
+    [
+        ([entry("missing", 1, subject="cuda memory"), end()], "No leak; cuda memory could not be measured"),
+        ([end(0)], "No verdict, as no step was recorded"),
+    ],
+)
+def test_a_verdict_that_may_have_missed_a_leak_does_not_look_clean(tmp_path, entries, headline):
+    write(tmp_path, *entries)
+    parsed = Page(tmp_path)
+    assert headline in parsed.text
+    assert ("class", "card growing") in parsed.attributes
