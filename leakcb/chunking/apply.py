@@ -20,6 +20,9 @@ from leakcb.chunking.sizing import Sizer
 from leakcb.model.sizes import MIB, format_bytes
 from leakcb.probes.limits import host_available_bytes
 
+# Reading the free memory costs more than a small output could, so only a larger one is checked against it.
+_CHECKED_OUTPUT_BYTES = 64 * MIB
+
 
 def chunked_apply(
     fn: Callable[..., Any],
@@ -122,10 +125,10 @@ class _Fill(Job):
             f"the whole output, {format_bytes(sum(size for size, _ in sizes))}, does not fit; pass a memory-mapped "
             "tensor as out, or keep the inputs on the host and pass device",
         )
-        # Linux would grant it, and kill the process once the rows are written.
-        if host_bytes > 64 * MIB and host_bytes > (available := host_available_bytes()):
+        # Linux would grant the allocation, and kill the process once the rows are written.
+        if host_bytes > _CHECKED_OUTPUT_BYTES and host_bytes > (available := host_available_bytes()):
             raise MemoryError(f"{format_bytes(available)} of host memory is available")
-        with torch.inference_mode(False):  # or autograd would reject the result later
+        with torch.inference_mode(False):  # Autograd would reject an inference tensor later.
             self._out = first.rebuild(torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in wanted)
         self._targets = Nest(self._out)
         self.sizer.reserve(host_bytes)

@@ -16,7 +16,10 @@ from leakcb.chunking.modules import modules_behind, named_module, warn_of_batch_
 from leakcb.chunking.sizing import Sizer
 from leakcb.chunking.upstream import Upstream
 
+# Weights are counted over this many elements at a time, as counting a whole batch takes memory of its own.
 _WINDOW_ELEMENTS = 1 << 20
+# The shares may miss 1 by this much, since a weight may be summed in half precision.
+_SHARE_TOLERANCE = 1e-2
 
 
 def chunked_backward(
@@ -69,7 +72,6 @@ class _Weights:
         self._batch, self._weight = batch, weight
         self.total, self._last_window = float(batch.rows), (0, batch.rows)
         if weight is not None:
-            # In windows, as counting a whole batch of labels takes memory of its own.
             row_elements = max(1, max(tensor.numel() for tensor in batch.tensors) // max(1, batch.rows))
             step = chunk_size or max(1, _WINDOW_ELEMENTS // row_elements)
             self.total = 0.0
@@ -96,6 +98,8 @@ class _Weights:
 
 
 class _Backward(Job):
+    """Runs each chunk's forward and backward, with its loss scaled by its share of the mean."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -117,7 +121,7 @@ class _Backward(Job):
         # With nothing to average over, one chunk stands for the batch: it gives what the unsplit call would,
         # and the other DDP ranks are waiting for a backward.
         self._share = weights.count(start, stop) / weights.total if weights.total else float(start == 0)
-        return self._share > 0  # or its mean is 0/0
+        return self._share > 0  # The mean over a chunk without weight would be 0/0.
 
     def compute(self, start: int, stop: int) -> Tensor:
         last = not self._weights.total or self._weights.none_after(stop)
@@ -150,7 +154,7 @@ class _Backward(Job):
         self._shares += self._share
 
     def result(self) -> Tensor:
-        if not math.isclose(self._shares, 1, rel_tol=1e-2):
+        if not math.isclose(self._shares, 1, rel_tol=_SHARE_TOLERANCE):
             raise ValueError(
                 f"the chunks' weights add up to {self._shares:.3g} times the batch's, so the gradients are wrong; "
                 "weight must return a count or a sum over the chunk's rows"

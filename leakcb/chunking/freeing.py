@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import sys
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from leakcb.support import torch_private
+from leakcb.support.signals import pass_on_signals
 
 
 def release(tensor: Tensor) -> int:
@@ -34,9 +34,9 @@ def release(tensor: Tensor) -> int:
     # The storage is never resized or freed under anyone: the Python object is given an empty tensor to stand for,
     # and the old one dies of having no references.
     with torch.inference_mode(False):
-        husk = torch.empty(0, device="meta").as_subclass(ReleasedTensor)
+        placeholder = torch.empty(0, device="meta").as_subclass(ReleasedTensor)
     kind, tensor.__class__ = type(tensor), ReleasedTensor
-    if not torch_private.swap_contents(tensor, husk):
+    if not torch_private.swap_contents(tensor, placeholder):
         tensor.__class__ = kind
         raise RuntimeError(
             "cannot release this tensor: torch still tracks it, as for retain_grad(); delete its names instead"
@@ -50,7 +50,7 @@ class ReleasedTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.untyped_storage:  # for tools that add up every tensor in the process
+        if func is Tensor.untyped_storage:  # Tools that add up every tensor in the process call this.
             return torch.UntypedStorage(0)
         return cls.__torch_dispatch__(func, types)
 
@@ -67,13 +67,15 @@ def _check_sole_owner(tensor: Tensor) -> None:
     if None in counts:
         raise RuntimeError(f"torch {torch.__version__} does not say what uses a storage; delete the names instead")
     if counts != alone:
-        gc.collect()  # what shares it may be garbage in a cycle
+        gc.collect()  # What shares the storage may be garbage in a cycle.
     if _reference_counts(tensor) != alone:
-        holders = ""
-        with contextlib.suppress(Exception):  # a search that fails must not hide the refusal
+        try:
             from leakcb.heap.why_alive import sharers
 
             holders = "".join(f"\n  {path}" for path in sharers(tensor))
+        except Exception as error:  # A search that fails must not hide the refusal.
+            pass_on_signals(error)
+            holders = ""
         raise RuntimeError(
             "cannot release this tensor: its storage is still needed by "
             + (f"these:{holders}" if holders else "a view, a pending backward, a NumPy array or a .grad attribute.")
@@ -99,7 +101,7 @@ def _reference_counts(tensor: Tensor) -> tuple[int | None, ...]:
 
 @functools.cache
 def _counts_when_alone(is_view: bool) -> tuple[int | None, ...]:
-    """Measured, since versions of torch and Python count differently. A view may go if its base goes with it."""
+    """The counts of a tensor that shares nothing. They are measured, as versions of torch and Python differ."""
     with torch.inference_mode(False):
         tensor = torch.empty(1, device="cpu")
         if is_view:

@@ -33,7 +33,7 @@ class Job(abc.ABC):
         self.devices = {tensor.device for tensor in (*batch.tensors, *batch.shared, *parameters)}
         if batch.device is not None:
             self.devices.add(batch.device)
-        #: Why the chunk under way cannot be run again, from the moment that is so.
+        #: Once the current chunk can no longer be run again, this says why.
         self.no_retry: str | None = None
         self.trimmer = Trimmer(self.devices)
 
@@ -63,7 +63,7 @@ def run(job: Job, progress: bool) -> None:
                 start = stop
                 job.trimmer.between_chunks()
             else:
-                # Only out here: the failed attempt's tensors live for as long as its exception does.
+                # This cannot be done in the handler, since the failed attempt's tensors live as long as its error.
                 _free_leftovers(job.devices)
                 log.warning(
                     "leakcb: out of memory on a chunk of %d rows; going on from row %d with chunk_size=%d",
@@ -111,7 +111,7 @@ def _run_chunk(job: Job, start: int, stop: int) -> None:
 
 def add_note(error: BaseException, note: str) -> None:
     error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
-    if sys.version_info < (3, 11):  # whose tracebacks show no notes
+    if sys.version_info < (3, 11):  # Older tracebacks do not show notes.
         log.warning(note)
 
 

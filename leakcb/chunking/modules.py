@@ -16,6 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from leakcb.chunking.nesting import Nest
 
+# This is enough to get from a partial through a method and its closure to the module.
+_MAX_HOPS = 4
+
 
 def named_module(fn: Any, module: nn.Module | None) -> nn.Module | None:
     """The module that the caller has plainly named: `module`, or `fn` itself, or the owner of that method."""
@@ -36,7 +39,7 @@ def modules_behind(*roots: Any) -> list[nn.Module]:
     found: dict[int, nn.Module] = {}
     seen: set[int] = set()
     level = list(roots)
-    for _ in range(4):
+    for _ in range(_MAX_HOPS):
         fresh = {id(item): item for item in level if id(item) not in seen}
         seen.update(fresh)
         for item in fresh.values():
@@ -47,7 +50,7 @@ def modules_behind(*roots: Any) -> list[nn.Module]:
 
 
 def _referents(item: Any) -> list[Any]:
-    # By exact type: isinstance would wake lazy proxies.
+    # Types are compared directly, since `isinstance` would wake lazy proxies.
     kind = type(item)
     if kind is functools.partial:
         return [item.func, *item.args, *item.keywords.values()]
@@ -59,7 +62,7 @@ def _referents(item: Any) -> list[Any]:
         return [value for value in list(vars(item).values()) if issubclass(type(value), nn.Module)]
     referents = [*(item.__defaults__ or ()), *(item.__globals__.get(name) for name in item.__code__.co_names)]
     for cell in item.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
+        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
             referents.append(cell.cell_contents)
     return referents
 
@@ -71,7 +74,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         module.eval()
         yield
     finally:
-        # Through train(), which some modules override to undo what eval() did; then flag by flag, for shared ones.
+        # Some modules override train() to undo what eval() did, so it is called first. It also sets the flags of
+        # submodules, which may be shared, so each flag is then restored on its own.
         for submodule, training in modes:
             if submodule.training != training:
                 submodule.train(training)

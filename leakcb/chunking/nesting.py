@@ -41,7 +41,7 @@ class Nest:
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, Mapping):  # first, since a ModelOutput is also a dataclass
+    if isinstance(value, Mapping):  # This comes first, since a ModelOutput is also a dataclass.
         return value.items()
     if isinstance(value, list | tuple):
         return enumerate(value)
@@ -66,7 +66,7 @@ def _like(template: Any, children: dict[Any, Any]) -> Any:
         if isinstance(result, MutableMapping):
             result[key] = child
         else:
-            object.__setattr__(result, key, child)  # frozen dataclasses too
+            object.__setattr__(result, key, child)  # This also works on a frozen dataclass.
     return result
 
 

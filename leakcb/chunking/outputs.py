@@ -105,14 +105,16 @@ def _rows_cross(a: Tensor, b: Tensor, dim: int) -> bool:
     step = a.stride(dim) * a.element_size()
     if step != b.stride(dim) * b.element_size():
         return True
-    # Whole rows apart, as x[1:] and x[:-1] are. Other offsets select different columns of the same rows.
+    # Rows cross if the two are whole rows apart, as x[1:] and x[:-1] are.
+    # Other offsets select different columns of the same rows.
     return step <= abs(offset) < step * a.size(dim)
 
 
 def _is_constant(value: Any) -> bool:
     if isinstance(value, Mapping):
         return all(map(_is_constant, value.values()))
-    if isinstance(value, list | tuple):  # with anything else in it, it may well have one entry a row
+    if isinstance(value, list | tuple):
+        # A list that holds anything but None may well have one entry for each row.
         return all(item is None for item in value)
     return value is None or isinstance(value, str | int | float | enum.Enum)
 

@@ -35,13 +35,13 @@ class Recompute(Job):
         if not self._ahead or self._ahead[0][0].size(dim) != stop - start:
             pieces = (rest.split(max(1, stop - start), dim) for rest in batch.cut(start, batch.rows))
             self._ahead = collections.deque(zip(*pieces, strict=True))
-        # Not `self`: the graph would keep the chunks' outputs alive through it.
+        # The closure must not refer to `self`, or the graph would keep the chunks' outputs alive through it.
         fn, wrappers, trimmer, calls = self.fn, self.wrappers, self.trimmer, itertools.count()
 
         def forward(*tensors: Tensor) -> Any:
             if recomputing := next(calls) > 0:
                 trimmer.between_chunks()
-            # Copies, so that a function that works in place finds the same input when it is run again.
+            # The inputs are copied, so that a function that works in place finds them unchanged when it runs again.
             chunk = [tensor.to(batch.device or tensor.device, copy=True) for tensor in tensors[: len(batch.tensors)]]
             # DDP sees one forward, however many chunks and recomputations this rank has.
             with bypassing(wrappers if recomputing or start > 0 else []):

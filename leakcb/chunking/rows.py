@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+# Making this many views in one call is as fast as making all of them, and takes little memory.
 _WINDOW_ROWS = 512
 
 

@@ -23,6 +23,8 @@ log = logging.getLogger("leakcb.chunking")
 _SHARE = 1 / 3
 # Kernels change with size, so a measurement is not trusted further than this.
 _MAX_GROWTH = 16
+# Measuring stops once it would make the next chunk larger by less than this factor.
+_MIN_GROWTH = 1.1
 # On the host, chunks beyond both of these are no faster, so free memory alone is no reason to take them.
 _AMPLE_HOST_BYTES, _AMPLE_ROWS = 64 * MIB, 32
 
@@ -38,12 +40,12 @@ class Sizer:
         self._max_bytes = None if max_memory is None else _checked_bytes(max_memory)
         self._automatic = self._measuring = chunk_size is None or max_memory is not None
         self._measured_before = False
-        # Two rows where that is safe, since squeeze() and BatchNorm break on one.
+        # The first chunk has two rows where that is safe, since squeeze() and BatchNorm break on one.
         self._rows = 1 if max_memory is not None else self._max_rows or 2
         self._free_bytes = {torch.device("cpu"): host_available_bytes()} if self._measuring else {}
 
     def next_rows(self, remaining: int) -> int:
-        if self._automatic and remaining == self._rows + 1:  # leave no tail of one row
+        if self._automatic and remaining == self._rows + 1:  # Do not leave a last chunk of one row.
             if self._rows > 2:
                 return self._rows - 1
             if self._rows == 2 and self._max_rows is None:
@@ -75,8 +77,8 @@ class Sizer:
             )
         fitting = [self._rows_that_fit(device, peak / rows) for device, peak in peaks.items() if peak]
         self._rows = max(1, min(rows * _MAX_GROWTH, self._max_rows or rows * _MAX_GROWTH, *fitting))
-        # The first chunk also pays for what is set up once, so it never has the last word.
-        self._measuring = self._rows > 1.1 * rows or not self._measured_before
+        # The first chunk also pays for what is set up once, so the second is always measured too.
+        self._measuring = self._rows > _MIN_GROWTH * rows or not self._measured_before
         self._measured_before = True
         if not self._measuring:
             log.info("leakcb: chose chunk_size=%d", self._rows)
@@ -97,7 +99,7 @@ def _peaks(changes: Changes, keeps_all: bool) -> dict[torch.device, int]:
     peaks: dict[torch.device, int] = {}
     for device, change in changes:
         if change > 0 or not keeps_all:
-            # Never below zero: freeing something older earns a chunk no credit.
+            # Freeing something that was allocated before the chunk must not make the chunk look smaller.
             live[device] = max(0, live.get(device, 0) + change)
             peaks[device] = max(peaks.get(device, 0), live[device])
     return peaks
@@ -105,7 +107,7 @@ def _peaks(changes: Changes, keeps_all: bool) -> dict[torch.device, int]:
 
 def _device_free_bytes(device: torch.device) -> int:
     room = device_probes.room(device)
-    # MPS shares the host's memory. A device that cannot tell is left to the back-off.
+    # MPS shares the host's memory. A device that cannot tell relies on halving after a failure.
     if room is None or device.type == "mps":
         return min(host_available_bytes(), room.free if room else sys.maxsize)
     return room.free

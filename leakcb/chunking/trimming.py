@@ -11,11 +11,14 @@ from leakcb.model.sizes import MIB
 from leakcb.probes.host import Resident
 from leakcb.probes.malloc import trim_heap
 
+# Less growth than this is not worth the page faults of a trim.
 _TOLERATED_BYTES = 16 * MIB
 
 
 class Trimmer:
-    """Small allocations land in the space that a chunk's tensors have left, so glibc cannot fit the next chunk's
+    """Trims the heap between chunks.
+
+    Small allocations land in the space that a chunk's tensors have left, so glibc cannot fit the next chunk's
     there and takes more. A trim costs page faults, so there is one only when memory has grown beyond the output.
     """
 
@@ -28,10 +31,11 @@ class Trimmer:
     def between_chunks(self) -> None:
         if not self._wanted:
             return
-        # Opened each time, since a graph may keep this object for long. A sandbox may have no /proc.
+        # The file is opened each time, since a graph may keep this object for long. A sandbox may have no /proc.
         with contextlib.suppress(OSError), contextlib.closing(Resident()) as resident:
             used = resident()["host/used"] - self.output_bytes
-            if self._level is None:  # one chunk after the start or a trim, so with the space that a chunk needs
+            if self._level is None:
+                # One chunk has run since the start or the last trim, so this level includes what a chunk needs.
                 self._level = used
             elif used > self._level + _TOLERATED_BYTES:
                 trim_heap()

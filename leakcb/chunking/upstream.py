@@ -14,7 +14,7 @@ from leakcb.chunking.batch import Batch
 class Upstream:
     """Gathers the chunks' gradients for the inputs, and sends them on within the last chunk's backward.
 
-    Within it, not after it: DDP must have the whole gradient of a weight that both sides use when it reduces.
+    That cannot wait until afterwards: DDP must have the whole gradient of a weight that both sides use when it reduces.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -37,7 +37,7 @@ class Upstream:
             sources = [self._sources[index] for index in self.sums]
             if not last:
                 sources = [source.detach().requires_grad_() for source in sources]
-            for index, tensor in zip(self.sums, _Tap.apply(self, start, stop, last, *sources), strict=True):
+            for index, tensor in zip(self.sums, _GatherGradients.apply(self, start, stop, last, *sources), strict=True):
                 tensors[index] = tensor
         return tensors[: len(self.batch.tensors)], tensors[len(self.batch.tensors) :]
 
@@ -47,13 +47,15 @@ class Upstream:
             torch.autograd.backward([self._sources[i] for i in reached], [self.sums.pop(i) for i in reached])
 
 
-class _Tap(torch.autograd.Function):
+class _GatherGradients(torch.autograd.Function):
+    """Adds a chunk's gradients to the sums in its backward, and passes the sums on in the last chunk's."""
+
     @staticmethod
     def forward(ctx: Any, upstream: Upstream, start: int, stop: int, last: bool, *sources: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.upstream, ctx.last = upstream, last
         ctx.window = (upstream.batch.dim, start, stop - start)
-        # Clones, since autograd forbids in-place work on a view made in here.
+        # The views are cloned, since autograd forbids in-place work on a view made in here.
         return tuple(
             source.narrow(*ctx.window).clone() if upstream.is_split(index) else source.detach()
             for index, source in zip(upstream.sums, sources, strict=True)

@@ -25,11 +25,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Attempt:
-    """One rank's place among the ranks that run now. Every method waits for the store, so none is for the loop."""
+    """One rank's access to the current attempt's keys. Every method waits for the store, so use it on a thread."""
 
     def __init__(self, store: Callable[[], Any], rank: int, ranks: int) -> None:
         self._store, self._rank, self._ranks = store, rank, ranks
-        self.prefix = ""
+        self._prefix = ""
         """What this attempt's keys begin with."""
         self._all_joined = False
         self._questions = 0
@@ -37,41 +37,51 @@ class Attempt:
     def join(self, name: str, seconds: float, pause: float) -> None:
         """A rank joins each `name` once. It waits up to `seconds` for a sign of life from ranks that came before."""
         for number in itertools.count():
-            self.prefix = f"leakcb/{self._ranks}/{name}/{number}"
+            self._prefix = f"leakcb/{self._ranks}/{name}/{number}"
             if self._is_current(seconds, pause):
-                self._add("joined")
+                self.add("joined")
                 return
-            self._add("stale")
+            self.add("stale")
 
     def show_life(self) -> None:
         """Answer the ranks that are still deciding whether to join."""
         if not self._all_joined:
-            self._all_joined = self._count("joined") >= self._ranks
-            before, self._questions = self._questions, self._count("questions")
+            self._all_joined = self.count("joined") >= self._ranks
+            before, self._questions = self._questions, self.count("questions")
             if self._questions != before:
-                self._add("answers")
+                self.add("answers")
 
     def _is_current(self, seconds: float, pause: float) -> bool:
-        if self._count("stale") or self._add(f"rank/{self._rank}") > 1:
+        if self.count("stale") or self.add(f"rank/{self._rank}") > 1:
             return False
         now = time.time()
-        first_used = float(self._store().compare_set(f"{self.prefix}/first_used", "", repr(now)))
+        first_used = float(self.compare_set("first_used", repr(now)))
         if first_used == now or first_used >= _started:
             return True
         # Either the hosts' clocks differ, or these are the keys of an attempt that this rank never joined.
-        answers, deadline = self._count("answers"), time.monotonic() + seconds
-        self._add("questions")
-        while self._count("answers") == answers:
-            all_left = 0 < self._count("joined") <= self._count("left")
-            if all_left or self._count("stale") or time.monotonic() > deadline:
+        answers, deadline = self.count("answers"), time.monotonic() + seconds
+        self.add("questions")
+        while self.count("answers") == answers:
+            all_left = 0 < self.count("joined") <= self.count("left")
+            if all_left or self.count("stale") or time.monotonic() > deadline:
                 return False
             time.sleep(pause)
         return True
 
-    def _add(self, name: str) -> int:
-        return int(self._store().add(f"{self.prefix}/{name}", 1))
+    def add(self, name: str, amount: int = 1) -> int:
+        return int(self._store().add(f"{self._prefix}/{name}", amount))
 
-    def _count(self, name: str) -> int:
+    def count(self, name: str) -> int:
         # Adding zero would do, but a FileStore logs every addition.
-        store, key = self._store(), f"{self.prefix}/{name}"
-        return int(store.get(key)) if store.check([key]) else 0
+        return int(self.get(name) or 0)
+
+    def get(self, name: str) -> str | None:
+        store, key = self._store(), f"{self._prefix}/{name}"
+        return store.get(key).decode() if store.check([key]) else None
+
+    def set(self, name: str, value: str) -> None:
+        self._store().set(f"{self._prefix}/{name}", value)
+
+    def compare_set(self, name: str, value: str, expected: str = "") -> str:
+        """Set the key if it holds `expected`, which by default means that it is unset. Return what it holds now."""
+        return str(self._store().compare_set(f"{self._prefix}/{name}", expected, value).decode())

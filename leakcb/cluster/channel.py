@@ -27,13 +27,23 @@ from leakcb.model.findings import Finding, finding_from_dict
 from leakcb.model.sizes import MIB
 from leakcb.support import torch_private
 
+# A rank waits this long for the others to answer, and briefly for the store alone.
 TIMEOUT_SECONDS = 30.0
 BRIEF_SECONDS = 5.0
+# A request that the run can do without waits no longer than this.
+_OPTIONAL_SECONDS = 1.0
+# A rank that has stopped waits at most this long for the others' checkpoint.
 _SAVING_SECONDS = 1800.0
-_PRINTS = 2
-_CPU_SHARE = 0.001
-# One counter sums a host's ranks: MiB in use above this, and bytes per step below.
+# Only the first ranks to have the same finding print it.
+_PRINTING_RANKS = 2
+# Polling may take this share of a core, unless that would make polls further apart than the given seconds.
+_CPU_SHARE, _MAX_POLL_SECONDS = 0.001, 2.0
+# A caller that waits for the thread checks this often whether the store has failed.
+_WAKE_SECONDS = 0.05
+# One counter sums the ranks of a host. It holds the MiB in use times `_RATES`, plus the bytes per step, which are
+# capped so that 64 ranks cannot carry over into the MiB.
 _RATES = 1 << 36
+_MAX_RATE = _RATES // 64
 
 T = TypeVar("T")
 _inherited_groups: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -79,7 +89,7 @@ class Round:
 
 
 class Channel:
-    """One rank's line to the others, for the length of one stage."""
+    """One rank's connection to the others, for the length of one stage."""
 
     def __init__(self, stage: str, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
@@ -97,7 +107,7 @@ class Channel:
         self._host = socket.gethostname()
         self._published, self._number = 0, 1
         self._opened_at = time.monotonic()
-        self._attempt = Attempt(self._store, rank, ranks)
+        self._keys = Attempt(self._store, rank, ranks)
         self._raised: Counter[str] = Counter()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._broken = self._left = False
@@ -114,22 +124,23 @@ class Channel:
     def first(self, name: str, value: str | None) -> str | None:
         """The value that was offered first. A rank without one waits for it."""
         if value is None:
-            return self._until(lambda: self._get(name), TIMEOUT_SECONDS)
-        return self._ask(lambda: self._settle(name, value), BRIEF_SECONDS, value)
+            return self._until(lambda: self._keys.get(name), TIMEOUT_SECONDS)
+        return self._ask(lambda: self._keys.compare_set(name, value), BRIEF_SECONDS, value)
 
     def may_print(self, about: str) -> bool:
-        return self._ask(lambda: self._turn(about), 1.0, 1) <= _PRINTS
+        return self._ask(lambda: self._turn(about), _OPTIONAL_SECONDS, 1) <= _PRINTING_RANKS
 
     def count(self, name: str, amount: int = 0) -> int:
-        return self._ask(lambda: self._add(name, amount), 1.0, 0)
+        return self._ask(lambda: self._keys.add(name, amount), _OPTIONAL_SECONDS, 0)
 
     def propose(self, request: StopRequest) -> bool:
         """Return false if the store cannot be reached, so that this rank must act alone."""
 
         def post() -> bool:
-            if self._turn(f"request {request.about}") == 1:  # one leak on a thousand ranks is one checkpoint
+            # Only the first rank posts, so that one leak on a thousand ranks leads to one checkpoint.
+            if self._turn(f"request {request.about}") == 1:
                 text = json.dumps(dataclasses.asdict(request))
-                self._store().set(self._key(f"request/{self._add('requests', 1)}"), text)
+                self._keys.set(f"request/{self._keys.add('requests', 1)}", text)
             self._poll()
             return True
 
@@ -145,13 +156,13 @@ class Channel:
         name, deadline = f"met/{self._number}", time.monotonic() + seconds
 
         def outcome() -> str | None:
-            joined = self._add("joined", 0)
-            came = self._add(name, 0) >= (self._ranks if everyone else joined)
-            hopeless = self._add("left", 0) or (everyone and joined < self._ranks) or time.monotonic() > deadline
+            joined = self._keys.add("joined", 0)
+            came = self._keys.add(name, 0) >= (self._ranks if everyone else joined)
+            hopeless = self._keys.add("left", 0) or (everyone and joined < self._ranks) or time.monotonic() > deadline
             if not came and not hopeless:
-                return self._get(f"{name}/all")
+                return self._keys.get(f"{name}/all")
             who = "incomplete" if not came else "everyone" if joined >= self._ranks else "watchers"
-            return self._settle(f"{name}/all", who)
+            return self._keys.compare_set(f"{name}/all", who)
 
         self.count(name, int(seconds > 0))
         # A rank that has been counted waits longer for a slow store, as the others may be saving.
@@ -165,28 +176,30 @@ class Channel:
         name = f"saved/{self._number}"
         self.count(name, 1)
         if failed:
-            all_out = self._until(lambda: self._add(name, 0) >= self._add("joined", 0) or None, TIMEOUT_SECONDS)
+            all_out = self._until(
+                lambda: self._keys.add(name, 0) >= self._keys.add("joined", 0) or None, TIMEOUT_SECONDS
+            )
             self.others_stuck = not all_out
 
     def close(self, *, linger: bool = False) -> None:
         """`linger` waits for the others' files and checkpoint: a launcher kills them once one rank has failed."""
-        if threading.current_thread() is self._thread:  # a collection on it has finalised the monitor
+        if threading.current_thread() is self._thread:  # A garbage collection here has finalised the monitor.
             self._jobs.put(self._leave)
             self._jobs.put(None)
             return
         try:
-            self._ask(self._leave, 1.0, None)
+            self._ask(self._leave, _OPTIONAL_SECONDS, None)
             if linger:
                 self._linger()
         finally:
             self._jobs.put(None)
-        self._thread.join(0 if self._broken else 1.0)
+        self._thread.join(0 if self._broken else _OPTIONAL_SECONDS)
 
     def _linger(self) -> None:
         def all_left() -> bool | None:
-            return self._add("left", 0) >= self._add("joined", 0) or None
+            return self._keys.add("left", 0) >= self._keys.add("joined", 0) or None
 
-        # A save that holds the interpreter's lock can miss a few beats.
+        # A saving rank counts up a heartbeat. A save that holds the GIL can miss a few beats, so the wait is long.
         beats, seconds, deadline = 0, BRIEF_SECONDS, time.monotonic() + _SAVING_SECONDS
         while not self._until(all_left, seconds) and time.monotonic() < deadline:
             before, beats, seconds = beats, self.count("saving"), TIMEOUT_SECONDS
@@ -202,65 +215,70 @@ class Channel:
                 except queue.Empty:
                     start = time.thread_time()
                     self._poll()
-                    earned = min(2.0, (time.thread_time() - start) / _CPU_SHARE)
-                    next_poll = time.monotonic() + max(self._interval, earned)
+                    affordable = min(_MAX_POLL_SECONDS, (time.thread_time() - start) / _CPU_SHARE)
+                    next_poll = time.monotonic() + max(self._interval, affordable)
                 else:
                     if job is None:
                         return
                     job()
                 if (round_ := self.round) and not round_.decided.is_set():
                     next_poll = min(next_poll, time.monotonic() + self._retry)
-        except Exception:  # the store's host has gone, or the group was destroyed
+        except Exception:  # The store's host has gone, or the group was destroyed. This is never the main thread.
             self._broken = True
             if round_ := self.round:
                 round_.decided.set()
 
     def _join(self, name: str) -> None:
-        self._attempt.join(name, TIMEOUT_SECONDS, max(0.05, self._retry))
+        self._keys.join(name, TIMEOUT_SECONDS, max(_WAKE_SECONDS, self._retry))
         self._poll()
 
     def _leave(self) -> None:
         self.own, self.saving, self._left = (0.0, 0.0), False, True
         self.position = lambda: 0
         self._publish()
-        self._add("left", 1)
+        self._keys.add("left", 1)
 
     def _poll(self) -> None:
         if self._left:
             return
-        self._attempt.show_life()
+        self._keys.show_life()
         if self.saving:
-            self._add("saving", 1)
-        # In this order, since `meet` changes them in the other.
+            self._keys.add("saving", 1)
+        # The round is read before the number, since `meet` changes them in the opposite order on another thread.
         round_, name = self.round, f"request/{self._number}"
         if round_ is None:
             self._publish()
-            if text := self._get(name):
+            if text := self._keys.get(name):
                 fields = json.loads(text)
                 findings = tuple(map(finding_from_dict, fields.pop("findings")))
                 round_ = self.round = Round(StopRequest(**fields, findings=findings))
                 self._vote(name, self.position() + 1)
         if round_ and not round_.decided.is_set():
-            joined = self._add("joined", 0)  # 0 in the store of a group that has replaced ours
+            joined = self._keys.add("joined", 0)  # This is 0 if another process group has replaced ours.
             # A rank joins at its first step, which may come a little after another's first request.
             may_join = joined < self._ranks and time.monotonic() < self._opened_at + BRIEF_SECONDS
-            answered = joined and not may_join and self._add(f"{name}/votes", 0) >= joined - self._add("left", 0)
+            answered = (
+                joined and not may_join and self._keys.add(f"{name}/votes", 0) >= joined - self._keys.add("left", 0)
+            )
             if answered or not joined or time.monotonic() > round_.since + TIMEOUT_SECONDS:
-                highest = self._get(f"{name}/highest") if answered else None
-                round_.target, round_.since = int(self._settle(f"{name}/target", highest or "0")), time.monotonic()
+                highest = self._keys.get(f"{name}/highest") if answered else None
+                round_.target, round_.since = (
+                    int(self._keys.compare_set(f"{name}/target", highest or "0")),
+                    time.monotonic(),
+                )
                 round_.decided.set()
 
     def _vote(self, name: str, position: int) -> None:
         highest = ""
         while int(highest or -1) < position:
-            highest = self._store().compare_set(self._key(f"{name}/highest"), highest, str(position)).decode()
-        self._add(f"{name}/votes", 1)
+            highest = self._keys.compare_set(f"{name}/highest", str(position), highest)
+        self._keys.add(f"{name}/votes", 1)
 
     def _publish(self) -> None:
         used, rate = self.own
-        own = round(used / MIB) * _RATES + min(max(0, round(rate)), _RATES >> 6)
+        own = round(used / MIB) * _RATES + min(max(0, round(rate)), _MAX_RATE)
         name, change, self._published = f"host/{self._host}", own - self._published, own
-        total = self._add(name, change) if change else int(self._get(name) or 0)  # a FileStore logs each add
+        total = self._keys.add(name, change) if change else self._keys.count(name)
         mebibytes, rates = divmod(max(0, total - own), _RATES)
         self.neighbours = (mebibytes * MIB, rates)
 
@@ -268,7 +286,7 @@ class Channel:
         """How many ranks, this one included, have raised this matter as often as this one now has."""
         digest = hashlib.sha256(about.encode(errors="replace")).hexdigest()[:16]
         self._raised[digest] += 1
-        return self._add(f"raised/{digest}/{self._raised[digest]}", 1)
+        return self._keys.add(f"raised/{digest}/{self._raised[digest]}", 1)
 
     def _ask(self, question: Callable[[], T], seconds: float, default: T) -> T:
         """Run on the channel's thread: a store whose host has hung would block its caller for many minutes."""
@@ -278,7 +296,7 @@ class Channel:
         deadline = time.monotonic() + seconds
         while not self._broken and time.monotonic() < deadline:
             try:
-                return answers.get(timeout=0.05)
+                return answers.get(timeout=_WAKE_SECONDS)
             except queue.Empty:
                 continue
         return default
@@ -293,18 +311,5 @@ class Channel:
 
     @staticmethod
     def _store() -> Any:
-        # Fetched each time: a kept store would keep its port open after the group is destroyed.
+        # The store is fetched each time, since a kept store would keep its port open after the group is destroyed.
         return torch_private.default_store()
-
-    def _key(self, name: str) -> str:
-        return f"{self._attempt.prefix}/{name}"
-
-    def _add(self, name: str, amount: int) -> int:
-        return int(self._store().add(self._key(name), amount))
-
-    def _get(self, name: str) -> str | None:
-        store, key = self._store(), self._key(name)
-        return store.get(key).decode() if store.check([key]) else None
-
-    def _settle(self, name: str, value: str) -> str:
-        return str(self._store().compare_set(self._key(name), "", value).decode())

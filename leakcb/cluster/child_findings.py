@@ -17,7 +17,7 @@ from leakcb.record import writer
 
 
 class Relay:
-    """A temporary folder, which only a child with findings makes, and which goes with the parent's callback."""
+    """Passes findings through a temporary folder. A child with findings makes it, and the parent removes it."""
 
     def __init__(self, parent: tuple[int, Path | None] | None = None) -> None:
         self._pid, self._folder = parent or (os.getpid(), _unused_folder())
@@ -48,7 +48,7 @@ class Relay:
 def _unused_folder() -> Path | None:
     try:
         return Path(tempfile.gettempdir(), f"leakcb-{os.urandom(16).hex()}")
-    except OSError:  # no folder can be written to
+    except OSError:  # There is no temporary folder that can be written to.
         return None
 
 

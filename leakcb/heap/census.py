@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
@@ -16,7 +17,13 @@ from leakcb.heap.walk import Walk, paused
 from leakcb.model.sizes import format_bytes
 
 _SHOWN_ROWS = 25
-_GRAPH_NODES = 1200
+# A record lists only the largest holders, and skips the paths below this share of all tensor memory.
+_RECORDED_ROWS, _MIN_RECORDED_SHARE = 12, 1 / 2000
+# A census that the user asked for counts a few thousand elements exactly; one taken during a run must be brief.
+_THOROUGH: dict[str, Any] = {"samples": 5000, "effort": 80_000, "seconds": 0.5}
+_QUICK: dict[str, Any] = {"seconds": 0.2}
+# The graphs share out a number of nodes that stays within `graphs.MAX_TOUCHED`.
+_GRAPH_NODES, _MIN_NODES_PER_GRAPH, _MAX_GRAPHS = 1200, 40, 50
 _MAX_LOOSE = 30_000
 _NOWHERE = "(no variable found)"
 
@@ -51,7 +58,7 @@ class Census:
 
     def __repr__(self) -> str:
         table = self._table()
-        widths = [max(len(row[column]) for row in table) for column in range(5)]
+        widths = [max(len(row[column]) for row in table) for column in range(len(table[0]))]
         lines = ["  ".join(f"{c:{'<<<>>'[i]}{widths[i]}}" for i, c in enumerate(row)).rstrip() for row in table]
         return "\n".join([*lines, *self.notes])
 
@@ -85,9 +92,12 @@ def take_census(
 ) -> Census:
     with paused():
         roots = find_roots(seeds, error)
-        walk = Walk(roots, samples=5000, effort=80_000, seconds=0.5) if thorough else Walk(roots, seconds=0.2)
-        notes = ["Large containers were sampled, so their sizes are estimates."] * (walk.sampled_tensors)
-        notes += ["The walk was cut short, so some holders are missing."] * walk.cut_short
+        walk = Walk(roots, **(_THOROUGH if thorough else _QUICK))
+        notes = []
+        if walk.sampled_tensors:
+            notes.append("Large containers were sampled, so their sizes are estimates.")
+        if walk.cut_short:
+            notes.append("The walk was cut short, so some holders are missing.")
         if not _add_graphs(walk):
             notes.append("Graphs were followed only in part, so they hold more than is shown.")
         if thorough and not notes:
@@ -98,15 +108,16 @@ def take_census(
 def largest_holders(walk: Walk, in_graphs: list[tuple[str, str, float]]) -> list[dict[str, object]]:
     """`in_graphs` has the holder, device and bytes of graphs that are known to grow; a walk does not follow those."""
     rows = [Row(holder, device, tree.GRAPH, 0, round(size)) for holder, device, size in in_graphs]
-    return [asdict(row) for row in _summed([*rows, *_rows(walk, least=tree.data_bytes(walk.top.total) / 2000)])[:12]]
+    rows += _rows(walk, least=tree.data_bytes(walk.top.total) * _MIN_RECORDED_SHARE)
+    return [asdict(row) for row in _summed(rows)[:_RECORDED_ROWS]]
 
 
 def _add_graphs(walk: Walk) -> bool:
     holders = [node for _, node in walk.top.descendants() if node.graph is not None]
-    complete = len(holders) <= 50
-    for node in holders[:50]:
+    complete = len(holders) <= _MAX_GRAPHS
+    for node in holders[:_MAX_GRAPHS]:
         assert node.graph is not None
-        held, whole = graphs.held_by(node.graph, max(40, _GRAPH_NODES // len(holders)))
+        held, whole = graphs.held_by(node.graph, max(_MIN_NODES_PER_GRAPH, _GRAPH_NODES // len(holders)))
         own = Node()
         for tensor in held:
             for block in tensors.blocks(tensor):
@@ -118,7 +129,7 @@ def _add_graphs(walk: Walk) -> bool:
 
 
 def _add_loose(walk: Walk) -> None:
-    """Tensors in garbage cycles, in libraries' globals, or that only native code holds."""
+    """Add the tensors in garbage cycles, in libraries' globals, or that only native code holds."""
     node = walk.top.children[Name(_NOWHERE)] = Node()
     for tensor in search.instances(search.newest_objects(), torch.Tensor)[-_MAX_LOOSE:]:
         if not walk.reached(tensor):

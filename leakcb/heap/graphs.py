@@ -20,13 +20,16 @@ from leakcb.heap.objects import Reader, is_a
 from leakcb.support import torch_private
 
 MAX_TOUCHED = 2000
+# Walks leave this part of the budget to `mark`, which needs one node at a time.
 _KEPT_FOR_MARKS = 400
-_FIRST_LOOK, _FULL_LOOK, _SIDE_LOOK = 48, 160, 24
-_NEVER_RUNS = 1 << 63  # the sequence number of a leaf's accumulator
+# A walk touches so many nodes to tell whether a graph is old, to follow it back, and to check one step of it.
+_FIRST_NODES, _CHAIN_NODES, _STEP_NODES = 48, 160, 24
+# A leaf's gradient accumulator has a sequence number of at least this.
+_ACCUMULATOR = 1 << 63
 
 
 class _Lease:
-    """Hangs on the oldest node of a walk, and gives the budget back when that is freed."""
+    """Is stored on the oldest node of a walk, and returns the walk's nodes to the budget when that node is freed."""
 
     touched = 0
 
@@ -40,6 +43,8 @@ class _Lease:
 
 @dataclass(frozen=True)
 class Reach:
+    """How far back a graph goes."""
+
     steps: int
     """How many different steps made the nodes that were seen."""
     nodes: int
@@ -47,7 +52,7 @@ class Reach:
     """Backward has been through the older steps already, so no later backward can need them."""
 
 
-class _Walk:
+class _GraphWalk:
     """Visits the oldest known node first, which leads straight down a chain."""
 
     def __init__(self, tensor: torch.Tensor, allowance: int) -> None:
@@ -56,11 +61,11 @@ class _Walk:
         self._seen: dict[int, Any] = {}
         self._order = itertools.count()
         self._floor = -1
-        self._oldest: tuple[int, Any] = (_NEVER_RUNS, None)
+        self._oldest: tuple[int, Any] = (_ACCUMULATOR, None)
         if self._allowance > 0:
             self._push(_head(tensor))
 
-    def __enter__(self) -> _Walk:
+    def __enter__(self) -> _GraphWalk:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,7 +86,7 @@ class _Walk:
         """Leave the chain for the oldest step's own graph."""
         self._floor = self._oldest[0]
         self._heap = sorted(entry for entry in self._heap if self._floor < entry[0] < older_than)
-        return (node for _, node in self.nodes(len(self._seen) + _SIDE_LOOK))
+        return (node for _, node in self.nodes(len(self._seen) + _STEP_NODES))
 
     @property
     def complete(self) -> bool:
@@ -94,7 +99,7 @@ class _Walk:
         number = torch_private.sequence_number(node)
         if number < self._oldest[0]:
             self._oldest = (number, node)
-        if self._floor < number < _NEVER_RUNS:
+        if self._floor < number < _ACCUMULATOR:
             heapq.heappush(self._heap, (number, next(self._order), node))
 
 
@@ -114,11 +119,11 @@ def _head(tensor: torch.Tensor) -> Any:
 def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach:
     """How far back the tensor's graph goes, as far as the budget shows."""
     now = torch_private.next_sequence_number()
-    with _Walk(tensor, _FULL_LOOK + _SIDE_LOOK) as walk:
-        visited = list(walk.nodes(_FIRST_LOOK))
+    with _GraphWalk(tensor, _CHAIN_NODES + _STEP_NODES) as walk:
+        visited = list(walk.nodes(_FIRST_NODES))
         if not any(number < now - nodes_per_step for number, _ in visited):
             return Reach(1, max(1, len(visited)), spent=False)
-        visited += walk.nodes(_FULL_LOOK)
+        visited += walk.nodes(_CHAIN_NODES)
         steps = len({(now - number) // nodes_per_step for number, _ in visited})
         before = int(now - 2 * nodes_per_step)
         old = [node for number, node in visited if number < before] + list(walk.side_branch(before))
@@ -129,8 +134,8 @@ def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach:
 
 def is_spent(tensor: torch.Tensor) -> bool:
     """Whether backward has freed what the newest nodes of the graph saved."""
-    with _Walk(tensor, _SIDE_LOOK) as walk:
-        saved = [entry for _, node in walk.nodes(_SIDE_LOOK) for entry in torch_private.saved_tensors(node) or ()]
+    with _GraphWalk(tensor, _STEP_NODES) as walk:
+        saved = [entry for _, node in walk.nodes(_STEP_NODES) for entry in torch_private.saved_tensors(node) or ()]
     return bool(saved) and all(entry is None for entry in saved)
 
 
@@ -138,9 +143,9 @@ def held_by(tensor: torch.Tensor, most: int) -> tuple[list[torch.Tensor], bool]:
     """The tensors that the graph keeps, and whether that is all of them."""
     held: list[Any] = []
     reader = Reader()
-    with _Walk(tensor, most) as walk:
+    with _GraphWalk(tensor, most) as walk:
         for _, node in walk.nodes(most):
             held += torch_private.saved_tensors(node) or ()
-            held += dict.values(reader.variables(node))  # a custom function's ctx
+            held += dict.values(reader.variables(node))  # A custom function may keep tensors on its ctx.
         complete = walk.complete
     return [each for each in held if is_a(each, torch.Tensor)], complete

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 from leakcb.support import frames, user_code
 
-# Registries that are worth a look in every run. Others are found when memory grows without a holder.
+# These globals of libraries are walked in every run. Others are found when memory grows without a holder.
 _REGISTRIES = {
     "torch.nn.modules.module": ("_global_forward_hooks", "_global_forward_pre_hooks", "_global_backward_hooks"),
     "torch.optim.optimizer": ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
     "sys": ("last_traceback",),
 }
+# A logger with more handlers than this may be gaining one at every call of a set-up function.
+_USUAL_HANDLERS = 3
 
 
 class Scope(NamedTuple):
@@ -37,7 +39,7 @@ class Name(NamedTuple):
 
 @dataclass
 class Roots:
-    """`first` names what it reaches; `later` only gets what is left, as its names are poorer or come and go."""
+    """The objects to start from. `later` has poorer or passing names, so it only gets what `first` does not reach."""
 
     first: list[tuple[Name, Any]] = field(default_factory=list)
     later: list[tuple[Name, Any]] = field(default_factory=list)
@@ -61,7 +63,7 @@ class Roots:
                 for name, value in call.variables:
                     wave = self.first if main and name not in ("self", "cls") else self.later
                     wave.append((Name(name, scope), value))
-            elif main and outer:  # a Trainer's loop, which may be gathering predictions
+            elif main and outer:  # This may be a Trainer's loop that is gathering predictions.
                 self.later += [(Name(name, scope, True), value) for name, value in call.variables]
 
 
@@ -95,6 +97,7 @@ def find_roots(seeds: Mapping[str, object] | None = None, error: BaseException |
     if pyplot := user_code.namespace(sys.modules.get("matplotlib._pylab_helpers")).get("Gcf"):
         roots.later.append((Name("matplotlib.Gcf.figs", library=True), vars(pyplot).get("figs")))
     for name, logger in [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]:
-        if type(logger) in (logging.Logger, logging.RootLogger) and len(handlers := vars(logger)["handlers"]) > 3:
+        handlers = vars(logger)["handlers"] if type(logger) in (logging.Logger, logging.RootLogger) else ()
+        if len(handlers) > _USUAL_HANDLERS:
             roots.later.append((Name(f"logging.getLogger({name!r}).handlers", library=True), handlers))
     return roots

@@ -33,12 +33,12 @@ PARAMETERS, GRADIENTS, OPTIMIZER, GRAPH, ARRAYS = "parameters", "gradients", "op
 STATE = (PARAMETERS, GRADIENTS, OPTIMIZER)
 EVERY = "[*]"
 MAX_HOLDER_CHARS = 110
-# The least that the allocators of CUDA and XPU hand out.
+# The allocators of CUDA and XPU never hand out less than this.
 _DEVICE_BLOCK_BYTES = 512
 
 
 class Node:
-    """Refers to the user's objects, so a tree must not outlive the pause in which it was made."""
+    """The objects at one path. It refers to some of them, so it must not outlive the pause in which it was made."""
 
     __slots__ = ("aliases", "children", "count", "example", "graph", "items", "own", "owner", "total")
 
@@ -78,7 +78,7 @@ class Node:
 
     def descendants(self, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         pending = [(path, self)]
-        for prefix, parent in pending:  # breadth first
+        for prefix, parent in pending:  # The list grows, so this goes breadth first.
             for label, child in parent.children.items():
                 pending.append(((*prefix, label), child))
                 yield pending[-1]
@@ -94,12 +94,12 @@ class Node:
 
 
 def data_bytes(tally: Mapping[Any, float], device: str | None = None) -> float:
-    """In tensors and arrays."""
+    """The bytes in tensors and arrays."""
     return sum(n for key, n in tally.items() if type(key) is tuple and len(key) == 2 and device in (None, key[0]))
 
 
 def bytes_by_memory(tally: Mapping[Any, float]) -> dict[str, float]:
-    """What it takes in each memory. Python objects are on the host, also those of a device's tensors."""
+    """The bytes that a tally takes in each memory. Python objects are on the host, also those of a device's tensors."""
     sizes = {"host": tally.get(PYTHON, 0)}
     for key, size in tally.items():
         if type(key) is tuple and len(key) == 2:

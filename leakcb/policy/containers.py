@@ -9,6 +9,7 @@ from typing import Any
 
 from leakcb.policy.schema import PolicyConfig
 
+# No policy is nested this deeply, so the limit only stops a container that holds itself.
 MAX_DEPTH = 16
 
 

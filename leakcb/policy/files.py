@@ -11,6 +11,7 @@ import yaml
 
 from leakcb.policy.containers import MAX_DEPTH
 
+# A policy is a few lines long, so these limits only stop a wrong file or one that expands without end.
 MAX_BYTES = 64 * 1024
 MAX_VALUES = 2000
 # Interpolations that refer to each other multiply, as aliases do.
@@ -18,11 +19,13 @@ MAX_INTERPOLATIONS = 16
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that rejects repeated keys, and gives a line number for every bad value."""
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError):
-            # What PyYAML lets through for the date 2025-13-45, or for `!!bool maybe`.
+            # PyYAML raises these for the date 2025-13-45, or for `!!bool maybe`.
             problem = f"this is no valid {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 

@@ -142,3 +142,11 @@ def test_cuda_blocks_go_to_the_innermost_line_of_the_users(device, expected):
         {"size": 8192, "state": "active_allocated", "frames": []},
     ]
     assert active_bytes_by_line({"segments": [{"device": 0, "blocks": blocks}]}, device) == expected
+
+
+def test_an_array_of_objects_and_a_view_keep_what_they_refer_to():
+    table = np.empty(2, object)
+    table[1] = np.ones(10)
+    part = table[1][:2]  # noqa: F841
+    paths = [path.partition(" in ")[0] for path in why_alive(weakref.ref(table[1]))]
+    assert sorted(paths) == ["part", "table[1]"]

@@ -24,7 +24,7 @@ from leakcb.policy.values import canonical
 from leakcb.support import console, switches
 
 _BOOT = Path(__file__).absolute().parents[1] / "boot"
-# The path of a socket may have about 100 bytes.
+# A socket's path may have only about 100 bytes, so a longer temporary folder is not used.
 _LONGEST_TEMP = 70
 
 
@@ -55,16 +55,16 @@ def _run(command: list[str], policy: Policy, settings: Settings) -> int:
     environment = {**os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(settings)}
     if sys.platform == "win32":
         return subprocess.call(command, env=environment)
-    with Members(settings.scratch) as members, signals.Relay() as relay:
+    with Members(settings.scratch) as members, signals.SignalForwarder() as forwarder:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=signals.die_with_parent())
         watcher = Watcher(policy, members, child)
-        watcher.watch(between_looks=lambda: relay.forward(child))
-        post_mortem.tell(members, child, settings, stopped=watcher.stopped)
-    news = [member.news for member in members.all]
-    if child.returncode == 0 and not any(each.get("watched") for each in news):
+        watcher.watch(between_readings=lambda: forwarder.forward(child))
+        post_mortem.report_kill(members, child, settings, stopped=watcher.stopped)
+    states = [member.state for member in members.all]
+    if child.returncode == 0 and not any(each.get("watched") for each in states):
         console.inform("leakcb: saw no steps and took no samples, so there is no verdict")
     # The script may have caught the LeakError.
-    return child.returncode or int(watcher.stopped or any(each.get("aborted") for each in news))
+    return child.returncode or int(watcher.stopped or any(each.get("aborted") for each in states))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
 def _command(script: list[str], module: list[str] | None) -> tuple[list[str], str]:
     """What to run, and the folder that it imports from."""
     if module:
-        return [sys.executable, "-m", *module, *script], os.getcwd()  # argparse cuts `module` at a "--"
+        return [sys.executable, "-m", *module, *script], os.getcwd()  # argparse ends `module` at a "--".
     first, *rest = (script[1:] if script[:1] == ["--"] else script) or [""]
     if not first:
         raise ValueError("name what to run, like `leakcb run train.py` or `leakcb run -m package.train`")
@@ -103,7 +103,7 @@ def _command(script: list[str], module: list[str] | None) -> tuple[list[str], st
 
 
 def _check_policy(source: str, home: str) -> Policy:
-    sys.path.insert(0, home)  # where the script will look for a `_target_`
+    sys.path.insert(0, home)  # The script will look for a `_target_` here.
     try:
         return load_policy(source)
     finally:

@@ -1,4 +1,4 @@
-"""The job's Python processes, each of which calls in as it starts."""
+"""The job's Python processes, each of which connects to the launcher as it starts."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ import psutil
 from leakcb.launcher.settings import SOCKET_NAME, dump_path
 from leakcb.model.findings import Location
 
+_READ_BYTES = 1 << 16
 
-class Sighting(NamedTuple):
+
+class MemoryUse(NamedTuple):
     """The job's host memory, in bytes, and the line that one process was on if that was near the limit."""
 
     used: int = 0
@@ -29,20 +31,22 @@ class Sighting(NamedTuple):
 
 @dataclass(eq=False)
 class Member:
+    """One Python process of the job, and the launcher's connection to it."""
+
     connection: socket.socket
     started: float = field(default_factory=time.time)
-    news: dict[str, Any] = field(default_factory=dict)
-    """The latest value of all that it has told."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """The latest value of each field that the process has sent."""
     unanswered: int = 0
     asked_at: float = 0.0
     gone_at: float | None = None
-    seen: Sighting = field(default_factory=Sighting)
+    last_use: MemoryUse = field(default_factory=MemoryUse)
     inherited: int | None = None
     unread: bytes = b""
 
     @property
     def pid(self) -> int:
-        return int(self.news.get("pid", 0))
+        return int(self.state.get("pid", 0))
 
     def ask(self, question: bytes) -> None:
         if not self.unanswered:
@@ -62,18 +66,20 @@ class Member:
                 size, resident, shared = info.vms, info.rss, 0
         except (OSError, psutil.Error):
             return None
-        if self.inherited is None:  # the pages that a fork starts with are its parent's
-            self.inherited = resident - shared if self.news["forked"] else 0
+        if self.inherited is None:  # The pages that a fork starts with are its parent's.
+            self.inherited = resident - shared if self.state["forked"] else 0
         return (max(0, resident - shared - self.inherited), size) if resident else None
 
 
 class Members:
+    """Accepts the connections of the job's processes on a socket in the folder `scratch`, and reads their messages."""
+
     def __init__(self, scratch: str) -> None:
         self.scratch = scratch
         self.all: list[Member] = []
         self._server = socket.socket(socket.AF_UNIX)
         self._server.bind(os.path.join(scratch, SOCKET_NAME))
-        self._server.listen(1024)
+        self._server.listen(socket.SOMAXCONN)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
 
@@ -84,7 +90,7 @@ class Members:
         self.hang_up()
 
     def hang_up(self) -> None:
-        """No process waits for a launcher that has stopped listening."""
+        """Close every connection, so that no process waits for a launcher that has stopped listening."""
         self._selector.close()
         for connection in (self._server, *(member.connection for member in self.all)):
             connection.close()
@@ -93,7 +99,7 @@ class Members:
         return [member for member in self.all if member.pid and member.gone_at is None]
 
     def listen(self, seconds: float) -> bool:
-        """Wait at most this long for news, and return whether there was any."""
+        """Wait at most this long for a message or a connection, and return whether one came."""
         ready = self._selector.select(seconds)
         for key, _ in ready:
             if key.data is None:
@@ -106,20 +112,20 @@ class Members:
 
     def _read(self, member: Member) -> None:
         try:
-            data = member.connection.recv(1 << 16)
+            data = member.connection.recv(_READ_BYTES)
         except OSError:
             data = b""
         *lines, member.unread = (member.unread + data).split(b"\n")
-        for news in map(json.loads, lines):
-            member.unanswered -= news.pop("answer", False)
-            member.news.update(news)
+        for message in map(json.loads, lines):
+            member.unanswered -= message.pop("answer", False)
+            member.state.update(message)
         if data:
             return
         self._selector.unregister(member.connection)
         member.connection.close()
         member.gone_at = time.monotonic()
-        # Each epoch may bring new workers, so those with nothing to tell are forgotten.
-        if member.news.get("left") and not member.news.get("watched"):
+        # Each epoch may bring new workers, so a process that ended normally without being watched is forgotten.
+        if member.state.get("left") and not member.state.get("watched"):
             self.all.remove(member)
             with contextlib.suppress(OSError):
                 os.unlink(dump_path(self.scratch, member.pid))

@@ -12,22 +12,23 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-_RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _PR_SET_PDEATHSIG = 1
+# A signal that was sent to the whole group reaches the idle witness process within this time.
 _WITNESS_SECONDS = 0.1
 
 
-class Relay:
+class SignalForwarder:
     """Passes on what was sent to the launcher alone.
 
     A terminal or a scheduler signals the whole group, and a second Ctrl-C would cut the script's clean-up short. No
     call tells the two cases apart, so an idle process stands in the group: if it died too, the script has the signal.
     """
 
-    def __enter__(self) -> Relay:
+    def __enter__(self) -> SignalForwarder:
         self._received: deque[int] = deque()
         self._witness = _start_witness()
-        numbers = [getattr(signal, name) for name in _RELAYED]
+        numbers = [getattr(signal, name) for name in _FORWARDED]
         # What nohup ignores, the script must inherit as ignored.
         self._before = {n: signal.signal(n, self._receive) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
         return self
@@ -72,7 +73,7 @@ def _dump_no_core() -> None:
 
 
 def die_with_parent() -> Callable[[], object] | None:
-    """SIGKILL cannot be passed on, so the kernel is asked to."""
+    """SIGKILL cannot be passed on, so ask the kernel to kill the script when the launcher dies."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
@@ -80,11 +81,11 @@ def die_with_parent() -> Callable[[], object] | None:
 
 
 def end_like(code: int) -> int:
-    """`code` is a `Popen.returncode`."""
+    """Return the script's exit code, or die of the signal that killed it. `code` is a `Popen.returncode`."""
     if code >= 0:
         return code
-    _dump_no_core()  # it would replace the script's
-    with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+    _dump_no_core()  # The launcher's core file would replace the script's.
+    with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
         signal.signal(-code, signal.SIG_DFL)
     os.kill(os.getpid(), -code)
-    return 128 - code  # a container's first process cannot kill itself
+    return 128 - code  # A container's first process cannot kill itself, so it exits with the shell's code.

@@ -18,38 +18,42 @@ from leakcb.support import user_code
 
 Stack = list[tuple[str, int]]
 
+# A process that has not answered in this time is in a statement that holds the GIL, and is asked by a signal instead.
 _ANSWER_SECONDS = 0.05
-_DUMP_SECONDS = 0.5
+_DUMP_SECONDS, _POLL_SECONDS = 0.5, 0.005
+# A process that cannot answer is not sent more questions than this.
+_MAX_UNANSWERED = 2
+_MAX_SOURCE_CHARS = 200
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _WAITS = ("threading.py", "selectors.py", "queue.py", "connection.py")
 
 
 def running_line(members: Members, member: Member) -> Location | None:
-    member.news["stacks"] = None
-    if member.unanswered < 2:
+    member.state["stacks"] = None
+    if member.unanswered < _MAX_UNANSWERED:
         member.ask(ASK_STACKS)
     deadline = time.monotonic() + _DUMP_SECONDS
     while member.unanswered and member.gone_at is None and time.monotonic() < deadline:
-        members.listen(0.005)
+        members.listen(_POLL_SECONDS)
         # A thread that is ready to run waits for a core, not for the GIL, and the frames may be changing.
-        thread = member.news.get("thread")
+        thread = member.state.get("thread")
         silent = member.unanswered and member.gone_at is None and time.monotonic() > member.asked_at + _ANSWER_SECONDS
         if silent and thread and not _is_running(member.pid, thread):
-            member.news["stacks"] = _dump(members.scratch, member.pid, thread)
+            member.state["stacks"] = _dump(members.scratch, member.pid, thread)
             break
-    return _choose(member.pid, member.news["stacks"] or [])
+    return _choose(member.pid, member.state["stacks"] or [])
 
 
 def _dump(scratch: str, pid: int, thread: int) -> list[Stack]:
     path, text = Path(dump_path(scratch, pid)), ""
     with contextlib.suppress(OSError):
         os.truncate(path, 0)
-        # Linux gives it to the thread that is named, so none of the script's is interrupted.
+        # Linux delivers the signal to the thread that is named, so none of the script's threads is interrupted.
         os.kill(thread if sys.platform == "linux" else pid, signal.SIGURG)
         deadline = time.monotonic() + _DUMP_SECONDS
         while time.monotonic() < deadline:
-            time.sleep(0.01)
+            time.sleep(2 * _POLL_SECONDS)
             before, text = text, path.read_text(errors="replace")
             if text and text == before and not _is_running(pid, thread):
                 break
@@ -66,7 +70,7 @@ def _choose(pid: int, stacks: list[Stack]) -> Location | None:
     if not lines:
         return None
     file, line = lines[0]
-    return Location(file, line, linecache.getline(file, line).strip()[:200])
+    return Location(file, line, linecache.getline(file, line).strip()[:_MAX_SOURCE_CHARS])
 
 
 def _waits(pid: int, main: Stack) -> bool:

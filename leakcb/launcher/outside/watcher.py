@@ -1,4 +1,4 @@
-"""Reads the job's host memory from outside, where no long statement can keep it from looking."""
+"""Reads the job's host memory from outside, where no long statement can delay the reading."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from leakcb.launcher.outside import stacks
-from leakcb.launcher.outside.members import Member, Members, Sighting
+from leakcb.launcher.outside.members import Member, Members, MemoryUse
 from leakcb.launcher.settings import ASK_STATE
 from leakcb.model.findings import Location
 from leakcb.model.sizes import GIB, format_bytes
@@ -20,19 +20,25 @@ from leakcb.probes.limits import host_room
 from leakcb.support import console
 from leakcb.support.internal_errors import InternalErrors
 
-# Shares of the limit.
-_NEAR, _CLOSE, _WHILE_SAVING = 0.7, 0.9, 1.5
-_LEAST_RISE = 0.02
-# Looks are spaced so that memory filling at this rate cannot reach the limit between two.
+# Above these shares of the limit, the running line is noted, a warning is printed, and even a save is cut short.
+_NOTE_LINE_AT, _WARN_AT, _KILL_WHILE_SAVING_AT = 0.7, 0.9, 1.5
+# Memory must rise by these factors before the running line is noted again, or another warning is printed.
+_RISE_TO_NOTE, _RISE_TO_WARN = 1.02, 1.25
+_MAX_WARNINGS = 3
+# Readings are spaced so that memory filling at this rate cannot reach the limit between two of them.
 _BYTES_PER_SECOND = 20 * GIB
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 0.2
+# Each process is asked for its step this often.
 _STATE_SECONDS = 0.5
-_FRESH_SECONDS = 5.0
-_MOST_WARNINGS = 3
-_HALTING = os.path.join("leakcb", "halting.py")
+# A noted line is forgotten after `_FRESH_SECONDS`, so it is renewed a little earlier.
+_FRESH_SECONDS, _RENEW_SECONDS = 5.0, 4.0
+# A process with this file on its stack is saving a checkpoint, even if it holds the GIL and cannot say so.
+_SAVING_FILE = os.path.join("leakcb", "engine", "coordinated_stop.py")
 
 
 class Watcher:
+    """Follows the job's host memory, notes the running line near the limit, and warns or kills as the policy says."""
+
     def __init__(self, policy: Policy, members: Members, child: subprocess.Popen[bytes]) -> None:
         self._members, self._child = members, child
         self._given = policy.memory_limit.get("host")
@@ -44,21 +50,21 @@ class Watcher:
         self._taken_at = self._taken_share = self._warned_share = 0.0
         self._warned: set[Location | None] = set()
 
-    def watch(self, between_looks: Callable[[], None]) -> None:
-        """Until the script has ended."""
+    def watch(self, between_readings: Callable[[], None]) -> None:
+        """Return once the script has ended."""
         with InternalErrors().contained("watching from outside"):
             while self._child.poll() is None:
-                self._members.listen(self._look())
-                between_looks()
-            while self._members.listen(0.02 if self._members.alive() else 0):
+                self._members.listen(self._check())
+                between_readings()
+            while self._members.listen(_SHORTEST_SECONDS if self._members.alive() else 0):
                 pass
         self._members.hang_up()
         while self._child.poll() is None:
             time.sleep(_LONGEST_SECONDS)
-            between_looks()
+            between_readings()
 
-    def _look(self) -> float:
-        """Return the seconds until the next look."""
+    def _check(self) -> float:
+        """Take one reading and act on it. Return the seconds until the next one."""
         now = time.monotonic()
         readings = {member: reading for member in self._members.alive() if (reading := member.read_memory())}
         if not readings:
@@ -67,19 +73,19 @@ class Watcher:
         share = used / max(1, limit)
         self._lows = {member: min(own, self._lows.get(member, own)) for member, (own, _) in readings.items()}
         for member in readings:
-            stale = share < _NEAR or now > self._taken_at + _FRESH_SECONDS
-            member.seen = Sighting(used, limit, None if stale else member.seen.location)
+            stale = share < _NOTE_LINE_AT or now > self._taken_at + _FRESH_SECONDS
+            member.last_use = MemoryUse(used, limit, None if stale else member.last_use.location)
             if not member.unanswered and now > member.asked_at + _STATE_SECONDS:
                 member.ask(ASK_STATE)
         over = self._aborts and self._given == limit and share >= 1 and not self.stopped
-        over = over and (share >= _WHILE_SAVING or not any(map(_is_saving, readings)))
-        if share < _NEAR:
+        over = over and (share >= _KILL_WHILE_SAVING_AT or not any(map(_is_saving, readings)))
+        if share < _NOTE_LINE_AT:
             self._lows = {member: own for member, (own, _) in readings.items()}
         elif over or self._wants_line(share, now):
             culprit = max(readings, key=lambda each: (readings[each][0] - self._lows[each], readings[each][0]))
             self._take_line(culprit, share)
             self._lows = {member: own for member, (own, _) in readings.items()}
-            if over and (share >= _WHILE_SAVING or not _is_saving(culprit)):
+            if over and (share >= _KILL_WHILE_SAVING_AT or not _is_saving(culprit)):
                 self._stop()
         return min(_LONGEST_SECONDS, max(_SHORTEST_SECONDS, (limit - used) / _BYTES_PER_SECOND))
 
@@ -97,25 +103,25 @@ class Watcher:
         return used, min(limits)
 
     def _wants_line(self, share: float, now: float) -> bool:
-        """At each new height, and now and then, so that a run that stays near its limit pays almost nothing."""
-        return share >= self._taken_share * (1 + _LEAST_RISE) or now > self._taken_at + _FRESH_SECONDS - 1
+        """The line is noted only at a new height or after a while, so a run near its limit pays almost nothing."""
+        return share >= self._taken_share * _RISE_TO_NOTE or now > self._taken_at + _RENEW_SECONDS
 
     def _take_line(self, culprit: Member, share: float) -> None:
-        location = stacks.running_line(self._members, culprit) or culprit.seen.location
+        location = stacks.running_line(self._members, culprit) or culprit.last_use.location
         for member in self._members.alive():
-            member.seen = member.seen._replace(location=None)
-        culprit.seen = seen = culprit.seen._replace(location=location)
+            member.last_use = member.last_use._replace(location=None)
+        culprit.last_use = use = culprit.last_use._replace(location=location)
         self._taken_at, self._taken_share = time.monotonic(), share
-        # Once on the way up, and again only for another line that takes much more.
-        news = location not in self._warned and share >= max(_CLOSE, 1.25 * self._warned_share)
-        if self._warns and news and len(self._warned) < _MOST_WARNINGS:
+        # Warn once on the way up, and again only for another line that takes much more.
+        is_new = location not in self._warned and share >= max(_WARN_AT, _RISE_TO_WARN * self._warned_share)
+        if self._warns and is_new and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(location)
             self._warned_share = share
-            text = f"leakcb: host memory is at {format_bytes(seen.used)}, {share:.0%} of {format_bytes(seen.limit)}"
-            console.warn(text + f"\n  {'Running':8} {location}" * bool(location))
+            text = f"leakcb: host memory is at {format_bytes(use.used)}, {share:.0%} of {format_bytes(use.limit)}"
+            console.warn(f"{text}\n  {'Running':8} {location}" if location else text)
 
     def _stop(self) -> None:
-        """Nothing gentler reaches a statement that holds the GIL."""
+        """Kill the job, since no gentler signal interrupts a statement that holds the GIL."""
         self.stopped = True
         for member in self._members.alive():
             with contextlib.suppress(OSError):
@@ -124,6 +130,6 @@ class Watcher:
 
 
 def _is_saving(member: Member) -> bool:
-    """Whether its monitor is stopping it already, which a kill would rob of its checkpoint."""
-    files = (file for stack in member.news.get("stacks") or () for file, _ in stack)
-    return bool(member.news.get("saving")) or any(file.endswith(_HALTING) for file in files)
+    """Whether the process is already stopping itself, in which case a kill would cost its checkpoint."""
+    files = (file for stack in member.state.get("stacks") or () for file, _ in stack)
+    return bool(member.state.get("saving")) or any(file.endswith(_SAVING_FILE) for file in files)
