@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import types
 import warnings
 from collections.abc import Iterable, Iterator
@@ -60,11 +61,8 @@ def _referents(item: Any) -> list[Any]:
         if issubclass(kind, nn.Module | types.ModuleType | type) or not kind.__dictoffset__:
             return []
         return [value for value in list(vars(item).values()) if issubclass(type(value), nn.Module)]
-    referents = [*(item.__defaults__ or ()), *(item.__globals__.get(name) for name in item.__code__.co_names)]
-    for cell in item.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
-            referents.append(cell.cell_contents)
-    return referents
+    named = map(item.__globals__.get, item.__code__.co_names)
+    return [*(item.__defaults__ or ()), *named, *gc.get_referents(*item.__closure__ or ())]
 
 
 @contextlib.contextmanager

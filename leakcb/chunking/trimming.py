@@ -10,6 +10,7 @@ import torch
 from leakcb.model.sizes import MIB
 from leakcb.probes.host import Resident
 from leakcb.probes.malloc import trim_heap
+from leakcb.support.signals import pass_on_signals
 
 # Less growth than this is not worth the page faults of a trim.
 _TOLERATED_BYTES = 16 * MIB
@@ -31,12 +32,16 @@ class Trimmer:
     def between_chunks(self) -> None:
         if not self._wanted:
             return
-        # The file is opened each time, since a graph may keep this object for long. A sandbox may have no /proc.
-        with contextlib.suppress(OSError), contextlib.closing(Resident()) as resident:
-            used = resident()["host/used"] - self.output_bytes
-            if self._level is None:
-                # One chunk has run since the start or the last trim, so this level includes what a chunk needs.
-                self._level = used
-            elif used > self._level + _TOLERATED_BYTES:
-                trim_heap()
-                self._level = None
+        try:
+            # The file is opened each time, since a graph may keep this object for long.
+            with contextlib.closing(Resident()) as resident:
+                used = resident()["host/used"] - self.output_bytes
+        except OSError as error:  # A sandbox may have no /proc.
+            pass_on_signals(error)
+            return
+        if self._level is None:
+            # One chunk has run since the start or the last trim, so this level includes what a chunk needs.
+            self._level = used
+        elif used > self._level + _TOLERATED_BYTES:
+            trim_heap()
+            self._level = None

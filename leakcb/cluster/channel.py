@@ -107,7 +107,8 @@ class Channel:
         self._host = socket.gethostname()
         self._published, self._number = 0, 1
         self._opened_at = time.monotonic()
-        self._keys = Attempt(self._store, rank, ranks)
+        # The store is fetched each time, since a kept store would keep its port open after the group is destroyed.
+        self._keys = Attempt(torch_private.default_store, rank, ranks)
         self._raised: Counter[str] = Counter()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._broken = self._left = False
@@ -176,10 +177,7 @@ class Channel:
         name = f"saved/{self._number}"
         self.count(name, 1)
         if failed:
-            all_out = self._until(
-                lambda: self._keys.add(name, 0) >= self._keys.add("joined", 0) or None, TIMEOUT_SECONDS
-            )
-            self.others_stuck = not all_out
+            self.others_stuck = not self._wait_for_all(name, TIMEOUT_SECONDS)
 
     def close(self, *, linger: bool = False) -> None:
         """`linger` waits for the others' files and checkpoint: a launcher kills them once one rank has failed."""
@@ -195,13 +193,14 @@ class Channel:
             self._jobs.put(None)
         self._thread.join(0 if self._broken else _OPTIONAL_SECONDS)
 
-    def _linger(self) -> None:
-        def all_left() -> bool | None:
-            return self._keys.add("left", 0) >= self._keys.add("joined", 0) or None
+    def _wait_for_all(self, name: str, seconds: float) -> bool:
+        """Return whether every rank that joined has added itself to the counter `name` in time."""
+        return bool(self._until(lambda: self._keys.add(name, 0) >= self._keys.add("joined", 0) or None, seconds))
 
+    def _linger(self) -> None:
         # A saving rank counts up a heartbeat. A save that holds the GIL can miss a few beats, so the wait is long.
         beats, seconds, deadline = 0, BRIEF_SECONDS, time.monotonic() + _SAVING_SECONDS
-        while not self._until(all_left, seconds) and time.monotonic() < deadline:
+        while not self._wait_for_all("left", seconds) and time.monotonic() < deadline:
             before, beats, seconds = beats, self.count("saving"), TIMEOUT_SECONDS
             if beats <= before or self.others_stuck:
                 return
@@ -257,15 +256,12 @@ class Channel:
             joined = self._keys.add("joined", 0)  # This is 0 if another process group has replaced ours.
             # A rank joins at its first step, which may come a little after another's first request.
             may_join = joined < self._ranks and time.monotonic() < self._opened_at + BRIEF_SECONDS
-            answered = (
-                joined and not may_join and self._keys.add(f"{name}/votes", 0) >= joined - self._keys.add("left", 0)
-            )
+            settled = joined and not may_join
+            answered = settled and self._keys.add(f"{name}/votes", 0) >= joined - self._keys.add("left", 0)
             if answered or not joined or time.monotonic() > round_.since + TIMEOUT_SECONDS:
                 highest = self._keys.get(f"{name}/highest") if answered else None
-                round_.target, round_.since = (
-                    int(self._keys.compare_set(f"{name}/target", highest or "0")),
-                    time.monotonic(),
-                )
+                round_.target = int(self._keys.compare_set(f"{name}/target", highest or "0"))
+                round_.since = time.monotonic()
                 round_.decided.set()
 
     def _vote(self, name: str, position: int) -> None:
@@ -308,8 +304,3 @@ class Channel:
                 return answer
             time.sleep(self._retry)
         return None
-
-    @staticmethod
-    def _store() -> Any:
-        # The store is fetched each time, since a kept store would keep its port open after the group is destroyed.
-        return torch_private.default_store()

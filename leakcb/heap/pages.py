@@ -8,6 +8,8 @@ import functools
 import mmap
 import sys
 
+from leakcb.support.signals import pass_on_signals
+
 MIN_BYTES = 64 * 1024
 """Smaller blocks mostly reuse pages that are resident already, and are not worth a system call."""
 
@@ -54,7 +56,8 @@ class Pages:
         try:
             with open("/proc/self/maps", "rb") as lines:
                 rows = [line.split(None, 5) for line in lines]
-        except OSError:
+        except OSError as error:
+            pass_on_signals(error)
             return []
         private = (span for span, mode, _, _, inode, *_ in rows if mode.endswith(b"p") and inode == b"0")
         return [[int(end, 16) for end in span.split(b"-")] for span in private]
