@@ -27,6 +27,7 @@ from lightning.pytorch.trainer import call
 from torch import nn
 
 from leakcb import LeakCallback, LeakMonitor
+from leakcb.model.gauges import HOST
 from leakcb.probes.malloc import read_heap
 
 
@@ -131,7 +132,7 @@ def own_memory(folder: str) -> list[float]:
                 monitor.epoch_end()
             if step % 200_000 == 0:
                 gc.collect()
-                sizes.append(read_heap().get("host/live_heap", 0) / 2**20)
+                sizes.append(read_heap().get(HOST.live_heap, 0) / 2**20)
     return sizes
 
 

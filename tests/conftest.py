@@ -7,21 +7,26 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture(autouse=True)
+def _contained_failures(request, monkeypatch, tmp_path_factory):
+    """leakcb contains its own failures, so a test that expects no finding would pass with a crashed engine."""
+    from leakcb.support.internal_errors import LOG_VARIABLE
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    log = tmp_path_factory.getbasetemp() / "contained-failures.log"
+    log.unlink(missing_ok=True)
+    monkeypatch.setenv(LOG_VARIABLE, str(log))
+    yield
+    if log.exists() and not request.node.get_closest_marker("contained_failure"):
+        pytest.fail(f"leakcb contained a failure of its own:\n{log.read_text()}", pytrace=False)
 
 
 @pytest.fixture(autouse=True)
-def _unhurried(monkeypatch):
-    """Looks are rationed by the clock, and cost far more in a process that has imported every test."""
-    from leakcb.support.time_budget import Ration
+def _simulated_clock(request, monkeypatch):
+    """The schedule and budgets are the ones that ship. Only time is simulated, so a busy machine changes nothing."""
+    from leakcb.support import clock
 
-    make = Ration.__init__
-    monkeypatch.setattr(Ration, "__init__", lambda self, share, credit: make(self, share, 50 * credit))
+    if not request.node.get_closest_marker("real_clock"):
+        monkeypatch.setattr(clock, "default", clock.SimulatedClock)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from leakcb.model.gauges import HOST
 from leakcb.model.sizes import MIB
 from leakcb.probes.host import Resident
 from leakcb.probes.malloc import trim_heap
@@ -35,7 +36,7 @@ class Trimmer:
         try:
             # The file is opened each time, since a graph may keep this object for long.
             with contextlib.closing(Resident()) as resident:
-                used = resident()["host/used"] - self.output_bytes
+                used = resident()[HOST.used] - self.output_bytes
         except OSError as error:  # A sandbox may have no /proc.
             pass_on_signals(error)
             return

@@ -23,8 +23,9 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 
 from leakcb.cluster.attempts import Attempt
-from leakcb.model.findings import Finding, finding_from_dict
+from leakcb.model.findings import finding_from_dict
 from leakcb.model.sizes import MIB
+from leakcb.policy.runner import StopRequest
 from leakcb.support import torch_private
 
 # A rank waits this long for the others to answer, and briefly for the store alone.
@@ -63,18 +64,6 @@ def is_connected() -> bool:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _inherited_groups.update(filter(None, [_group()])))
-
-
-@dataclasses.dataclass(frozen=True)
-class StopRequest:
-    """One rank's request that all ranks stop at the same step, to save a checkpoint, to abort, or both."""
-
-    checkpoint: bool
-    abort: bool
-    trigger: str
-    about: str
-    """Identifies the reason, and is the same on all ranks that ask for the same one."""
-    findings: tuple[Finding, ...]
 
 
 @dataclasses.dataclass

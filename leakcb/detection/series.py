@@ -7,28 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from leakcb.model.gauges import Gauge
+from leakcb.model.position import Position
+
 _MAX_POINTS = 24
-
-
-@dataclass(frozen=True)
-class Position:
-    """A point in a stage. `step` counts the batches of all phases; `axis` is the step that the user's logs show."""
-
-    step: int
-    train_step: int = 0
-    epoch: int = 0
-    time: float = 0.0
-    axis: int = 0
-    phase: str = "train"
-    boundary: bool = False
-    """The first step of an epoch, by when whatever the last one kept has been cleared."""
-    readings: Mapping[str, float] = field(default_factory=dict, compare=False)
-    passes: int = 0
-    """How often training has resumed after batches of another phase."""
+# A holder that has lost this share of its size has been cleared. A smaller dip, as of a queue's backlog, is none.
+_CLEARED_SHARE, _DIP_SHARE = 0.3, 0.05
+# With less than this share of its growth in the second half, it has all but levelled off.
+_LEAST_LATE_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class Point:
+    """A holder's size at one inspection."""
+
     at: Position
     size: float
     count: float = 1
@@ -39,6 +31,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Rise:
+    """Steady growth from one point to another."""
+
     first: Point
     last: Point
     """The reading that showed the latest increase."""
@@ -64,6 +58,13 @@ class Rise:
     def size(self) -> float:
         return self.last.size - self.first.size
 
+    @property
+    def rate(self) -> float:
+        return self.size / self.steps
+
+    def gauge_change(self, gauge: Gauge) -> float:
+        return self.last.at.change_since(self.first.at, gauge)
+
     def change(self, key: Any) -> float:
         return self.last.tally.get(key, 0) - self.first.tally.get(key, 0)
 
@@ -82,12 +83,16 @@ class Series:
         self._floors_never_fell = True
 
     def add(self, point: Point) -> None:
-        if self.points and point.size < 0.7 * self.points[-1].size:
+        if self.points and point.size < (1 - _CLEARED_SHARE) * self.points[-1].size:
             self.cycle = max(self.cycle, point.at.step - self.points[0].at.step)
         self._extend(self.points, point)
         if point.at.boundary:
             self._floors_never_fell &= not self.floors or point.size >= self.floors[-1].size
             self._extend(self.floors, point)
+
+    def add_reading(self, at: Position, value: float) -> None:
+        """For a gauge, whose zero means nothing, so that no fall is taken for a clearing."""
+        self.add(Point(at, value + (1 << 44)))
 
     def rise(self, least_rises: int = 3) -> Rise | None:
         """Steady growth that is still going on, if there is any."""
@@ -108,8 +113,7 @@ class Series:
     def _extend(self, points: list[Point], point: Point) -> None:
         if points:
             last = points[-1]
-            # A queue's backlog may dip a little and still be growing.
-            fell = point.size < last.size - max(self.tolerance, 0.05 * (last.size - points[0].size))
+            fell = point.size < last.size - max(self.tolerance, _DIP_SHARE * (last.size - points[0].size))
             if fell or abs(point.count - last.count) > 0.1 * last.count:
                 points.clear()
             elif len(points) > 1 and point.size == last.size == points[-2].size:
@@ -144,7 +148,7 @@ def steady_rise(points: Sequence[Point], least_rises: int = 3) -> Rise | None:
     if size <= 0 or xs[-1] - xs[end] > 1.5 * max([min(gaps), *pauses]):
         return None
     late_share = (points[end].size - _at(xs, points, (xs[start] + xs[end]) / 2)) / size
-    if late_share < 0.3:
+    if late_share < _LEAST_LATE_SHARE:
         return None
     replaced = len({point.identity for point in points[start:]}) > 1
     began = points[ups[0]].at

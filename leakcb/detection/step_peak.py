@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from leakcb.detection.trend import Surge
+from leakcb.detection.surge import Surge
 
 # Two peaks are taken for the same one recurring if the lower is at least this share of the higher.
 _ALIKE = 0.7

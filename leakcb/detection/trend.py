@@ -2,29 +2,22 @@
 
 Readings are folded into floors (minima) over blocks of 1, 2, 4, ... readings. Growth is eight floors of one block
 size that rise evenly onto new ground. Noise, level shifts and sawteeth have no such floors. A buffer that is
-filling has, so growth starts a look at the holders and is never a message by itself.
+filling has, so growth starts an inspection of the holders and is never a message by itself.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
+
+from leakcb.detection.growth import Growth, Point, rates, speed_up
 
 FLOORS = 8
-Point = tuple[int, float]
-
-
-@dataclass(frozen=True)
-class Growth:
-    rate: float
-    """Per step."""
-    since: int
-    size: float
-    """The rise since then."""
 
 
 class _Level:
+    """The last floors of one block size, and the highest floor before them."""
+
     __slots__ = ("before", "floors", "growth", "pending")
 
     def __init__(self) -> None:
@@ -88,17 +81,17 @@ class Trend:
         floors = level.floors
         if len(floors) < FLOORS or floors[-1][1] - floors[0][1] < self._least:
             return None
-        # Per step, because the gaps between readings vary.
-        rates = [(b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in itertools.pairwise(floors)]
+        slopes = rates(floors)
         span = max(1, floors[-1][0] - floors[0][0])
-        ranked = sorted(rates)
+        ranked = sorted(slopes)
         low = ranked[1]
-        even = low * span >= self._least and rates[-1] >= low / 2 and ranked[0] >= -low / 2
+        even = low * span >= self._least and slopes[-1] >= low / 2 and ranked[0] >= -low / 2
         if not even or floors[-1][1] < level.before + max(self._least, 3 * low * span / (FLOORS - 1)):
             return None
         size = floors[-1][1] - floors[0][1]
         # The median shrugs off one jump, such as warm-up; the mean is right for stairs.
-        return Growth(min(size / span, 1.5 * ranked[len(ranked) // 2]), floors[0][0], size)
+        rate, faster = min(size / span, 1.5 * ranked[len(ranked) // 2]), speed_up(floors)
+        return Growth(slopes[-1] if faster else rate, floors[0][0], size, speed_up=faster)
 
     def _combine(self) -> None:
         found = [(level.growth, level.floors) for level in self._levels if level.growth]
@@ -113,29 +106,4 @@ class Trend:
             self._longest_pause = 2 * ((floors[-1][0] - floors[0][0]) // (FLOORS - 1) + 1)
         if self._origin is None or widest.since < self._origin[0]:
             self._origin = found[-1][1][0]
-        self._growth = Growth(best.rate, self._origin[0], floors[-1][1] - self._origin[1])
-
-
-class Surge:
-    """Finds growth that would be fatal before a `Trend` has its floors: a few even rises to an all-time high."""
-
-    RISES = 4
-
-    def __init__(self) -> None:
-        self._points: deque[Point] = deque(maxlen=self.RISES + 1)
-        self._highest = float("-inf")
-
-    def add(self, step: int, value: float) -> None:
-        if self._points:
-            self._highest = max(self._highest, self._points[-1][1])
-        self._points.append((step, value))
-
-    def growth(self, rises: int = RISES) -> Growth | None:
-        points = list(self._points)[-rises - 1 :]
-        if len(points) <= rises or points[-1][1] <= self._highest:
-            return None
-        rates = sorted((b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in itertools.pairwise(points))
-        middle = rates[(len(rates) - 1) // 2]
-        if rates[0] <= 0 or rates[0] < middle / 3 or (rises < self.RISES and rates[-1] > 3 * middle):
-            return None
-        return Growth(middle, points[0][0], points[-1][1] - points[0][1])
+        self._growth = Growth(best.rate, self._origin[0], floors[-1][1] - self._origin[1], speed_up=widest.speed_up)

@@ -2,59 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 
-from leakcb.detection.curves import Curves
-from leakcb.detection.series import Position
-from leakcb.diagnosis import holders
-from leakcb.diagnosis.advice import advise
-from leakcb.diagnosis.holder_groups import contents, declared_bound, gather
+from leakcb.diagnosis import holder_groups, holder_kinds, thresholds
+from leakcb.diagnosis.locator import Locator
 from leakcb.diagnosis.path_history import PathHistory
-from leakcb.diagnosis.suspects import Inspection, RunLength, Suspect, merge
-from leakcb.heap import tree
 from leakcb.heap.roots import find_roots
 from leakcb.heap.walk import Walk, paused
-from leakcb.model.findings import Cause
+from leakcb.model.evidence import Advice, Evidence
+from leakcb.model.position import Position
 from leakcb.model.sizes import format_bytes
 from leakcb.usage import code_reading
-from leakcb.usage.line_finder import LineFinder
 from leakcb.usage.source import Sources
+
+_ADVICE = Advice(
+    "{name} is larger at the start of each run than of the one before.",
+    "Keep a path or a metric, not the object. If this is meant, add it to `ignore`.",
+)
+_MOST_HOLDERS = 4
 
 
 class BetweenRuns:
-    def __init__(self, ignore: Sequence[str]) -> None:
-        self._holders = holders.Holders(ignore, LineFinder())
-        self._tracks: dict[str, PathHistory] = {}
-        self._counts: dict[str, int] = {}
+    """Compares the first steps of stages of the same name."""
+
+    def __init__(self) -> None:
+        self._locator = Locator()
+        self._paths: dict[str, PathHistory] = defaultdict(PathHistory)
+        self._counts: Counter[str] = Counter()
 
     def count(self, stage: str) -> None:
-        self._counts[stage] = self._counts.get(stage, 0) + 1
+        self._counts[stage] += 1
 
-    def suspects(self, stage: str, seeds: Mapping[str, object]) -> list[Suspect]:
-        """Call at the first step of a stage."""
-        at = Position(self._counts[stage])
-        found = []
+    def examine(self, stage: str, seeds: Mapping[str, object]) -> list[Evidence]:
         with paused():
             roots = find_roots(seeds)
             walk = Walk(roots)
-            look = Inspection(roots, walk, Sources(walk.files), at, RunLength(), Curves())
-            for pile in gather(self._tracks.setdefault(stage, PathHistory()).update(walk, at))[:4]:
-                lead, holder = pile.lead, pile.holder()
-                each = pile.size / lead.rise.steps
-                if not lead.node.items or lead.rise.replaced or pile.size < holders.LEAST_SIZE:
-                    continue
-                if self._holders.ignores(holder) or declared_bound(walk.reader, lead):
-                    continue
-                intent, where = self._holders.locate(look, pile, "")
-                if intent.bounded:
-                    continue
-                in_tensors = tree.data_bytes(pile.change) > pile.size / 2
-                cause: Cause = "tensor_accumulation" if in_tensors else "python_objects"
-                memory = max(pile.sizes, key=lambda name: pile.sizes[name] * (1 if name == "host" else 8))
-                suspect = Suspect(pile.keys, "growing", cause, memory, 0, pile.size, Position(0), holder, where)
-                suspect.contents = f"{contents(pile, cause)}, +{format_bytes(each)} per {stage}"
-                suspect.explanation, suspect.fix = advise(
-                    "between_runs", code_reading.short_name(lead.path, lead.nodes)
-                )
-                found.append(suspect)
-        return merge(found)
+            groups = holder_groups.gather(self._paths[stage].update(walk, Position(self._counts[stage])))
+            return list(self._evidence(stage, code_reading.Program(roots, walk, Sources(walk.files)), groups))
+
+    def _evidence(
+        self, stage: str, program: code_reading.Program, groups: list[holder_groups.HolderGroup]
+    ) -> Iterator[Evidence]:
+        for group in groups[:_MOST_HOLDERS]:
+            lead = group.lead
+            if not lead.node.items or lead.rise.replaced or group.size < thresholds.LEAST_SIZE:
+                continue
+            usage, where = self._locator.locate(program, group, None)
+            if usage.bounded or holder_groups.declared_bound(program.walk.reader, lead):
+                continue
+            cause, each = holder_kinds.cause_of(group), format_bytes(group.size / lead.rise.steps)
+            # It grows by the run and not by the step, so it has no rate.
+            rates = {max(group.sizes, key=group.sizes.__getitem__): 0.0}
+            yield Evidence(
+                *(group.keys, cause, rates, Position(0), 0),
+                holder=group.holder(),
+                location=where,
+                contents=f"{holder_groups.contents(group, cause)}, +{each} per {stage}",
+                advice=_ADVICE.about(code_reading.short_name(lead.path, lead.nodes)),
+            )

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from leakcb.model.findings import Location
+from leakcb.model.gauges import Memory
 from leakcb.support import torch_private, user_code
 from leakcb.usage import source
 
 
-def largest_line(device: str) -> Location | None:
+def largest_line(device: Memory) -> Location | None:
     """The line whose allocations on `device` have the most bytes still alive."""
-    segments = torch_private.cuda_segments() if device.startswith("cuda") else ()
-    lines = active_bytes_by_line({"segments": segments}, int(device.partition(":")[2] or 0))
+    segments = torch_private.cuda_segments() if device.kind == "cuda" else ()
+    lines = active_bytes_by_line({"segments": segments}, device.number)
     return source.location(*lines.most_common(1)[0][0], hint=True) if lines else None
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from leakcb.detection.curves import Curves
+from leakcb.detection.forecast import Forecaster
+from leakcb.model.gauges import Memory
 from leakcb.probes.devices.history import History
 from leakcb.probes.peak_sampler import PeakSampler
 from leakcb.probes.sampler import Sampler
 
 # Enough to meet a large batch among varying ones, and to be over before the first finding.
 _STEPS = 6
-# A peak that could take less than this share of the free memory would hardly change the forecast.
-_LEAST_SHARE = 0.1
 
 
 class HiddenPeaks:
@@ -19,7 +19,7 @@ class HiddenPeaks:
     def __init__(self, sampler: Sampler, history: History) -> None:
         self._sampler, self._history = sampler, history
         self._since = 0
-        self._measuring: dict[str, PeakSampler | None] = {}
+        self._measuring: dict[Memory, PeakSampler | None] = {}
 
     @property
     def running(self) -> bool:
@@ -29,17 +29,17 @@ class HiddenPeaks:
         """Call at each sample."""
         if self._measuring and curves.step >= self._since + _STEPS:
             self.finish(curves)
-        elif not self._measuring and (hidden := curves.hidden_peaks(_LEAST_SHARE)):
+        elif not self._measuring and (hidden := Forecaster(curves).hidden_peaks()):
             self._since = curves.step
-            self._history.need("peak", any(memory.startswith("cuda") for memory in hidden))
+            self._history.need("peak", any(memory.kind == "cuda" for memory in hidden))
             for memory in hidden:
-                traced = memory.startswith("cuda") and self._history.running
+                traced = memory.kind == "cuda" and self._history.running
                 reader = self._sampler.level_reader(memory)
                 self._measuring[memory] = None if traced else PeakSampler(reader, curves.seconds_per_step)
 
     def finish(self, curves: Curves) -> None:
         for memory, sampler in self._measuring.items():
-            height = sampler.stop() if sampler else self._history.height(int(memory.partition(":")[2]))
+            height = sampler.stop() if sampler else self._history.height(memory.number)
             if height is not None or self._history.running:  # otherwise the user has taken the history meanwhile
                 curves.peaks[memory].measured = height or 0
         self._measuring = {}

@@ -12,73 +12,76 @@ from leakcb.diagnosis.path_history import GrowingPath
 from leakcb.heap import objects, tree
 from leakcb.heap.objects import Reader, is_a
 from leakcb.heap.tree import Path
-from leakcb.model.findings import Cause
+from leakcb.model.gauges import HOST, Memory
 from leakcb.model.sizes import KIB, format_bytes
 from leakcb.usage import code_reading
 
-_GRAPH_BYTES = 2 * KIB  # the least that a graph holds; the curve tells the rest
+# The least that a graph holds. The gauges tell the rest.
+_GRAPH_BYTES = 2 * KIB
+# A name stands for the whole group, and a field for the whole item, if it has this share of the memory.
+_GROUP_SHARE, _FIELD_SHARE = 0.8, 0.6
 
 
 @dataclass
 class HolderGroup:
-    """Growers that one name stands for, such as each layer's `history`. The first is the heaviest."""
+    """Growing paths that one name stands for, such as each layer's `history`. The first is the heaviest."""
 
-    growers: list[GrowingPath]
+    paths: list[GrowingPath]
     change: dict[Any, float]
 
     @property
     def lead(self) -> GrowingPath:
-        return self.growers[0]
+        return self.paths[0]
 
     @property
     def size(self) -> float:
         return weight(self.change)
 
     @property
-    def sizes(self) -> dict[str, float]:
+    def sizes(self) -> dict[Memory, float]:
         """By memory, as far as a walk can add it up."""
         sizes = tree.bytes_by_memory(self.change)
-        sizes["host"] += _GRAPH_BYTES * self.change.get(tree.GRAPHS, 0)
-        return {memory: size for memory, size in sizes.items() if size > 0 or memory == "host"}
+        sizes[HOST] += _GRAPH_BYTES * self.change.get(tree.GRAPHS, 0)
+        return {Memory(name): size for name, size in sizes.items() if size > 0 or name == HOST}
 
     @property
     def keys(self) -> frozenset[str]:
-        return frozenset(repr(grower.path) for grower in self.growers)
+        return frozenset(repr(growing.path) for growing in self.paths)
 
     def holder(self) -> str:
         lead = self.lead
         path = lead.path
-        if weight(lead.change()) < 0.8 * self.size:
-            for other in self.growers[1:]:
+        if weight(lead.change()) < _GROUP_SHARE * self.size:
+            for other in self.paths[1:]:
                 if len(other.path) == len(path) and other.path[0] == path[0]:
                     pairs = zip(path, other.path, strict=True)
                     path = tuple(a if a == b else tree.EVERY if a.startswith("[") else ".*" for a, b in pairs)
         return tree.render((*path, *_inner_labels(lead)), lead.nodes)
 
 
-def gather(growers: list[GrowingPath]) -> list[HolderGroup]:
-    """Heaviest first. A grower inside another one is part of that."""
-    paths = {grower.path for grower in growers}
+def gather(paths: list[GrowingPath]) -> list[HolderGroup]:
+    """Heaviest first. A path inside another that grows is part of that one."""
+    known = {growing.path for growing in paths}
     groups: dict[Hashable, list[GrowingPath]] = {}
-    for grower in growers:
-        path = grower.path
-        if not any(path[:cut] in paths and path[cut] == tree.EVERY for cut in range(1, len(path))):
+    for growing in paths:
+        path = growing.path
+        if not any(path[:cut] in known and path[cut] == tree.EVERY for cut in range(1, len(path))):
             last = max(i for i, label in enumerate(path) if code_reading.word(label))
-            owner = grower.nodes[last].owner
-            groups.setdefault((path[last], id(type(owner)), path[0] if last else None), []).append(grower)
-    piles = []
+            owner = growing.nodes[last].owner
+            groups.setdefault((path[last], id(type(owner)), path[0] if last else None), []).append(growing)
+    found = []
     for group in groups.values():
-        group.sort(key=lambda grower: -weight(grower.change()))
+        group.sort(key=lambda growing: -weight(growing.change()))
         change: Counter[Any] = Counter()
-        for grower in group:
-            change.update(grower.change())
-        piles.append(HolderGroup(group, dict(change)))
-    return sorted(piles, key=lambda pile: -pile.size)
+        for growing in group:
+            change.update(growing.change())
+        found.append(HolderGroup(group, dict(change)))
+    return sorted(found, key=lambda group: -group.size)
 
 
-def contents(pile: HolderGroup, cause: Cause) -> str:
-    nodes = [grower.node for grower in pile.growers]
-    items = sum(grower.node.items for grower in pile.growers if grower.by_items)
+def contents(group: HolderGroup, cause: str) -> str:
+    nodes = [growing.node for growing in group.paths]
+    items = sum(growing.node.items for growing in group.paths if growing.by_items)
     count = sum(node.total.get(tree.TENSORS, 0) for node in nodes)
     if cause in ("hook_accumulation", "handles"):
         return f"{items:,.0f} {'hooks' if cause == 'hook_accumulation' else 'items, each with a handle'}"
@@ -93,8 +96,8 @@ def contents(pile: HolderGroup, cause: Cause) -> str:
     return f"{count:,.0f} tensors, {size}" if count >= items else f"{items:,.0f} items, {size}"
 
 
-def declared_bound(reader: Reader, grower: GrowingPath) -> float | None:
-    holder, owner = grower.node.example, grower.node.owner
+def declared_bound(reader: Reader, growing: GrowingPath) -> float | None:
+    holder, owner = growing.node.example, growing.node.owner
     if is_a(holder, deque) and deque.maxlen.__get__(holder) is not None:  # type: ignore[attr-defined]
         return float(deque.maxlen.__get__(holder))  # type: ignore[attr-defined]
     if type(holder) is objects.LRU_CACHE:
@@ -115,15 +118,15 @@ def weight(change: dict[Any, float]) -> float:
     return tree.all_bytes(change) + _GRAPH_BYTES * change.get(tree.GRAPHS, 0)
 
 
-def _inner_labels(grower: GrowingPath) -> Path:
+def _inner_labels(growing: GrowingPath) -> Path:
     """Down to the field that has nearly all of the memory, as in `outputs[*]['mask']`."""
     labels: list[str] = []
-    node = grower.node
-    if "hooks" in code_reading.word(grower.path[-1]):
+    node = growing.node
+    if "hooks" in code_reading.word(growing.path[-1]):
         return ()
     while node.children and len(labels) < 3 and not node.own.get(tree.TENSORS) and not node.own.get(tree.ERRORS):
         label, child = max(node.children.items(), key=lambda item: weight(item[1].total))
-        if weight(child.total) < 0.6 * weight(node.total) or (labels and label.startswith("._")):
+        if weight(child.total) < _FIELD_SHARE * weight(node.total) or (labels and label.startswith("._")):
             break
         labels.append(label)
         node = child

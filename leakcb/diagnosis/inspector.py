@@ -1,116 +1,128 @@
-"""Runs one look at the heap: a walk, then each kind of explanation in turn."""
+"""Runs inspections of the heap: a walk, each detector in turn, and the verdicts."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from leakcb.detection.curves import Curves
-from leakcb.detection.series import Position
-from leakcb.diagnosis import holders
-from leakcb.diagnosis.chains import Chains
-from leakcb.diagnosis.footprint import Footprint
-from leakcb.diagnosis.holder_groups import gather
-from leakcb.diagnosis.kernel_caches import GraphCache
+from leakcb.detection.forecast import Forecaster
+from leakcb.detection.surge import RISES
+from leakcb.diagnosis import holder_groups, verdict
+from leakcb.diagnosis.detectors import DETECTORS
+from leakcb.diagnosis.inspection import Inspection
 from leakcb.diagnosis.path_history import PathHistory
-from leakcb.diagnosis.suspects import Inspection, RunLength, Suspect, merge
-from leakcb.diagnosis.unattributed import Unattributed
-from leakcb.diagnosis.workers import Workers
-from leakcb.heap import search, tree
+from leakcb.diagnosis.verdict import Suspect
+from leakcb.heap import tree
 from leakcb.heap.census import largest_holders
 from leakcb.heap.roots import find_roots
 from leakcb.heap.walk import Walk, paused
+from leakcb.model.evidence import Evidence
+from leakcb.model.gauges import HOST, Readings
+from leakcb.model.position import Position, RunLength
 from leakcb.probes.devices.history import History
 from leakcb.support import torch_private
+from leakcb.support.clock import Clock
+from leakcb.support.internal_errors import InternalErrors
 from leakcb.usage.line_finder import LineFinder
 from leakcb.usage.source import Sources, remember
 
-_WORTH_FINDING = 1 << 18
-_MOST_HISTORY_LOOKS = 40
+# Recording stacks can cost half of a step, so it ends even if the growth is never explained.
+_MOST_INSPECTIONS_WITH_STACKS = 40
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one inspection has found, as plain data."""
+
+    at: Position
+    suspects: list[Suspect]
+    complete: bool
+    """False if some part failed, so that what it did not find may still be there."""
+    pending: bool = False
+    """Whether a few more inspections will settle something."""
+    search_seconds: float = 0.0
+    largest: Sequence[Mapping[str, object]] = ()
+    """The largest holders, for the record."""
+    could_see: Callable[[Evidence], bool] = lambda _: False
+    """Whether the variable of an earlier piece of evidence still existed."""
 
 
 class Inspector:
-    def __init__(self, ignore: Sequence[str], scale: float = 1.0, *, snapshots: bool = False) -> None:
-        """`snapshots` is whether the policy takes any, as those should show which lines allocated the growth."""
-        self._scale, self._snapshots = scale, snapshots
-        self._history_looks = 0
-        self._graph_cache = GraphCache()
-        self.watching = LineFinder()
-        self.history = History()
-        self._tracks = PathHistory()
-        self._holders = holders.Holders(ignore, self.watching)
-        self._chains = Chains(self._holders)
-        self._unheld = Unattributed(self.watching, self.history)
-        self._footprint = Footprint(self._holders, self.watching)
-        self._workers = Workers(self._holders)
-        self._nameless = False
-        self.pending = False
-        """Whether a few more looks will settle something."""
-        self.search_seconds = 0.0
-        self._roots: list[str] = []
-        self.largest: list[dict[str, object]] = []
+    """`stacks` asks for the CUDA allocator's stacks on any unexplained growth, since the policy takes snapshots."""
+
+    def __init__(
+        self, curves: Curves, ignore: Sequence[str], clock: Clock, errors: InternalErrors, *, scale: float, stacks: bool
+    ) -> None:
+        self._curves, self._forecaster, self._ignore = curves, Forecaster(curves), ignore
+        self._clock, self._errors, self._scale, self._stacks = clock, errors, scale, stacks
+        self.lines, self.history = LineFinder(), History()
+        self._paths = PathHistory()
+        self._detectors = [detector() for detector in DETECTORS]
+        self._inspections_with_stacks = 0
 
     def look(
-        self,
-        at: Position,
-        plan: RunLength,
-        curves: Curves,
-        seeds: Mapping[str, object],
-        *,
-        urgent: bool,
-        final: bool = False,
-    ) -> list[Suspect]:
-        with paused():
+        self, at: Position, run_length: RunLength, seeds: Mapping[str, object], *, urgent: bool, final: bool
+    ) -> Result:
+        with self._errors.contained("diagnosis"), paused():
             roots = find_roots(seeds)
-            roots.later += self._unheld.registries.roots() if self._unheld.registries else []
-            nameless = search.nameless_iterators(search.newest_objects()) if self._unheld.deep or self._nameless else []
-            roots.later += nameless
-            walk = Walk(roots)
+            roots.later += [root for detector in self._detectors for root in detector.more_roots()]
+            walk = Walk(roots, pages=any(detector.needs_pages(self._forecaster) for detector in self._detectors))
             remember([*(scope.file for scope in roots.callers), *walk.files])
-            # The search is slow, so it is repeated only while it finds something that has no other name.
-            tops = (walk.top.children.get(name) for name, _ in nameless)
-            self._nameless = any(node and tree.all_bytes(node.total) > _WORTH_FINDING for node in tops)
-            at = dataclasses.replace(at, readings={**at.readings, **_own_readings(walk, curves)})
-            look = Inspection(roots, walk, Sources(walk.files), at, plan, curves, urgent, final, self._scale)
-            piles = gather(self._tracks.update(walk, at, final=final))
-            found = self._holders.suspects(look, piles)
-            found += self._chains.suspects(look, piles)
-            found += self._unheld.suspects(look, list(found))
-            found += self._footprint.suspects(look, piles, list(found))
-            found += self._workers.suspects(look)
-            found += self._graph_cache.suspects(look)
-            self._steer_history(look, found)
-            self.pending, self.search_seconds = look.pending, look.search_seconds
-            self._roots = [repr(name) for name, _ in roots.first + roots.later if name.scope] if final else []
-            self.largest = largest_holders(
-                walk, [(s.holder, s.memory, s.size) for s in found if s.cause == "autograd_graph" and s.holder]
+            at = dataclasses.replace(at, readings={**at.readings, **self._own_readings(walk)})
+            groups = holder_groups.gather(self._paths.update(walk, at, final=final))
+            inspection = Inspection(
+                *(roots, walk, Sources(walk.files), at, run_length, self._curves, groups, self.lines, self._clock),
+                *(urgent, final, self._scale, self.history.has_run()),
             )
-        return merge(found)
+            succeeded = 0
+            for detector in self._detectors:
+                with self._errors.contained("diagnosis"):
+                    inspection.found += list(detector.examine(inspection))
+                    succeeded += 1
+            self._steer_history(inspection)
+            return self._result(inspection, complete=succeeded == len(self._detectors))
+        return Result(at, [], complete=False)
 
-    def could_see(self, suspect: Suspect) -> bool:
-        """Whether the final look could still measure it."""
-        if suspect.root is None:
-            return False
-        return suspect.root.scope is None or repr(suspect.root) in self._roots
+    def judge_at_end(self, result: Result) -> list[Suspect]:
+        found = (suspect.evidence for suspect in result.suspects)
+        return verdict.suspects(found, self._ignore, self._forecaster, result.at.step, at_end=True)
 
     def close(self) -> None:
-        self.watching.poll(0, stop=True)
+        self.lines.poll(0, stop=True)
         self.history.close()
 
-    def _steer_history(self, look: Inspection, found: list[Suspect]) -> None:
-        """Record the allocator's stacks while growth on a device has no explanation, and for a few looks at most."""
-        growing = [m for m in look.curves.memories() if m.startswith("cuda") and look.curves.recent_growth(m, rises=4)]
-        settled = [each for each in found if each.verdict != "harmless" or not look.pending]
-        unexplained = any(not any(memory in each.rates for each in settled) for memory in growing)
-        wanted = self._unheld.wants_stacks or (self._snapshots and unexplained)
-        self._history_looks += wanted
-        self.history.need("stacks", wanted and self._history_looks <= _MOST_HISTORY_LOOKS and not look.final)
-        look.pending |= self.history.running
+    def _result(self, inspection: Inspection, *, complete: bool) -> Result:
+        at, roots = inspection.at, inspection.roots
+        suspects = verdict.suspects(inspection.found, self._ignore, self._forecaster, at.step)
+        graphs = [each for each in suspects if each.evidence.cause == "autograd_graph"]
+        in_graphs = [(each.evidence.holder, str(each.memory), each.size) for each in graphs if each.evidence.holder]
+        names = {name for name, _ in roots.first + roots.later}
 
+        def could_see(evidence: Evidence) -> bool:
+            return evidence.root is not None and (evidence.root in names or not getattr(evidence.root, "scope", None))
 
-def _own_readings(walk: Walk, curves: Curves) -> dict[str, float]:
-    sizes = tree.bytes_by_memory(walk.top.total)
-    readings = {f"{memory}/walked": sizes.get(memory, 0) for memory in ("host", *curves.memories())}
-    readings["graph_nodes"] = torch_private.next_sequence_number()
-    readings["compilations"] = torch_private.compilations()
-    return readings
+        pending = inspection.pending or self.history.running
+        largest = largest_holders(inspection.walk, in_graphs)
+        return Result(at, suspects, complete, pending, inspection.search_seconds, largest, could_see)
+
+    def _own_readings(self, walk: Walk) -> Readings:
+        sizes = tree.bytes_by_memory(walk.top.total)
+        return {
+            **{memory.walked: sizes.get(memory, 0) for memory in (HOST, *self._curves.memories())},
+            HOST.graph_nodes: torch_private.next_sequence_number(),
+            HOST.compilations: torch_private.compilations(),
+        }
+
+    def _steer_history(self, inspection: Inspection) -> None:
+        """Record the allocator's stacks only while growth on a device has no explanation."""
+        settled = [each for each in inspection.found if each.significant or not inspection.pending]
+        unexplained = any(
+            self._forecaster.recent_growth(memory, RISES) and not any(memory in each.rates for each in settled)
+            for memory in self._curves.memories()
+            if memory.kind == "cuda"
+        )
+        wanted = not inspection.final and (inspection.wants_stacks or (self._stacks and unexplained))
+        self._inspections_with_stacks += wanted
+        self.history.need("stacks", wanted and self._inspections_with_stacks <= _MOST_INSPECTIONS_WITH_STACKS)

@@ -1,16 +1,17 @@
-"""Follows the size of each path from look to look, keeping numbers and never objects."""
+"""Follows the size of each path from one inspection to the next, keeping numbers and never objects."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from leakcb.detection.series import Point, Position, Rise, Series
+from leakcb.detection.series import Point, Rise, Series
 from leakcb.heap import tree
 from leakcb.heap.tree import Node, Path
 from leakcb.heap.walk import Walk
+from leakcb.model.position import Position
 
-_MAX_TRACKS = 4000
+_MOST_PATHS = 4000
 _LEAST_BYTES = 1024
 
 
@@ -34,12 +35,14 @@ class GrowingPath:
 
 
 class PathHistory:
+    """A series of sizes for each path of the walks."""
+
     def __init__(self) -> None:
         # By path, and by whether the size is in elements or in bytes.
         self._series: dict[tuple[Path, bool], Series] = {}
 
     def update(self, walk: Walk, at: Position, *, final: bool = False) -> list[GrowingPath]:
-        top, missing, growers = walk.top, set(self._series), []
+        top, missing, growing = walk.top, set(self._series), []
         for path, node in top.descendants():
             if not node.count:  # counted under another path this time
                 missing -= {(path, True), (path, False)}
@@ -47,7 +50,7 @@ class PathHistory:
             rises = []
             for by_items in (True, False):
                 if (key := (path, by_items)) not in self._series:
-                    if len(self._series) >= _MAX_TRACKS or not (node.items if by_items else _varies(walk, node)):
+                    if len(self._series) >= _MOST_PATHS or not (node.items if by_items else _varies(walk, node)):
                         continue
                     self._series[key] = Series()
                 missing.discard(key)
@@ -55,18 +58,18 @@ class PathHistory:
                 series.add(Point(at, size, node.count, id(node.example), node.total))
                 if rise := series.rise(least_rises=2):
                     rises.append(GrowingPath(path, top.along(path), rise, series, by_items))
-            growers += rises[:1]
+            growing += rises[:1]
         # At the end, or after a walk that was cut short, absence says nothing.
         for key in () if final or walk.cut_short else missing:
             series = self._series[key]
             last = series.points[-1]
             if not all(node.count for node in top.along(key[0])):
                 continue
-            if not last.size and len(self._series) > _MAX_TRACKS // 2:
+            if not last.size and len(self._series) > _MOST_PATHS // 2:
                 del self._series[key]
             else:
                 series.add(Point(at, 0, last.count))
-        return growers
+        return growing
 
 
 def _varies(walk: Walk, node: Node) -> bool:

@@ -15,9 +15,12 @@ _UNWINDING_SECONDS = 120
 
 
 class Listener(Protocol):
-    def _is_watching(self) -> bool: ...
+    """Whatever can explain an error."""
 
-    def _fail(self, error: BaseException) -> None: ...
+    @property
+    def is_watching(self) -> bool: ...
+
+    def fail(self, error: BaseException) -> None: ...
 
 
 # The latest comes last.
@@ -28,6 +31,8 @@ _last_error = (0, 0, 0.0)
 
 
 class _Hook:
+    """Tells the listeners, and then calls the hook that it replaced."""
+
     def __init__(self) -> None:
         self.previous = sys.excepthook
 
@@ -96,8 +101,8 @@ def release_reserve() -> None:
 def _notify(error: BaseException) -> None:
     release_reserve()
     everyone = list(_listeners)
-    for listener in [each for each in everyone if each._is_watching()] or everyone[-1:]:
-        listener._fail(error)
+    for listener in [each for each in everyone if each.is_watching] or everyone[-1:]:
+        listener.fail(error)
 
 
 def _after_cell(result: Any) -> None:

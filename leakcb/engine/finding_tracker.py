@@ -1,42 +1,42 @@
-"""What the user has been told. Turns each look's suspects into findings, and notices what has changed."""
+"""What the user has been told. Turns each inspection's suspects into findings, and notices what has changed."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leakcb.detection.forecast import Forecast
-from leakcb.detection.series import Position
-from leakcb.diagnosis.suspects import RunLength, Suspect
-from leakcb.model.findings import Finding, Status
+from leakcb.diagnosis.verdict import Suspect, Verdict
+from leakcb.model.findings import Finding, Status, weightiest_first
+from leakcb.model.gauges import HANDLES, HOST, MPS, WORKERS, Memory
+from leakcb.model.position import Position, RunLength
 
-# An excuse wears off after this long, or this share of the headroom.
-PATIENCE_SECONDS = 120.0
-_PATIENCE_SHARE = 0.25
-_MAX_ENTRIES = 64
-_ORDER = ("leak", "growing", "resolved")
-
-Forecaster = Callable[[Suspect], "Forecast | None"]
+_MOST_ENTRIES = 64
+# Growth has stopped when this many inspections have missed it, over this many steps and this share of its life.
+_MISSES, _QUIET_STEPS, _QUIET_SHARE = 3, 20, 1 / 4
+# A holder does not add to a memory in which it takes less than this share, as with a tensor's few Python bytes.
+_LEAST_SHARE = 1 / 16
 
 
 @dataclass
 class Entry:
+    """A finding, with what is needed to follow it."""
+
     number: int
     finding: Finding
     suspect: Suspect
     seen: Position | None
-    """The last look that saw it grow; None once its stage is over."""
-    missed: int = 0
-    missed_at: Position = dataclasses.field(default_factory=lambda: Position(0))
-    """The first of the looks in a row that have not."""
+    """The last inspection that saw it grow; None once its stage is over."""
+    missed: tuple[Position, ...] = ()
+    """The first few of the inspections in a row that have not."""
 
 
 class FindingTracker:
+    """The only writer of findings. Its methods return the entries that are news to the user."""
+
     def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._numbers = itertools.count(1)
+        self._rank, self._numbers = rank, itertools.count(1)
         self.entries: list[Entry] = []
         self.findings: list[Finding] = []
 
@@ -44,138 +44,132 @@ class FindingTracker:
     def doubtful(self) -> bool:
         return any(entry.missed for entry in self.standing())
 
-    def standing(self, memory: str | None = None) -> list[Entry]:
+    def standing(self, memory: Memory | None = None) -> list[Entry]:
         """Of this stage, and if a memory is given, those that add to it."""
         entries = [entry for entry in self.entries if entry.seen and entry.finding.status != "resolved"]
-        return [entry for entry in entries if memory is None or _adds_to(entry.suspect, memory)]
+        return [entry for entry in entries if memory is None or adds_to(entry.suspect, memory)]
 
-    def review(self, suspects: list[Suspect], at: Position, plan: RunLength, forecaster: Forecaster) -> list[Entry]:
-        """Return the entries whose status has changed."""
-        for entry in self.standing():
-            entry.missed, entry.missed_at = entry.missed + 1, entry.missed_at if entry.missed else at
+    def review(
+        self,
+        suspects: list[Suspect],
+        at: Position,
+        run_length: RunLength,
+        forecast_for: Callable[[Suspect], Forecast | None],
+        *,
+        complete: bool = True,
+    ) -> list[Entry]:
+        """An inspection that is not `complete` can add findings, but resolves none."""
+        for entry in self.standing() if complete else ():
+            entry.missed = (*entry.missed, at)[:_MISSES]
         news = []
-        for suspect in sorted(suspects, key=lambda each: each.holder is None):
-            forecast = forecaster(suspect)
-            if changed := self.enter(suspect, _status(suspect, at, plan, forecast), at, plan, forecast):
-                news.append(changed)
+        for suspect in sorted(suspects, key=lambda each: each.evidence.holder is None):
+            forecast = forecast_for(suspect)
+            news += self.enter(suspect, suspect.status(at, run_length, forecast), at, run_length, forecast)
         for entry in self.standing():
-            if _has_stopped(entry, at):
-                entry.finding = dataclasses.replace(
-                    entry.finding, status="resolved", steps_to_oom=None, seconds_to_oom=None, finishes_first=None
-                )
+            if complete and _has_stopped(entry, at):
+                gone = {"steps_to_oom": None, "seconds_to_oom": None, "finishes_first": None}
+                entry.finding = replace(entry.finding, status="resolved", **gone)  # type: ignore[arg-type]
                 news.append(entry)
         self._publish()
         return news
 
     def enter(
-        self, suspect: Suspect, status: Status | None, at: Position, plan: RunLength, forecast: Forecast | None
-    ) -> Entry | None:
-        """Add or refresh a finding; return it if that is news."""
-        matches = [entry for entry in self.entries if entry.suspect.keys & suspect.keys]
-        if not matches and status:
-            # Growth that was told without a holder has found one.
-            vague = (each for each in self.standing(suspect.memory) if each.missed and not each.finding.holder)
-            matches = list(itertools.islice(vague, 1))
+        self, suspect: Suspect, status: Status | None, at: Position, run_length: RunLength, forecast: Forecast | None
+    ) -> list[Entry]:
+        """Add or refresh one finding."""
+        matches = [entry for entry in self.entries if entry.suspect.evidence.keys & suspect.evidence.keys]
+        if not matches and status:  # growth that was told without a holder may have found one
+            matches = [each for each in self.standing(suspect.memory) if each.missed and not each.finding.holder][:1]
         for other in matches[1:]:
-            other.missed = 0
+            other.missed = ()
         entry = matches[0] if matches else None
         before = entry.finding.status if entry else "resolved"
         if entry and before != "resolved":
-            if suspect.verdict == "harmless" and status is None:  # it still grows, but this look says less about it
-                entry.seen, entry.missed = entry.seen and at, 0
-                return None
-            status = "leak" if "leak" in (before, status) else "growing"
-        if status is None or (entry is None and len(self.entries) >= _MAX_ENTRIES):
-            return None
-        finding = self._finding(suspect, status, at, plan, forecast)
+            if suspect.verdict >= Verdict.HARMLESS and status is None:  # it still grows, but less is known of it now
+                entry.seen, entry.missed = entry.seen and at, ()
+                return []
+            # A leak that has been told is not taken back while it grows.
+            status = before if before == "leak" else status or before
+        if status is None:
+            return []
+        finding = self._finding(suspect, status, at, run_length, forecast)
         if entry is None:
+            self._make_room()
             self.entries.append(entry := Entry(next(self._numbers), finding, suspect, at))
         named = before != "resolved" and finding.holder is not None and entry.finding.holder is None
-        entry.suspect = dataclasses.replace(suspect, keys=suspect.keys | entry.suspect.keys)
-        entry.finding, entry.seen, entry.missed = finding, at, 0
+        keys = suspect.evidence.keys | entry.suspect.evidence.keys
+        entry.suspect = replace(suspect, evidence=replace(suspect.evidence, keys=keys))
+        entry.finding, entry.seen, entry.missed = finding, at, ()
         self._publish()
-        return entry if status != before or named else None
+        return [entry] if status != before or named else []
 
-    def refresh(self, entry: Entry, at: Position, plan: RunLength, forecast: Forecast | None, memory: str) -> None:
-        """Tell it for `memory`, which has turned out to be the one that fills first."""
-        if memory in entry.suspect.elsewhere:
-            suspect, rates = entry.suspect, entry.suspect.rates
-            rate = rates.pop(memory)
-            size = suspect.size * rate / (suspect.rate or rate)
-            entry.suspect = dataclasses.replace(suspect, memory=memory, rate=rate, size=size, elsewhere=rates)
-        entry.finding = self._finding(entry.suspect, entry.finding.status, at, plan, forecast)
+    def retell(self, memory: Memory, at: Position, run_length: RunLength, forecast: Forecast) -> list[Entry]:
+        """Give the findings that add to `memory` its forecast, now that it is known to fill first."""
+        entries = self.standing(memory)
+        for entry in entries:
+            if memory in entry.suspect.evidence.rates:
+                entry.suspect = replace(entry.suspect, memory=memory)
+            entry.finding = self._finding(entry.suspect, entry.finding.status, at, run_length, forecast)
         self._publish()
+        return entries
 
     def end_stage(self) -> None:
         for entry in self.entries:
             entry.seen = None
 
+    def _make_room(self) -> None:
+        """Forget the mildest and oldest finding that is over. The record still has it."""
+        over = [entry for entry in self.entries if not entry.seen or entry.finding.status == "resolved"]
+        if len(self.entries) >= _MOST_ENTRIES and over:
+            self.entries.remove(
+                min(over, key=lambda each: (each.finding.status != "resolved", each.finding.status == "leak"))
+            )
+
     def _publish(self) -> None:
-        findings = (entry.finding for entry in self.entries)
-        self.findings = sorted(findings, key=lambda each: (_ORDER.index(each.status), -each.bytes_per_step))
+        self.findings = weightiest_first(entry.finding for entry in self.entries)
 
     def _finding(
-        self, suspect: Suspect, status: Status, at: Position, plan: RunLength, forecast: Forecast | None
+        self, suspect: Suspect, status: Status, at: Position, run_length: RunLength, forecast: Forecast | None
     ) -> Finding:
+        evidence = suspect.evidence
         # The user counts training steps, not the validation batches between them.
-        trained = at.train_step - suspect.since.train_step
-        scale = (at.step - suspect.since.step) / trained if suspect.trains and trained > 0 else 1.0
+        trained = at.train_step - evidence.since.train_step
+        scale = (at.step - evidence.since.step) / trained if evidence.trains and trained > 0 else 1.0
+        why, fix = evidence.advice or ("", "")
         return Finding(
             status=status,
-            cause=suspect.cause,
-            memory=suspect.memory,
-            holder=suspect.holder,
-            location=suspect.location,
-            bytes_per_step=round(suspect.rate * scale),
+            cause=evidence.cause,
+            memory=str(suspect.memory),
+            holder=evidence.holder,
+            location=evidence.location,
+            bytes_per_step=round(scale * (evidence.rates.get(HOST, 0) if suspect.memory == HANDLES else suspect.rate)),
             steps_to_oom=int(forecast.steps / scale) if forecast else None,
-            explanation=suspect.explanation,
-            fix=suspect.fix,
+            explanation=why,
+            fix=fix,
             rank=self._rank,
-            contents=suspect.contents,
-            since_step=suspect.since.axis,
+            contents=evidence.contents,
+            since_step=evidence.since.axis,
             seconds_to_oom=round(forecast.seconds, 1) if forecast else None,
-            finishes_first=forecast.allows(plan.steps_left) if forecast else None,
+            finishes_first=forecast.allows(run_length.steps_left) if forecast else None,
         )
 
 
-def _adds_to(suspect: Suspect, memory: str) -> bool:
-    """The workers' memory is the host's too, and so is that of MPS. A tensor's few Python bytes do not count."""
-    if suspect.memory == memory or (memory == "host" and suspect.memory in ("workers", "mps")):
+def adds_to(suspect: Suspect, memory: Memory) -> bool:
+    """The workers' memory is the host's too, and so is that of MPS."""
+    rates = suspect.evidence.rates
+    if suspect.memory == memory or (memory == HOST and suspect.memory in (WORKERS, MPS)):
         return True
-    return suspect.elsewhere.get(memory, 0) > suspect.rate / 16
-
-
-def fits(suspect: Suspect, plan: RunLength, forecast: Forecast) -> bool | None:
-    """Whether the growth or the run ends before memory does; None if that is unknown."""
-    if forecast.allows(plan.steps_left) or forecast.allows(suspect.horizon):
-        return True
-    return None if suspect.horizon is None else False
-
-
-def _status(suspect: Suspect, at: Position, plan: RunLength, forecast: Forecast | None) -> Status | None:
-    if suspect.verdict in ("leak", "growing"):
-        return "leak" if suspect.verdict == "leak" else "growing"
-    if suspect.verdict == "harmless":
-        return None
-    waiting = suspect.verdict == "waiting"
-    if waiting and at.time - suspect.since.time >= PATIENCE_SECONDS:
-        return "growing"
-    if forecast is None:
-        return None
-    verdict = fits(suspect, plan, forecast)
-    if waiting and forecast.spent >= _PATIENCE_SHARE:
-        return "growing"
-    return "growing" if verdict is False or (verdict is None and forecast.spent >= 0.5) else None
+    return memory in rates and (memory == HANDLES or rates[memory] > _LEAST_SHARE * max(rates.values()))
 
 
 def _has_stopped(entry: Entry, at: Position) -> bool:
-    seen, since = entry.seen, entry.suspect.since
-    if seen is None or entry.missed < 3:
+    seen, evidence = entry.seen, entry.suspect.evidence
+    if seen is None or len(entry.missed) < _MISSES:
         return False
     # A training step's leak has not stopped just because validation or testing has begun.
-    if entry.suspect.trains:
-        quiet, grew = at.train_step - entry.missed_at.train_step, seen.train_step - since.train_step
-    else:
-        quiet, grew = at.step - entry.missed_at.step, seen.step - since.step
-    slow = entry.finding.status == "leak" and seen.epoch > since.epoch
-    return quiet >= max(20, grew // 4) and (not slow or at.epoch - seen.epoch >= 2)
+    now, first_miss, last, since = (
+        each.train_step if evidence.trains else each.step for each in (at, entry.missed[0], seen, evidence.since)
+    )
+    by_epoch = entry.finding.status == "leak" and seen.epoch > evidence.since.epoch
+    quiet = now - first_miss >= max(_QUIET_STEPS, _QUIET_SHARE * (last - since))
+    return quiet and (not by_epoch or at.epoch - seen.epoch >= 2)

@@ -1,4 +1,4 @@
-"""What a monitor needs from whatever runs the loop. This base class serves a plain loop."""
+"""What the engine asks of whatever runs the loop. Each framework's adapter has a subclass."""
 
 from __future__ import annotations
 
@@ -6,33 +6,31 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from leakcb.diagnosis.suspects import RunLength
-from leakcb.model import folders
-from leakcb.model.findings import LeakError
+from leakcb.model.folders import AnyPath
+from leakcb.model.position import RunLength
 
-if TYPE_CHECKING:
-    from leakcb.record.journal import Journal
+DrawIn = Callable[[str, Callable[[], object]], None]
+"""Given a TensorBoard folder and a function that feeds its writer, calls that unless leakcb's events are there."""
 
 
-class Driver:
-    """Answers a monitor's questions about the loop, and saves or stops it."""
+class Loop:
+    """The defaults describe a loop that leakcb knows nothing about."""
 
+    name = "loop"
+    """The stage's name in the record. A stage called `fit` trains even before its first training step."""
     repeats = False
-    """Whether stages come one after another, so that growth between them is worth a look."""
+    """Whether stages come one after another, so that growth between them is worth an inspection."""
     saves_together = False
     """Whether saving is a collective that needs every rank of the job."""
+    is_saving = False
+    """Whether `save` has only asked for a checkpoint. The adapter calls `Engine.saved` once that is written."""
     owner: Callable[[], object] | None = None
     """A weak reference to the Trainer."""
-    journal: Journal
-    """Where leakcb's own files go. It is set when the stage opens."""
-
-    def __init__(self, checkpoint: Callable[[], object] | None = None) -> None:
-        self._checkpoint = checkpoint
-        self.pass_end: tuple[str, int] | None = None
-        """The phase of the iterable that is being watched, and how many of its items are still to come."""
-        self.has_epochs = False
+    scale = 1.0
+    """Shrinks the least growth that is told, for a run that is short on purpose."""
+    inspect_every: int | None = None
+    """The most steps between two inspections, for such a run."""
 
     def ranks(self) -> tuple[int, int]:
         """This process's rank, and how many there are."""
@@ -49,11 +47,6 @@ class Driver:
         """False on a rank that must learn the default folder from another."""
         return True
 
-    def continues(self, last_axis: int) -> bool:
-        """Whether this stage's curves belong with the last stage's. A new fit has an axis of its own."""
-        axis = self.axis()
-        return axis is None or axis >= last_axis
-
     def axis(self) -> int | None:
         """The step that the user's own logs show, if the loop has one."""
         return None
@@ -62,35 +55,20 @@ class Driver:
         """Objects to walk first, by the name to give them."""
         return {}
 
-    def plan(self, phase: str) -> RunLength:
+    def run_length(self, phase: str) -> RunLength:
         """In batches of `phase`."""
-        left = self.pass_end[1] if self.pass_end and self.pass_end[0] == phase else None
-        return RunLength(self.has_epochs, False, None, left if phase == "train" else None, left)
+        return RunLength()
 
-    def log(self, scalars: dict[str, float], step: int) -> None:
-        """Hand the curves to the loop's other loggers."""
-
-    def draw_in_tensorboard(self, folder: str, draw: Callable[[], object]) -> None:
-        """Call `draw`, which feeds a writer of the loop's in `folder`, unless leakcb's own events are there."""
-        if not folders.is_url(folder):
-            if folders.absolute(folder) != self.journal.log_dir:
-                draw()
-        elif folder.rstrip("/") != str(self.journal.log_dir):
-            self.journal.writer.submit(draw)  # TensorBoard's writer blocks its caller when the store is slow
+    def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
+        """Hand the curves to the loop's own loggers."""
 
     def can_save(self) -> bool:
-        return self._checkpoint is not None
+        return False
 
     def is_resumable(self, phase: str) -> bool:
         """Whether a checkpoint made at this step would lose nothing, such as half-accumulated gradients."""
         return True
 
-    def save(self, log_dir: folders.AnyPath) -> str:
-        """Return what to tell the user."""
-        assert self._checkpoint is not None
-        self._checkpoint()
-        return "saved a checkpoint"
-
-    def stop(self, finish: Callable[[], LeakError]) -> None:
-        """End the run. `finish` flushes everything and gives the error to raise."""
-        raise finish()
+    def save(self, log_dir: AnyPath, *, stopping: bool) -> str:
+        """Return what to tell the user. `stopping` is whether the run ends right after."""
+        raise NotImplementedError

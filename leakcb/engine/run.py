@@ -1,4 +1,4 @@
-"""What one monitor keeps from stage to stage in one process."""
+"""What outlasts each stage of one engine in one process."""
 
 from __future__ import annotations
 
@@ -9,54 +9,57 @@ from pathlib import Path
 from leakcb.cluster.channel import Channel
 from leakcb.diagnosis.between_runs import BetweenRuns
 from leakcb.engine.finding_tracker import FindingTracker
-from leakcb.engine.loop import Driver
-from leakcb.engine.schedule import Rations
+from leakcb.engine.loop import Loop
 from leakcb.model import folders
-from leakcb.model.findings import prefix
-from leakcb.policy.actions import Actions
+from leakcb.policy.runner import ActionRunner
 from leakcb.policy.schema import Policy
 from leakcb.probes.sampler import Sampler
 from leakcb.record.journal import Journal
+from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import InternalErrors
+from leakcb.support.time_budget import Budgets
 
 
 class Run:
-    """The policy, the findings and the files, which outlast each stage."""
+    """The policy, the budgets, the findings and the files. With `writes` false there are no files."""
 
-    def __init__(self, policy: Policy, log_dir: folders.AnyPath | None, driver: Driver, faults: InternalErrors) -> None:
-        self.policy, self.faults, self._chosen_dir = policy, faults, log_dir
+    journal: Journal
+    actions: ActionRunner
+
+    def __init__(
+        self,
+        policy: Policy,
+        log_dir: folders.AnyPath | None,
+        loop: Loop,
+        clock: Clock,
+        errors: InternalErrors,
+        *,
+        writes: bool,
+    ) -> None:
+        self.policy, self.clock, self.errors, self._chosen_dir, self._writes = policy, clock, errors, log_dir, writes
         self.pid = os.getpid()
-        self.rank, self.ranks = driver.ranks()
-        faults.prefix = prefix(self.rank, self.ranks)
-        self.sampler = Sampler(policy.memory_limit, faults)
-        self.ledger = FindingTracker(self.rank)
-        self.rations = Rations()
-        self.rounds = BetweenRuns(policy.ignore)
-        self.policy_snapshots = any(each.name == "snapshot" for group in policy.actions.values() for each in group)
-        self._opened = False
-        self._owner = driver.owner
-        self.axis = 0
-        """Where the last stage's curves ended."""
-        self.neighbours_rate = 0.0
-        """The growth per step of the other ranks on this host."""
+        self.rank, self.ranks = loop.ranks()
+        self.budgets = Budgets(clock)
+        self.sampler = Sampler(policy.memory_limit, self.budgets, errors)
+        self.tracker = FindingTracker(self.rank)
+        self.between_runs = BetweenRuns()
+        self._opened, self._owner = False, loop.owner
 
-    def open_folder(self, driver: Driver, channel: Channel | None) -> None:
-        """At the first stage, when the step axis starts again, and for each Trainer that has a folder of its own."""
-        moved = self._chosen_dir is None and driver.owner is not None and driver.owner is not self._owner
-        if not self._opened or moved or not driver.continues(self.axis):
-            self._open(driver, channel)
-        driver.journal = self.journal
-
-    def _open(self, driver: Driver, channel: Channel | None) -> None:
+    def open_journal(self, loop: Loop, channel: Channel | None) -> None:
+        """A new one is due at the first stage, when the step axis starts again, and for each Trainer's own folder."""
+        moved = self._chosen_dir is None and loop.owner is not None and loop.owner is not self._owner
+        axis = loop.axis()
+        if self._opened and not moved and (axis is None or axis >= self.journal.step):
+            return
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         name = (channel and channel.first("run", name)) or name
-        self.log_dir = self._chosen_dir or self._usable(driver.default_log_dir(name), name)
+        log_dir = self._chosen_dir or self._usable(loop.default_log_dir(name), name)
         if channel and not self._chosen_dir:
-            shared = channel.first("folder", str(self.log_dir) if driver.knows_log_dir() else None)
-            self.log_dir = self._usable(shared, name) if shared else self.log_dir
-        self.journal = Journal(self.log_dir, name, self.rank, self.ranks, self.faults)
-        self.actions = Actions(self.policy, self.journal, self.sampler, self.faults)
-        self._opened, self._owner, self.axis = True, driver.owner, 0
+            shared = channel.first("folder", str(log_dir) if loop.knows_log_dir() else None)
+            log_dir = self._usable(shared, name) if shared else log_dir
+        self.journal = Journal(log_dir, name, self.rank, self.ranks, self.clock, self.errors, writes=self._writes)
+        self.actions = ActionRunner(self.policy, self.journal, self.sampler, self.clock, self.errors)
+        self._opened, self._owner = True, loop.owner
 
     def _usable(self, folder: str | Path, name: str) -> folders.AnyPath:
         """TensorBoard can write to some URLs that fsspec has no driver for, and those must not stop the watching."""
@@ -64,5 +67,5 @@ class Run:
             return folders.absolute(folder)
         except ValueError as error:
             local = Path("leakcb_logs", name).absolute()
-            self.faults.report("log folder", f"the files go to {local}, since {error}")
+            self.errors.warn_once("log folder", f"the files go to {local}, since {error}")
             return local

@@ -1,92 +1,100 @@
-"""When to look at the heap: rarely while all is calm, often while something is being settled."""
+"""When to inspect the heap: rarely while all is calm, and often while something is being settled."""
 
 from __future__ import annotations
 
-import time
+import math
 
 from leakcb.detection.curves import Curves
-from leakcb.detection.series import Position
-from leakcb.diagnosis.suspects import Suspect
-from leakcb.support.time_budget import Ration
+from leakcb.diagnosis.inspector import Result
+from leakcb.diagnosis.verdict import Verdict
+from leakcb.model.gauges import Gauge
+from leakcb.model.position import Position
+from leakcb.support.time_budget import NEVER, Budgets, TimeBudget
 
-_FIRST_LOOK = 4
-_LOOKS_AFTER_ALERT = 6
+# Fewer steps than this between inspections would show one step's noise rather than growth.
+_LEAST_GAP = 4
+# The gap as a share of the growth's age: while evidence is being gathered, while it waits, and once it is a leak.
+_GATHERING, _WAITING, _SETTLED = 1 / 9, 1 / 6, 1 / 2
+# Growth that a curve shows gets this many inspections, counting its age as no more than this many steps.
+_INSPECTIONS_FOR_GROWTH, _LONGEST_AGE = 6, 200
+# Growth counts as new again when it is this much faster, or the run this much longer.
+_FASTER, _LONGER = 1.7, 4
 _WAITING_SECONDS = 30
-_URGENT_LOOKS = 8
-
-
-class Rations:
-    """One set serves all stages of a run."""
-
-    def __init__(self) -> None:
-        self.calm = Ration(0.001, 0.15)
-        self.alert = Ration(0.002, 3.0)
-        # Apart, so that a few slow searches do not starve the quick looks that reach the verdict.
-        self.searches = Ration(0.0005, 2.0)
-        self.rounds = Ration(0.002, 0.3)
-        self.loggers = Ration(0.0005, 0.02)
+# These are free of any budget, since the run is about to die.
+_URGENT_INSPECTIONS = 8
+# What validation gathers rests while training goes on, and is settled only by this many more passes.
+_PASSES_TO_SETTLE = 3
 
 
 class Schedule:
-    def __init__(self, rations: Rations) -> None:
-        self._rations = rations
-        self.next_step = _FIRST_LOOK
+    """`longest_gap` is the most steps between inspections, for a run that is short on purpose."""
+
+    def __init__(self, budgets: Budgets, longest_gap: int | None = None) -> None:
+        self._budgets, self._longest_gap = budgets, longest_gap or NEVER
+        self.suspicious = False
+        self._next_step, self._next_time = min(_LEAST_GAP, self._longest_gap), math.inf
         self._next_epoch = self._next_pass = 1
-        self._next_time = float("inf")
-        self._alerts: dict[str, tuple[float, int]] = {}
+        self._noticed: dict[Gauge, tuple[float, int]] = {}
         self._since = self._owed = 0
-        self.busy = self._lingers = False
-        self._open_until_pass = -1
-        self._urgent_left = _URGENT_LOOKS
+        self._awaits_passes, self._last_awaited_pass = False, -1
+        self._urgent_left = _URGENT_INSPECTIONS
 
     @property
-    def ration(self) -> Ration:
-        alert = self._rations.alert
-        return alert if (self.busy or self._lingers) and alert.balance(time.perf_counter()) > 0 else self._rations.calm
+    def budget(self) -> TimeBudget:
+        suspicion = self._budgets.suspicion
+        drawn_on = (self.suspicious or self._awaits_passes) and suspicion.balance > 0
+        return suspicion if drawn_on else self._budgets.inspections
+
+    @property
+    def due_step(self) -> int:
+        return self._next_step if self.budget.balance > 0 else NEVER
 
     def notice(self, at: Position, curves: Curves) -> None:
-        """Growth that is new, or much faster than before, starts a run of looks."""
+        """Growth that is new, or much faster than before, starts a series of inspections."""
         for gauge, growth in curves.growing().items():
-            rate, step = self._alerts.get(gauge, (0.0, 0))
-            faster = growth.rate > 1.7 * rate
-            if faster or at.step > 4 * step:
-                self._alerts[gauge] = (growth.rate, at.step)
-                # Old growth that is already being followed needs no fresh start, which would cost dozens of looks.
-                if not self._owed and (faster or not self.busy):
-                    self._since, self.next_step = max(growth.since, at.step - 200), at.step
-                self._owed, self.busy = _LOOKS_AFTER_ALERT, True
+            rate, step = self._noticed.get(gauge, (0.0, 0))
+            faster = growth.rate > _FASTER * rate
+            if faster or at.step > _LONGER * step:
+                self._noticed[gauge] = (growth.rate, at.step)
+                # Old growth that is already being followed needs no fresh start, which would cost dozens more.
+                if not self._owed and (faster or not self.suspicious):
+                    self._since, self._next_step = max(growth.since, at.step - _LONGEST_AGE), at.step
+                self._owed, self.suspicious = _INSPECTIONS_FOR_GROWTH, True
 
-    def due(self, at: Position, *, urgent: bool) -> bool:
-        if urgent and self._urgent_left:
-            self._urgent_left -= 1
-            return True
+    def is_due(self, at: Position) -> bool:
         # Validation within an epoch has its own boundaries.
         resumed = at.passes >= self._next_pass and at.passes > 2 * at.epoch + 1 and at.phase == "train"
-        return self.wants(at.step, at.time, resumed or (at.boundary and at.epoch >= self._next_epoch))
+        boundary = resumed or (at.boundary and at.epoch >= self._next_epoch)
+        return (boundary or at.step >= self._next_step or at.time >= self._next_time) and self.budget.balance > 0
 
-    def wants(self, step: int, now: float, boundary: bool) -> bool:
-        return (boundary or step >= self.next_step or now >= self._next_time) and self.ration.balance(now) > 0
+    def take_urgent(self) -> bool:
+        """Whether one more inspection may be made outside the schedule."""
+        self._urgent_left -= 1
+        return self._urgent_left >= 0
 
-    def looked(self, at: Position, suspects: list[Suspect], *, pending: bool, doubtful: bool) -> None:
+    def inspected(self, result: Result, *, doubtful: bool) -> None:
         """`doubtful` is true while a finding may be about to resolve."""
+        at, verdicts = result.at, {each.verdict for each in result.suspects}
         self._owed = max(0, self._owed - 1)
-        open_ = [each for each in suspects if each.verdict in ("growing", "waiting")]
-        was_busy, self.busy = self.busy, bool(pending or self._owed or open_ or doubtful)
-        # What validation gathers rests while training goes on, and is settled only by the next few passes.
-        self._open_until_pass = at.passes + 3 if open_ else self._open_until_pass
-        self._lingers = 0 < at.passes <= self._open_until_pass
-        if self.busy and not was_busy:
-            self._since = min((each.since.step for each in suspects), default=at.step // 2)
+        unsettled, gathering = bool(verdicts & {Verdict.GROWING, Verdict.WAITING}), result.pending or self._owed > 0
+        newly = (gathering or unsettled or doubtful) and not self.suspicious
+        self.suspicious = gathering or unsettled or doubtful
+        if unsettled:
+            self._last_awaited_pass = at.passes + _PASSES_TO_SETTLE
+        self._awaits_passes = 0 < at.passes <= self._last_awaited_pass
+        if newly:
+            self._since = min((each.evidence.since.step for each in result.suspects), default=at.step // 2)
         age = at.step - self._since
-        if self.busy:
-            gap = max(4, age // (9 if pending or self._owed else 6))
-        else:
-            gap = max(8, age // 2) if any(each.verdict == "leak" for each in suspects) else at.step
-        self.next_step = at.step + gap
-        self._next_time = at.time + _WAITING_SECONDS if open_ else float("inf")
+        if self.suspicious:
+            gap = max(_LEAST_GAP, int(age * (_GATHERING if gathering else _WAITING)))
+        else:  # with nothing to follow, the gaps double
+            gap = max(2 * _LEAST_GAP, int(age * _SETTLED)) if Verdict.LEAK in verdicts else at.step
+        self._next_step = at.step + min(gap, self._longest_gap)
+        self._next_time = at.time + _WAITING_SECONDS if unsettled else math.inf
+        # The boundaries that get an inspection thin out as the steps do.
         if at.phase == "train":
             self._next_pass = at.passes + max(1, at.passes // 4)
         if at.boundary:
-            self._next_epoch = at.epoch + max(1, at.epoch // (8 if self.busy else 2))
-        elif self.busy and not was_busy:
+            self._next_epoch = at.epoch + max(1, at.epoch // (8 if self.suspicious else 2))
+        elif newly:
             self._next_epoch = at.epoch + 1

@@ -1,286 +1,214 @@
-"""The loop, for one fit, test or plain loop: sample, detect, diagnose, act, report."""
+"""One fit, test or plain loop, from its start to its end: observe, report, act, and stop if the policy says so."""
 
 from __future__ import annotations
 
-import dataclasses
-import time
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from leakcb.detection.curves import Curves
-from leakcb.detection.forecast import Forecast
-from leakcb.detection.series import Position
-from leakcb.diagnosis.advice import advise
-from leakcb.diagnosis.hidden_peaks import HiddenPeaks
-from leakcb.diagnosis.inspector import Inspector
-from leakcb.diagnosis.suspects import RunLength, Suspect, live_gauges
-from leakcb.engine.finding_tracker import Entry, fits
-from leakcb.engine.loop import Driver
+from leakcb.cluster.channel import Channel, is_connected
+from leakcb.engine import excepthook, saving
+from leakcb.engine.coordinated_stop import CoordinatedStop
+from leakcb.engine.loop import Loop
+from leakcb.engine.observer import Observer
+from leakcb.engine.progress import Progress
+from leakcb.engine.reporter import Reporter
 from leakcb.engine.run import Run
-from leakcb.engine.schedule import Schedule
-from leakcb.model.sizes import MIB
-from leakcb.policy.actions import Alarm
-from leakcb.record import tensorboard
-from leakcb.support.time_budget import Cadence
+from leakcb.model.findings import LeakError, describe
+from leakcb.model.position import Position
+from leakcb.policy.actions.base import Alarm
+from leakcb.support import frames, user_code
+from leakcb.support.time_budget import NEVER
 
-# Shorter epochs are counted together: outliving two of them would prove nothing.
-_LEAST_EPOCH_STEPS = 8
-_PRESSURE_RELIEF = 0.03
-_HOLDERS_SECONDS = 10
+# After a failure of its own the stage rests for a second, and after this many for good.
+_MOST_FAILURES, _REST_SECONDS = 3, 1.0
+_LARGEST_HOLDERS = 12
+
+
+class Status(NamedTuple):
+    """A view of a stage that any thread may read and keep, since it refers to nothing of the user's."""
+
+    place: Mapping[str, Any]
+    progress: Progress
+    stop: CoordinatedStop
+
+    def as_dict(self) -> dict[str, Any]:
+        aborted = bool(self.stop.request and self.stop.request.abort)
+        saving = self.stop.pending or self.stop.request is not None
+        return {**self.place, "step": self.progress.at.axis, "saving": saving, "aborted": aborted}
 
 
 class Stage:
-    """`LeakMonitor.step` counts, and calls `sample` once `due_step` or `due_time` has come."""
+    """`alone` is for a stage that the other ranks may not be opening."""
 
-    def __init__(self, run: Run, driver: Driver) -> None:
-        self.run, self.driver = run, driver
-        self.steps = self.train_steps = self.passes = self.due_step = 0
-        self.phase = "train"
-        self.due_time = 0.0
-        self.curves = Curves()
-        self.investigator = Inspector(run.policy.ignore, snapshots=run.policy_snapshots)
-        self.hidden_peaks = HiddenPeaks(run.sampler, self.investigator.history)
-        self.at = Position(0, time=time.perf_counter(), axis=run.axis)
-        self._cadence = Cadence(0.001, 0.08, gap=1, thinning=128)
-        self._schedule = Schedule(run.rations)
-        self._epochs = self._epoch_ended_at = self._boundary_at = 0
-        self._suspects: list[Suspect] = []
-        self._warned_soon: set[str] = set()
-        self._pressed: set[str] = set()
-        self._holders_at = 0.0
-        self._latest_sample = 1 << 62
-        self._looked: tuple[int, dict[str, float]] = (0, {})
-        self._first_axis = run.axis
+    def __init__(self, run: Run, loop: Loop, *, alone: bool = False) -> None:
+        self._run, self.loop, self.ended = run, loop, False
+        self._failures, self._has_findings = 0, False
+        together = run.ranks > 1 and not alone and is_connected()
+        self._channel = channel = Channel(loop.name, run.rank, run.ranks) if together else None
+        try:
+            run.errors.speaker.join(run.rank, run.ranks, channel.may_print if channel else None)
+            run.open_journal(loop, channel)
+            self.progress = Progress(run.clock, run.journal.step)
+            self._observer = Observer(run, loop, self.progress)
+            self._reporter = Reporter(run, loop, self.progress, self._observer.curves)
+            self._stop = CoordinatedStop(self.progress, channel, run.ranks, fits=loop.name == "fit")
+            place = {"log_dir": str(run.journal.log_dir), "rank": run.rank, "ranks": run.ranks}
+            self.status = Status(place, self.progress, self._stop)
+            run.between_runs.count(loop.name)
+            run.journal.begin_stage(loop.name)
+        except BaseException:
+            self._disconnect(linger=False)
+            raise
 
-    def epoch_end(self) -> None:
-        if self.steps - self._epoch_ended_at >= _LEAST_EPOCH_STEPS:
-            self._epochs, self._epoch_ended_at = self._epochs + 1, self.steps
-            self._boundary_at = self.due_step = self.steps + 1
+    @property
+    def knows_its_ranks(self) -> bool:
+        """False if the process group was made after the stage had opened."""
+        run = self._run
+        return self.loop.ranks() == (run.rank, run.ranks) and (run.ranks == 1 or is_connected() == bool(self._channel))
 
-    def sample(self, phase: str) -> list[Alarm]:
-        run, curves, step, now = self.run, self.curves, self.steps, time.perf_counter()
-        boundary = step == self._boundary_at
-        if boundary:
-            run.journal.epoch(self.moment(phase).axis, self._epochs)
-        if self.investigator.watching.running:
-            run.rations.alert.charge(self.investigator.watching.poll(step))
-        if (
-            now < self.due_time
-            and self._cadence.ration.balance(now) <= 0
-            and not self.hidden_peaks.running
-            and step < self._latest_sample
-            and not self._schedule.wants(step, now, boundary and self._epochs < 100)
+    def advance(self) -> None:
+        """The work of a step at which some is due. Only the policy's `LeakError` gets out."""
+        run, progress, stop = self._run, self.progress, self._stop
+        progress.wake(False)
+        if progress.steps <= 1 or stop.pending or excepthook.has_room():
+            try:
+                self._observe()
+                progress.sleep_until(*self._observer.next_due())
+            except Exception as error:
+                run.errors.caught("watching", error)
+                self._failures += not isinstance(error, MemoryError)
+                progress.sleep_until(
+                    NEVER, run.clock.now() + (_REST_SECONDS if self._failures < _MOST_FAILURES else math.inf)
+                )
+        if stop.pending and not self.ended:
+            progress.wake()
+            self._stop_if_due()
+        elif stop.request is None:
+            run.actions.resume()
+
+    def end_epoch(self) -> None:
+        self.progress.end_epoch()
+        self._stop.end_epoch()
+
+    def saved(self) -> None:
+        """Finish the request that is being carried out, now that its checkpoint is written."""
+        run, request, step = self._run, self._stop.request, self.progress.at.axis
+        if request is None or self.ended:
+            return
+        run.actions.resume()
+        # The next collective of training would pair up with one of the save's, and hang or corrupt the job.
+        stuck = self._channel is not None and self._channel.others_stuck
+        if not request.abort and not stuck:
+            self._stop.go_on()
+            return
+        run.journal.note("action", step, trigger=request.trigger, action="abort", result="")
+        self.end("aborted")
+        headline = f"the policy stopped the run at step {step:,}"
+        if not request.abort:
+            headline = f"the checkpoint at step {step:,} failed on this rank, and others are still waiting in it"
+        details = [describe(finding, ranks=run.ranks) for finding in request.findings]
+        raise LeakError("\n".join([headline, *details]), request.findings)
+
+    def explain(self, error: BaseException) -> None:
+        with self._run.errors.contained("explaining the out-of-memory error"):
+            at = self._mark()
+            alarm, result = self._observer.explain(error, at)
+            self._run.journal.note("oom", at.axis, verdict=result.verdict, message=result.message)
+            self._run.journal.text(result.message, at.axis)
+            self._act([alarm], [vars(row) for row in result.census.rows[:_LARGEST_HOLDERS]])
+
+    def end(self, outcome: str, *, walk: bool = True) -> None:
+        """`walk` is false where the user's variables are already being torn down."""
+        if self.ended:
+            return
+        run, self.ended = self._run, True
+        try:
+            with run.errors.contained("diagnosis"):
+                if self.progress.steps and outcome == "finished":
+                    self._act(self._observer.conclude(self._mark(), walk=walk))
+            run.actions.resume()
+            with run.errors.contained("watching"):
+                self._observer.close()
+                self._mark()
+                self._reporter.findings([], () if outcome == "oom" else self._observer.result.largest, forced=True)
+                if self.progress.steps:
+                    self._reporter.sample(run.sampler.read(), forced=True)
+            with run.errors.contained("closing"):
+                run.journal.end_stage(self.progress.at.axis, outcome)
+                if run.policy.warns and self.progress.steps and run.rank == 0:
+                    others = self._channel.count("found") - self._has_findings if self._channel else 0
+                    self._reporter.last_line(outcome, max(0, others))
+        finally:
+            run.tracker.end_stage()
+            run.sampler.close()
+            self._disconnect(linger=outcome == "aborted")
+
+    def discard(self) -> None:
+        """Drop a stage that has done nothing yet, with its files."""
+        self.ended = True
+        self._run.journal.discard()
+        self._disconnect(linger=False)
+
+    def _mark(self) -> Position:
+        return self.progress.mark(self.loop.axis())
+
+    def _observe(self) -> None:
+        at, channel, first = self._mark(), self._channel, self._observer.curves.step == 0
+        if at.boundary:
+            self._run.journal.epoch(at.axis, at.epoch)
+        if first:
+            self._adopt_user_code()
+        alarms = self._observer.observe(at, channel.neighbours if channel else (0.0, 0.0))
+        if alarms is None:
+            return
+        if first:
+            alarms += self._observer.between_runs(at)
+        if channel:
+            channel.own = self._observer.host_use()
+        self._reporter.sample(forced=any(not alarm.repeated for alarm in alarms))
+        self._act(alarms)
+
+    def _act(self, alarms: list[Alarm], largest: Sequence[Mapping[str, object]] = ()) -> None:
+        run = self._run
+        self._reporter.findings(alarms, largest or self._observer.result.largest)
+        if not alarms:
+            return
+        if not all(alarm.repeated for alarm in alarms):
+            run.journal.flush_in_step()  # an action may hang, or the process be killed in it
+        standing = [finding for finding in run.tracker.findings if finding.status != "resolved"]
+        if self._channel and standing and not self._has_findings:
+            self._has_findings = True
+            self._channel.count("found", 1)
+        request = run.actions.run(alarms, self.progress.at.axis, standing, self.loop.seeds)
+        if request and not self.ended:  # a run that has finished is not stopped
+            self._stop.ask(request)
+
+    def _stop_if_due(self) -> None:
+        run, present = self._run, None
+        with run.errors.contained("stopping"):
+            present = self._stop.arrive(self.loop, self._observer.curves.seconds_per_step)
+        if (request := self._stop.request) is None:
+            return
+        if request.checkpoint and self.loop.can_save():
+            result = saving.save(run, self.loop, self._channel, present or "incomplete", stopping=request.abort)
+            run.journal.note("action", self._mark().axis, trigger=request.trigger, action="checkpoint", result=result)
+            run.journal.flush()
+        if not self.loop.is_saving:
+            self.saved()
+
+    def _adopt_user_code(self) -> None:
+        """The code that runs the loop or defines the model is the user's, even if it is an installed package."""
+        main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
+        for name in (
+            *frames.running_modules()[-1:],
+            *(type(seed).__module__ for seed in self.loop.seeds().values()),
+            main,
         ):
-            self._plan_next()
-            return []
-        readings = run.sampler.read_slow(step, now, forced=("heap", "handles") if boundary and self._epochs < 9 else ())
-        with self._cadence.ration.spending():
-            readings.update(run.sampler.read())
-            self.at = at = self.moment(phase, boundary=boundary)
-            curves.add(at, readings)
-            self._schedule.notice(at, curves)
-            urgent = bool(curves.surging(rises=2))
-            looks = self._schedule.due(at, urgent=urgent)
-            alarms = self._pressure()
-        with run.rations.alert.spending():
-            self.hidden_peaks.update(curves)
-        if looks:
-            alarms += self.look(readings, urgent=bool(urgent and curves.surging()))
-        with self._cadence.ration.spending():
-            alarms += self._oom_soon()
-            if alarms or run.journal.wants_sample(at.axis, now):
-                self.report(forced=bool(alarms))
-        self._cadence.done(step)
-        if self._schedule.busy or curves.stirring():
-            self._cadence.refill(run.rations.alert)
-            run.sampler.refill(run.rations.alert)
-        self._plan_next(at_once=urgent or bool(curves.surging(rises=1)))
-        return alarms
+            user_code.adopt(name)
 
-    def look(self, fresh: dict[str, float], *, urgent: bool = False) -> list[Alarm]:
-        run, ledger = self.run, self.run.ledger
-        ration = self._schedule.ration
-        with ration.spending(), run.faults.contained("diagnosis"):
-            self._suspects = []
-            self._suspects = self._investigate(fresh, urgent=urgent)
-        at = self.at
-        if run.rations.searches.balance(at.time) > 0:
-            run.rations.searches.charge(self.investigator.search_seconds)
-            ration.charge(-self.investigator.search_seconds)
-        news = ledger.review(self._suspects, at, self.plan(), self._forecast)
-        self._schedule.looked(at, self._suspects, pending=self.investigator.pending, doubtful=ledger.doubtful)
-        self.investigator.watching.begin(at.step, allowed=run.rations.alert.balance(at.time) > 0)
-        if news or at.time - self._holders_at > _HOLDERS_SECONDS:
-            self._holders_at = at.time
-            self.record_state(news)
-        return [Alarm(entry.finding.status, (entry.finding,)) for entry in news]
-
-    def conclude(self, *, walk: bool) -> list[Alarm]:
-        """What is still growing at the last step is a leak. Teardown resolves nothing."""
-        ledger = self.run.ledger
-        self.at = self.moment(self.at.phase)
-        self.investigator.watching.poll(self.steps, stop=True)
-        still = [each for each in self._suspects if each.leak_at_end]
-        still = [each for each in still if self._grew_since_look(each)]
-        if walk and (self.investigator.pending or any(each.leak_at_end for each in self._suspects)):
-            last = self._investigate({}, final=True)
-            # A function that has returned took its variables with it; for those, the last look stands.
-            still = [each for each in still if not self.investigator.could_see(each)]
-            still += [each for each in last if each.root and (each.leak_at_end or each.verdict == "leak")]
-        told = [entry.suspect.keys for entry in ledger.standing() if entry.finding.status == "leak"]
-        entries = (
-            ledger.enter(suspect, "leak", self.at, RunLength(), self._forecast(suspect))
-            for suspect in still
-            if not any(keys & suspect.keys for keys in told)
-        )
-        news = [entry for entry in entries if entry]
-        self.record_state(news)
-        return [Alarm("leak", (entry.finding,)) for entry in news]
-
-    def report(self, *, forced: bool = False) -> None:
-        run, curves, at = self.run, self.curves, self.at
-        readings = dict(curves.latest)
-        for memory in curves.memories():
-            growth = curves.footprint_growth(memory) or curves.growth(live_gauges(memory)[0])
-            readings[f"{memory}/growth_per_step"] = growth.rate * self._batches_per_train_step() if growth else 0
-        if run.journal.sample(at.axis, at.phase, readings, forced=forced) and run.rations.loggers.balance(at.time) > 0:
-            start = time.perf_counter()  # wall time, as a logger may wait for a server
-            with run.faults.contained("passing the curves to the Trainer's loggers"):
-                self.driver.log(tensorboard.scalars(tensorboard.shown(readings)), at.axis)
-            run.rations.loggers.charge(time.perf_counter() - start)
-
-    def record_state(self, news: list[Entry]) -> None:
-        journal = self.run.journal
-        for entry in {entry.number: entry for entry in (*self.run.ledger.standing(), *news)}.values():
-            journal.finding(entry.number, entry.finding, self.at.axis, news=entry in news)
-        if self.investigator.largest:
-            journal.note("holders", self.at.axis, holders=self.investigator.largest)
-
-    def moment(self, phase: str, *, boundary: bool = False) -> Position:
-        axis = self.driver.axis()
-        if axis is None:
-            axis = self._first_axis + (self.train_steps or self.steps)
-        now = time.perf_counter()
-        return Position(self.steps, self.train_steps, self._epochs, now, axis, phase, boundary, passes=self.passes)
-
-    def plan(self) -> RunLength:
-        """In batches of all phases."""
-        plan, scale = self.driver.plan("train" if self.train_steps else self.at.phase), self._batches_per_train_step()
-        return dataclasses.replace(
-            plan,
-            steps_left=plan.steps_left and plan.steps_left * scale,
-            phase_steps_left=self.driver.plan(self.at.phase).phase_steps_left,
-        )
-
-    def _investigate(self, fresh: dict[str, float], *, urgent: bool = False, final: bool = False) -> list[Suspect]:
-        unread = (("heap", "host/live_heap"), ("handles", "handles/files"))
-        forced = tuple(probe for probe, gauge in unread if gauge not in fresh)
-        more = self.run.sampler.read_slow(self.steps, time.perf_counter(), forced=forced)
-        fresh = {**fresh, **more}
-        if not final:
-            self.curves.add(dataclasses.replace(self.at, boundary=False), more)
-        stale = () if "host/live_heap" in fresh else ("host/live_heap", "host/slack")
-        readings = {gauge: value for gauge, value in {**self.curves.latest, **fresh}.items() if gauge not in stale}
-        at = dataclasses.replace(self.at, readings=readings)
-        self._looked = (at.step, readings)
-        return self.investigator.look(at, self.plan(), self.curves, self.driver.seeds(), urgent=urgent, final=final)
-
-    def _forecast(self, suspect: Suspect) -> Forecast | None:
-        own = self.curves.forecast(suspect.memory, self.run.neighbours_rate)
-        return own or self.curves.forecast_at(suspect.memory, suspect.rate, suspect.size)
-
-    def _oom_soon(self) -> list[Alarm]:
-        alarms, self._latest_sample = [], 1 << 62
-        for memory in (*self.curves.memories(), "handles"):
-            forecast = self.curves.forecast(memory, self.run.neighbours_rate)
-            if forecast and memory not in self._warned_soon:
-                # Whatever the budget says, the end is never slept through. That takes only a few more samples.
-                self._latest_sample = min(self._latest_sample, self.steps + max(1, int(forecast.steps / 4)))
-            if forecast is None or not forecast.soon or memory in self._warned_soon:
-                continue
-            plan, ledger = self.plan(), self.run.ledger
-            if forecast.allows(plan.steps_left) or not self._is_doomed(memory, forecast, plan):
-                continue
-            if not ledger.standing(memory):
-                alarms += self.look({}, urgent=True)
-            if not ledger.standing(memory) and memory != "handles":
-                entry = ledger.enter(self._culprit(memory), "growing", self.at, plan, forecast)
-                alarms += [Alarm("growing", (entry.finding,))] if entry else []
-            entries = ledger.standing(memory)
-            for entry in entries:
-                ledger.refresh(entry, self.at, plan, forecast, memory)
-            self._warned_soon.add(memory)
-            self.record_state(
-                [entry for entry in entries if any(a.findings[0].holder == entry.finding.holder for a in alarms)]
-            )
-            alarms += [Alarm("oom_soon", tuple(entry.finding for entry in entries), memory)] * bool(entries)
-        return alarms
-
-    def _is_doomed(self, memory: str, forecast: Forecast, plan: RunLength) -> bool:
-        """A healthy buffer may fill most of the headroom and stop, so the weaker the evidence, the later the alarm."""
-        if any(entry.finding.status == "leak" for entry in self.run.ledger.standing(memory)):
-            return True
-        suspects = [each for each in self._suspects if memory in each.rates and each.verdict != "harmless"]
-        verdicts = [fits(each, plan, forecast) for each in suspects]
-        if verdicts and all(verdicts):
-            return False
-        if False in verdicts or any(each.verdict == "growing" for each in suspects):
-            return forecast.spent >= 0.5 or forecast.imminent
-        # Where others have filled the memory, any creep of ours would look fatal.
-        growth = self.curves.footprint_growth(memory) or self.curves.worker_growth()
-        ours = growth is not None and growth.size >= 0.02 * self.curves.latest.get(f"{memory}/used", 0)
-        return ours and (forecast.imminent or forecast.spent >= 0.9)
-
-    def _culprit(self, memory: str) -> Suspect:
-        """For growth that is fatal though nothing has been found wrong with it."""
-        growth = self.curves.footprint_growth(memory) or self.curves.worker_growth()
-        rate, size, since = (growth.rate, growth.size, growth.since) if growth else (0.0, 0.0, self.steps)
-        known = [each for each in self._suspects if each.memory == memory and each.rate >= rate / 4]
-        start = dataclasses.replace(self.at, step=since, train_step=0, axis=max(0, self.at.axis - self.steps + since))
-        unknown = Suspect(
-            frozenset([f"unheld {memory}"]), "growing", "unknown", memory, rate, size, start, trains=False
-        )
-        suspect = dataclasses.replace(max(known, key=lambda each: each.rate, default=unknown))
-        if not suspect.explanation:
-            suspect.explanation, suspect.fix = advise(
-                "results" if suspect.holder else "shared_memory" if memory == "shm" else "unknown"
-            )
-        return suspect
-
-    def _pressure(self) -> list[Alarm]:
-        alarms, latest = [], self.curves.latest
-        for memory in self.curves.memories():
-            if limit := latest.get(f"{memory}/limit"):
-                share = 1 - latest[f"{memory}/free"] / limit
-                if share >= self.run.policy.pressure_at:
-                    again = memory in self._pressed
-                    if not again or self.run.actions.would_empty_cache():
-                        alarms.append(Alarm("pressure", (), memory, share=share, repeated=again))
-                    self._pressed.add(memory)
-                elif share < self.run.policy.pressure_at - _PRESSURE_RELIEF:
-                    self._pressed.discard(memory)
-        return alarms
-
-    def _grew_since_look(self, suspect: Suspect) -> bool:
-        """By the gauges, unless too little time has passed for them to show it."""
-        step, before = self._looked
-        expected = suspect.rate * (self.curves.step - step)
-        if (
-            expected < 2 * MIB
-            or suspect.memory in ("workers", "handles")
-            or (suspect.trains and self.at.phase != "train")
-        ):
-            return True
-        gauges = [gauge for gauge in live_gauges(suspect.memory) if gauge in before]
-        return any(self.curves.latest[gauge] - before[gauge] > 0.4 * expected for gauge in gauges)
-
-    def _batches_per_train_step(self) -> float:
-        return self.steps / self.train_steps if self.train_steps else 1.0
-
-    def _plan_next(self, *, at_once: bool = False) -> None:
-        ration, now, step = self._cadence.ration, time.perf_counter(), self.steps
-        due = self._cadence.next_step if ration.balance(now) > 0 else 1 << 62
-        if self._schedule.ration.balance(now) > 0:
-            due = min(due, self._schedule.next_step)
-        due = min(due, self._latest_sample)
-        watching = self.investigator.watching.running or self.hidden_peaks.running
-        self.due_step = step + 1 if at_once or watching else max(step + 1, due)
-        self.due_time = min(ration.rested_at, self.at.time + 1)
+    def _disconnect(self, *, linger: bool) -> None:
+        self._run.errors.speaker.join(self._run.rank, self._run.ranks)
+        if self._channel:
+            self._channel.close(linger=linger)

@@ -143,12 +143,14 @@ def elements(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
     # A stride that is a multiple of 2, 3 or 5 could hit the same member of each group, as of an lru_cache's triples.
     even = max(1, -(-length(obj, shape) // most))
     stride = next(even + shift for shift in (0, 1, -1, 2, -2, 3) if math.gcd(even + shift, 30) == 1)
-    if base is dict:
-        return list(itertools.islice(dict.items(obj), 0, None, stride))
     if base in (list, tuple):
         values: Iterable[Any] = base.__getitem__(obj, slice(None, None, stride))
     else:
-        values = list(itertools.islice(base.__iter__(obj), 0, None, stride))
+        # The iterator is made inside the one call that uses it up, so no other thread can run in between.
+        lazy = itertools.chain.from_iterable(map(dict.items if base is dict else base.__iter__, [obj]))
+        values = list(itertools.islice(lazy, 0, None, stride))
+        if base is dict:
+            return values
     return list(zip(itertools.count(0, stride), values, strict=False))
 
 

@@ -129,7 +129,7 @@ def is_users(obj: object) -> bool:
 def render(path: Path, nodes: list[Node]) -> str:
     """A path in the user's terms: past a library's insides, it starts again at the user's own class."""
     name: Name = path[0]
-    text, suffix = name.text, f" in {name.scope.name}()" if name.scope else ""
+    text, suffix = name.text, f" in {_shortened(name.scope.name, MAX_HOLDER_CHARS // 2)}()" if name.scope else ""
     inside_library = name.library or name.text == "self"
     for label, node in zip(path[1:], nodes[1:], strict=False):
         if label.startswith(".") and not label.startswith(".<"):
@@ -139,5 +139,8 @@ def render(path: Path, nodes: list[Node]) -> str:
                 text, suffix, inside_library = class_name(node.owner), "", False
         text += label
     text += "".join(path[max(1, len(nodes)) :])
-    room = MAX_HOLDER_CHARS - len(suffix)
-    return (text if len(text) <= room else f"{text[: room // 3]}...{text[3 - 2 * room // 3 :]}") + suffix
+    return _shortened(text, MAX_HOLDER_CHARS - len(suffix)) + suffix
+
+
+def _shortened(text: str, room: int) -> str:
+    return text if len(text) <= room else f"{text[: room // 3]}...{text[3 - 2 * room // 3 :]}"

@@ -5,15 +5,30 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from leakcb.cluster.child_findings import Relay
+from leakcb.engine.engine import Engine
 from leakcb.integrations.lightning import MODULE_METHODS, LightningHooks
-from leakcb.integrations.monitor import LeakMonitor
+from leakcb.integrations.monitor import LeakMonitor, engine_of
 from leakcb.integrations.transformers import TransformersHooks
 from leakcb.model.findings import Finding
 from leakcb.policy.loading import PolicySource
 
 
-class LeakCallback(LightningHooks, TransformersHooks):
+class TrainerHooks(LightningHooks, TransformersHooks):
+    """Passes either Trainer's hooks on to an engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        """The one hook that both Trainers have."""
+        self.on_save()
+        self._engine.end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in MODULE_METHODS}
+
+
+class LeakCallback(TrainerHooks):
     """Watches a Lightning or Hugging Face Trainer. One instance serves `fit`, then `test`, then `predict`.
 
     It adds nothing to checkpoints, so they load where leakcb is not installed.
@@ -30,7 +45,8 @@ class LeakCallback(LightningHooks, TransformersHooks):
         if overrides.get("checkpoint") is not None:  # LightningCLI passes None
             raise TypeError("checkpoint is for LeakMonitor; LeakCallback saves through the Trainer")
         self.monitor = LeakMonitor(policy, log_dir=log_dir, **overrides)
-        self.monitor._relay = Relay()
+        super().__init__(engine_of(self.monitor))
+        self._engine.serve_trainers()
 
     @property
     def findings(self) -> list[Finding]:
@@ -38,13 +54,4 @@ class LeakCallback(LightningHooks, TransformersHooks):
 
         Each rank has its own. The process that spawned or forked the ranks has those of all, once the stage is over.
         """
-        return self.monitor.findings
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        """The one hook that both Trainers have."""
-        if getattr(self._driver, "after_save", None):
-            self._driver.saved()
-        self._finish()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_driver", *MODULE_METHODS)}
+        return self._engine.findings

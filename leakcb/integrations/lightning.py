@@ -4,46 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import math
 import multiprocessing
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch
-
-from leakcb.diagnosis.suspects import RunLength
-from leakcb.engine.loop import Driver
-from leakcb.integrations.monitor import LeakMonitor
+from leakcb.engine.engine import Engine
+from leakcb.engine.loop import DrawIn, Loop
 from leakcb.model.folders import AnyPath, is_url
-
-# Older releases accept only their own namespace's callbacks.
-if not TYPE_CHECKING and importlib.util.find_spec("pytorch_lightning"):
-    from pytorch_lightning import Callback as _LegacyCallback
-else:
-
-    class _LegacyCallback:
-        pass
-
+from leakcb.model.position import RunLength
+from leakcb.support.after_import import after_import
 
 MODULE_METHODS = ("log", "log_dict")
 """Lightning puts these on every callback for each stage, and they keep the model alive."""
 _BATCH_COUNTS = {"val": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
 
 
-class LightningDriver(Driver):
+class LightningLoop(Loop):
     """Reads one stage's progress from a Lightning Trainer, and saves through it."""
 
     repeats = saves_together = True
 
     def __init__(self, trainer: Any) -> None:
-        super().__init__()
-        self.stage = str(getattr(trainer.state.fn, "value", "fit"))
+        self.name = str(getattr(trainer.state.fn, "value", "fit"))
         self.owner = self._trainer = weakref.ref(trainer)
-        self._fits = self.stage == "fit"
-        self.position = (0, 0)
-        """The last batch's index, and its loader's."""
+        self._fits = self.name == "fit"
+        self._evaluated = (0, 0)
+
+    def evaluated(self, batch: int, loader: int) -> None:
+        """Note the index of the last batch outside training, and that of its loader."""
+        self._evaluated = (batch, loader)
 
     @property
     def trainer(self) -> Any:
@@ -67,17 +59,14 @@ class LightningDriver(Driver):
             return None
         return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
-    def continues(self, last_axis: int) -> bool:
-        return not self._fits or super().continues(last_axis)
-
     def seeds(self) -> Mapping[str, object]:
         trainer = self.trainer
         if trainer is None:
             return {}
         return {"model": trainer.lightning_module, "datamodule": trainer.datamodule, "trainer": trainer}
 
-    def plan(self, phase: str) -> RunLength:
-        trainer, (batch, loader) = self.trainer, self.position
+    def run_length(self, phase: str) -> RunLength:
+        trainer, (batch, loader) = self.trainer, self._evaluated
         if trainer is None:
             return RunLength()
         if phase != "train":
@@ -96,11 +85,11 @@ class LightningDriver(Driver):
             math.isfinite(batches) or epochs > 1, only, _finite(left), _finite(in_epoch), _finite(in_epoch)
         )
 
-    def log(self, scalars: dict[str, float], step: int) -> None:
+    def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
         for logger in self.trainer.loggers if self.trainer is not None and self.trainer.is_global_zero else ():
             send = functools.partial(logger.log_metrics, dict(scalars), step=step)
             if _is_tensorboard(logger):
-                self.draw_in_tensorboard(str(logger.log_dir), send)
+                draw_in(str(logger.log_dir), send)
             else:
                 send()
 
@@ -111,7 +100,7 @@ class LightningDriver(Driver):
         accumulating = getattr(self.trainer.fit_loop, "_should_accumulate", lambda: False)
         return phase != "train" or not accumulating()
 
-    def save(self, log_dir: AnyPath) -> str:
+    def save(self, log_dir: AnyPath, *, stopping: bool) -> str:
         path = _join(self._checkpoint_dir(log_dir), f"leakcb-step={self.trainer.global_step}.ckpt")
         # Older releases count a batch only after this hook, and would train on it again when they resume.
         loop = self.trainer.fit_loop.epoch_loop
@@ -137,11 +126,18 @@ class LightningDriver(Driver):
         return _join(root if is_url(root) and not is_url(log_dir) else log_dir, "checkpoints")
 
 
-class LightningHooks(lightning.pytorch.Callback, _LegacyCallback):
-    """Passes Lightning's hooks on to the monitor."""
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _NotYetImported
+else:
 
-    monitor: LeakMonitor
-    _driver: Any = None
+    class _NotYetImported:
+        """Stands in for Lightning's `Callback`, as Python cannot add bases to a class that has only `object`."""
+
+
+class LightningHooks(_NotYetImported):
+    """Passes Lightning's hooks on to the engine. It becomes a `Callback` of each namespace that the user imports."""
+
+    _engine: Engine
 
     # Lightning skips a hook that cannot be called, and spends microseconds on each of the others.
     if not TYPE_CHECKING:
@@ -149,20 +145,19 @@ class LightningHooks(lightning.pytorch.Callback, _LegacyCallback):
         on_after_backward = on_before_optimizer_step = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._driver = LightningDriver(trainer)
-        self.monitor._begin(self._driver.stage, self._driver)
+        self._engine.begin(LightningLoop(trainer))
         # Under ddp_spawn and ddp_fork only the parent gets `on_exception`, and of the error only its text.
         if multiprocessing.parent_process() and trainer.strategy.launcher and hasattr(trainer, "_run_stage"):
             trainer._run_stage = functools.partial(_run_stage, self, trainer, trainer._run_stage)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """A stage that had nothing to do, or that the Tuner ran, reaches no other end."""
-        self._finish()
+        self._engine.end()
         for name in MODULE_METHODS:
             vars(self).pop(name, None)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.monitor.step()
+        self._engine.step("train")
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -181,31 +176,27 @@ class LightningHooks(lightning.pytorch.Callback, _LegacyCallback):
         self._evaluated("predict", batch_idx, dataloader_idx)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        # The module clears its lists after this; the monitor measures them at the next step.
-        self.monitor.epoch_end()
+        # The module clears its lists after this, and the engine measures them at the next step.
+        self._engine.end_epoch()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "validate":
-            self._finish()
+            self._engine.end()
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish()
+        self._engine.end()
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish()
+        self._engine.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.monitor._fail(exception, ((driver := LightningDriver(trainer)).stage, driver))
+        self._engine.fail(exception, LightningLoop(trainer))
         self.teardown(trainer, pl_module, "")
 
     def _evaluated(self, phase: str, batch: int, loader: int) -> None:
-        if self._driver:
-            self._driver.position = (batch, loader)
-        self.monitor.step(phase)
-
-    def _finish(self) -> None:
-        self._driver = None
-        self.monitor.close()
+        if isinstance(loop := self._engine.loop, LightningLoop):
+            loop.evaluated(batch, loader)
+        self._engine.step(phase)
 
 
 def _run_stage(hooks: LightningHooks, trainer: Any, run: Callable[[], object]) -> object:
@@ -215,6 +206,16 @@ def _run_stage(hooks: LightningHooks, trainer: Any, run: Callable[[], object]) -
     except BaseException as error:
         hooks.on_exception(trainer, None, error)
         raise
+
+
+def _inherit_callback(module: ModuleType) -> None:
+    """Importing Lightning takes seconds, which a user of another Trainer should not pay."""
+    bases = [base for base in LightningHooks.__bases__ if base is not _NotYetImported]
+    LightningHooks.__bases__ = (*bases, module.Callback)
+
+
+after_import("lightning.pytorch.callbacks.callback", _inherit_callback)
+after_import("pytorch_lightning.callbacks.callback", _inherit_callback)
 
 
 @contextlib.contextmanager

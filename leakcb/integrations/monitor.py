@@ -1,31 +1,51 @@
-"""`LeakMonitor`: the public face of the loop, and the part of it that runs at every step."""
+"""`LeakMonitor`, for plain loops."""
 
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
-from time import perf_counter
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
 from torch.compiler import is_compiling
 
-from leakcb.cluster.child_findings import Relay
-from leakcb.engine import excepthook
-from leakcb.engine.loop import Driver
-from leakcb.engine.run import Run
-from leakcb.engine.supervisor import Supervisor
+from leakcb.engine.engine import Engine
+from leakcb.engine.loop import Loop
 from leakcb.model import folders
 from leakcb.model.findings import Finding
+from leakcb.model.position import RunLength, check_phase
 from leakcb.policy.loading import PolicySource, load_policy
-from leakcb.support import switches
-from leakcb.support.internal_errors import InternalErrors
-from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
 
 T = TypeVar("T")
-_PHASES = ("train", "val", "test", "predict")
-_OOM_QUIET_SECONDS, _OOM_TRIAL_STEPS = 30.0, 5
+
+
+class PlainLoop(Loop):
+    """A loop whose length is known only from the iterable that it is going through."""
+
+    def __init__(self, checkpoint: Callable[[], object] | None = None, default_log_dir: str | None = None) -> None:
+        self._checkpoint, self._default_log_dir = checkpoint, default_log_dir
+        self._has_epochs, self._phase = False, ""
+        self._left: int | None = None
+
+    def in_pass(self, phase: str, left: int | None) -> None:
+        """The loop is in a pass of `phase`, with that many steps still to come. A training pass is an epoch."""
+        self._phase, self._left, self._has_epochs = phase, left, self._has_epochs or phase == "train"
+
+    def default_log_dir(self, run: str) -> str | Path:
+        return self._default_log_dir or super().default_log_dir(run)
+
+    def run_length(self, phase: str) -> RunLength:
+        left = self._left if phase == self._phase else None
+        return RunLength(self._has_epochs, False, None, left if phase == "train" else None, left)
+
+    def can_save(self) -> bool:
+        return self._checkpoint is not None
+
+    def save(self, log_dir: folders.AnyPath, *, stopping: bool) -> str:
+        assert self._checkpoint is not None
+        self._checkpoint()
+        return "saved a checkpoint"
 
 
 class LeakMonitor:
@@ -48,170 +68,80 @@ class LeakMonitor:
     ) -> None:
         if checkpoint is not None and not callable(checkpoint):
             raise TypeError(f"checkpoint is {checkpoint!r}; pass a function that saves the loop's state")
-        self._policy = load_policy(policy, **overrides)
-        self._log_dir = None if log_dir is None else folders.absolute(log_dir)
-        self._checkpoint = checkpoint
-        self._inherited: list[Finding] = []
-        self._relay: Relay | None = None
-        self._reset()
-        if not self._disabled:
-            excepthook.listen(self)
-            switches.announce(self)
+        loaded, self._loop = load_policy(policy, **overrides), PlainLoop(checkpoint)
+        self._engine = Engine(loaded, None if log_dir is None else folders.absolute(log_dir), self._loop)
 
     @property
     def findings(self) -> list[Finding]:
         """What has been told so far: standing findings first, the weightiest first."""
-        own = self._run.ledger.findings if self._run else self._inherited
-        return self._relay.merged(own) if self._relay and self._supervisor is None else list(own)
+        return self._engine.findings
 
     def step(self, phase: str = "train") -> None:
         """Mark the end of one batch of `train`, `val`, `test` or `predict`. Raises `LeakError` on `abort`."""
-        if is_compiling():  # inside a compiled function, anything more would break its graph
-            return
-        supervisor = self._supervisor
-        if supervisor is None or supervisor.ended:
-            supervisor = self._begin("loop", self._loop)
-            if supervisor is None:
-                return
-        stage = supervisor.stage
-        if phase != stage.phase:
-            _check(phase)
-            stage.phase, stage.passes = phase, stage.passes + (phase == "train")
-        if phase == "train":
-            stage.train_steps += 1
-        stage.steps += 1
-        if stage.steps >= stage.due_step or perf_counter() >= stage.due_time:
-            if os.getpid() == supervisor.run.pid:
-                supervisor.advance(phase)
-            else:  # a forked child must not write to its parent's files
-                self._reset()
+        if not is_compiling():  # inside a compiled function, anything more would break its graph
+            self._engine.step(phase)
 
     def epoch_end(self) -> None:
         """Mark the end of a training epoch."""
-        if not is_compiling() and self._supervisor:
-            self._supervisor.epoch_end()
+        if not is_compiling():
+            self._engine.end_epoch()
 
     def watch(self, iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
         """Iterate, calling `step(phase)` after each item and, for `train`, `epoch_end()` at the end. Keeps `len()`."""
-        _check(phase)
-        return (_SizedWatch if isinstance(iterable, Sized) else _Watch)(self, iterable, phase)
+        check_phase(phase)
+        return (_SizedPass if isinstance(iterable, Sized) else _Pass)(self, self._engine, self._loop, iterable, phase)
 
     def close(self) -> None:
         """Give the final verdict and flush the files. `with` does this, and so does the interpreter's exit."""
-        self._end("finished")
+        self._engine.end()
 
     def __enter__(self) -> LeakMonitor:
+        self._engine.open()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._fail(error)
-            self._end("error")
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has the policy and the findings so far, and watches on its own."""
-        kept = {name: vars(self)[name] for name in ("_policy", "_log_dir", "_checkpoint", "_relay")}
-        return {**kept, "_inherited": self.findings}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._reset()
-
-    def _reset(self) -> None:
-        self._disabled = switches.is_disabled()
-        self._faults = InternalErrors()
-        self._loop = Driver(self._checkpoint)
-        self._standby: tuple[str, Driver] = ("loop", self._loop)
-        """The stage to open for an out-of-memory error that comes before any step."""
-        self._run: Run | None = None
-        self._supervisor: Supervisor | None = None
-        self._at_exit: Any = None
-        self._explained_at = float("-inf")
-
-    def _begin(self, name: str, driver: Driver, *, alone: bool = False) -> Supervisor | None:
-        """Open a stage. `alone` is for one that the other ranks may not be opening."""
-        if self._run and self._run.pid != os.getpid():
-            self._reset()
-        if self._disabled:
-            return None
-        # A Trainer's stage that is still open was left by an error that someone caught.
-        self._end("finished" if self._supervisor and self._supervisor.driver is self._loop else "error")
-        with self._faults.contained("starting"):
-            self._run = self._run or Run(self._policy, self._log_dir, driver, self._faults)
-            self._supervisor = Supervisor(name, self._run, driver, alone=alone)
-            self._at_exit = weakref.finalize(self, self._supervisor.end, "finished", walk=False)
-            excepthook.listen(self)
-            switches.announce(self)
-        self._disabled = self._supervisor is None  # a start that failed would fail at every step
-        return self._supervisor
-
-    def _end(self, outcome: str) -> None:
-        supervisor, self._supervisor = self._supervisor, None
-        if self._standby[1] is self._loop:
-            excepthook.forget(self)
-        if supervisor:
-            self._at_exit.detach()
-            supervisor.end(outcome)
-            if self._relay and supervisor.run.pid == os.getpid():
-                with self._faults.contained("passing the findings to the parent process"):
-                    self._relay.send(supervisor.run.rank, supervisor.run.ledger.findings)
-
-    def _is_watching(self) -> bool:
-        return self._supervisor is not None and not self._supervisor.ended and self._supervisor.run.pid == os.getpid()
-
-    def _fail(self, error: BaseException, stage: tuple[str, Driver] | None = None) -> None:
-        """An error is passing through. It is never changed, kept or swallowed."""
-        excepthook.release_reserve()
-        with self._faults.contained("closing"):
-            oom = is_out_of_memory(error) or is_out_of_shared_memory(error)
-            if oom:
-                self._explain(error, stage or self._standby)
-            if self._supervisor:
-                self._end("oom" if oom else "error")
-
-    def _explain(self, error: BaseException, stage: tuple[str, Driver]) -> None:
-        supervisor = self._supervisor if self._is_watching() else None
-        # A batch-size finder runs out of memory on purpose, many times over, in a stage's first steps.
-        early = supervisor is None or supervisor.stage.steps < _OOM_TRIAL_STEPS
-        retried = early and perf_counter() < self._explained_at + _OOM_QUIET_SECONDS
-        if not excepthook.is_new(error) and supervisor is None:
-            return
-        if not retried and (supervisor := supervisor or self._begin(*stage, alone=True)):
-            self._explained_at = perf_counter()
-            supervisor.explain_oom(error)
+            self._engine.fail(error)
+            self._engine.end("error")
 
 
-def _check(phase: str) -> None:
-    if phase not in _PHASES:
-        raise ValueError(f"phase is {phase!r}; pass one of {', '.join(map(repr, _PHASES))}")
+def engine_of(monitor: LeakMonitor) -> Engine:
+    """For the Trainers' adapters, which share their engine with `LeakCallback.monitor`."""
+    return monitor._engine
 
 
-class _Watch(Generic[T]):
-    def __init__(self, monitor: LeakMonitor, iterable: Iterable[T], phase: str) -> None:
-        self._monitor, self._iterable, self._phase = monitor, iterable, phase
+class _Pass(Generic[T]):
+    """An iterable that marks a step after each of its items."""
+
+    def __init__(
+        self, monitor: LeakMonitor, engine: Engine, loop: PlainLoop, iterable: Iterable[T], phase: str
+    ) -> None:
+        self._monitor, self._engine, self._loop, self._iterable, self._phase = monitor, engine, loop, iterable, phase
 
     def __iter__(self) -> Iterator[T]:
-        monitor, phase = self._monitor, self._phase
-        monitor._loop.has_epochs |= phase == "train"
+        monitor, loop, phase = self._monitor, self._loop, self._phase
+        if not is_compiling():
+            self._engine.open()
         try:
             left = len(self._iterable)  # type: ignore[arg-type]
         except TypeError:  # a DataLoader over a stream has the method but no length
             left = None
         for item in self._iterable:
-            # Handed over, not kept: `del batch` in the user's loop must free it.
+            # The item is handed over and not kept, so that `del batch` in the user's loop frees it.
             box = [item]
             del item
             yield box.pop()
-            if left is not None:
-                left -= 1
-                monitor._loop.pass_end = (phase, left)
+            left = left and left - 1
+            loop.in_pass(phase, left)
             monitor.step(phase)
         if phase == "train":
             monitor.epoch_end()
 
 
-class _SizedWatch(_Watch[T]):
+class _SizedPass(_Pass[T]):
+    """The same, for an iterable that has a length."""
+
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]

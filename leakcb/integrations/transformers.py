@@ -10,30 +10,45 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from leakcb.diagnosis.suspects import RunLength
-from leakcb.engine.loop import Driver
-from leakcb.integrations.monitor import LeakMonitor
-from leakcb.model.findings import LeakError
+from leakcb.engine.engine import Engine
+from leakcb.engine.loop import DrawIn, Loop
 from leakcb.model.folders import AnyPath
-from leakcb.support import user_code
+from leakcb.model.position import RunLength
+from leakcb.support import frames
 
 # These integrations take what `on_log` gives them; the progress bar would print it.
 _LOGGERS = ("WandbCallback", "MLflowCallback", "CometCallback", "ClearMLCallback", "TrackioCallback", "SwanLabCallback")
 
 
-class TransformersDriver(Driver):
+class TransformersLoop(Loop):
     """Reads one stage's progress from a Hugging Face Trainer, and asks it to save."""
 
     repeats = saves_together = True
 
     def __init__(self, args: Any, state: Any, control: Any, *, trains: bool) -> None:
-        super().__init__()
-        self.args, self.state, self.control, self.trains = args, state, control, trains
+        self.name, self.trains = "fit" if trains else "evaluate", trains
+        self.args, self.state, self._control = args, state, control
         self.owner = self._trainer = _calling_trainer()
-        self.evaluated = 0
-        self.eval_batches: int | None = None
-        self.after_save: Callable[[], LeakError] | None = None
-        self._saving = False
+        self._evaluated = 0
+        self._eval_batches: int | None = None
+
+    def stepped(self, control: Any) -> None:
+        """Another callback may have replaced the Trainer's control."""
+        self._control = control
+
+    def evaluated(self, loader: Any) -> None:
+        if not self._evaluated:
+            try:
+                self._eval_batches = len(loader)
+            except TypeError:
+                self._eval_batches = None
+        self._evaluated += 1
+
+    def end_evaluation(self) -> None:
+        self._evaluated = 0
+
+    def end_save(self) -> None:
+        self.is_saving = False
 
     def ranks(self) -> tuple[int, int]:
         return self.args.process_index, self.args.world_size
@@ -49,10 +64,10 @@ class TransformersDriver(Driver):
         trainer = self._trainer()
         return {} if trainer is None else {"model": trainer.model, "trainer": trainer}
 
-    def plan(self, phase: str) -> RunLength:
+    def run_length(self, phase: str) -> RunLength:
         state = self.state
         if phase != "train":
-            left = None if self.eval_batches is None else max(0, self.eval_batches - self.evaluated)
+            left = None if self._eval_batches is None else max(0, self._eval_batches - self._evaluated)
             return RunLength(self.trains, False, None if self.trains else left, None, left)
         left = max(0, state.max_steps - state.global_step)
         # `epoch` is fractional. Over a stream it runs from 0 to 1 in the whole run.
@@ -60,14 +75,14 @@ class TransformersDriver(Driver):
         in_epoch = per_epoch and min(left, round(per_epoch * (-state.epoch % 1)))
         return RunLength(True, bool(per_epoch and state.max_steps <= per_epoch + 0.5), left, in_epoch, in_epoch)
 
-    def log(self, scalars: dict[str, float], step: int) -> None:
+    def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
         trainer = self._trainer()
         for callback in trainer.callback_handler.callbacks if trainer is not None and self.trains else ():
             if any(cls.__name__ in _LOGGERS for cls in type(callback).__mro__):
-                callback.on_log(self.args, self.state, self.control, model=trainer.model, logs=dict(scalars))
+                callback.on_log(self.args, self.state, self._control, model=trainer.model, logs=dict(scalars))
             elif writer := getattr(callback, "tb_writer", None):
                 # TensorBoard's `on_log` would put "train/" before each tag, and wait for the disk.
-                self.draw_in_tensorboard(str(writer.get_logdir()), functools.partial(_draw, writer, scalars, step))
+                draw_in(str(writer.get_logdir()), functools.partial(_draw, writer, scalars, step))
 
     def can_save(self) -> bool:
         return self.trains
@@ -75,22 +90,12 @@ class TransformersDriver(Driver):
     def is_resumable(self, phase: str) -> bool:
         return phase == "train"
 
-    def save(self, log_dir: AnyPath) -> str:
-        # The Trainer saves right after this step's callbacks.
-        self.control.should_save = self._saving = True
+    def save(self, log_dir: AnyPath, *, stopping: bool) -> str:
+        # The Trainer saves right after this step's callbacks, and evaluates first only if it must.
+        self._control.should_save = self.is_saving = True
+        if stopping and not self.args.metric_for_best_model:
+            self._control.should_evaluate = False
         return f"saving {Path(self.args.output_dir, f'checkpoint-{self.state.global_step}')}"
-
-    def stop(self, finish: Callable[[], LeakError]) -> None:
-        if not self._saving:
-            raise finish()
-        self.after_save = finish
-        self.control.should_evaluate &= bool(self.args.metric_for_best_model)
-
-    def saved(self) -> None:
-        self._saving = False
-        finish, self.after_save = self.after_save, None
-        if finish:
-            raise finish()
 
 
 def _draw(writer: Any, scalars: dict[str, float], step: int) -> None:
@@ -101,12 +106,8 @@ def _draw(writer: Any, scalars: dict[str, float], step: int) -> None:
 def _calling_trainer() -> Callable[[], Any]:
     """Events do not pass the Trainer, and a subclass's attributes are where leaks often are."""
     base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    for frame in reversed(user_code.stack(sys._getframe())):
-        if base and frame.f_globals.get("__name__", "").startswith("transformers.trainer"):
-            for name, value in user_code.locals_of(frame):
-                if name == "self" and isinstance(value, base):
-                    return weakref.ref(value)
-    return _no_trainer
+    trainer = frames.find_self(base, "transformers.trainer") if base else None
+    return _no_trainer if trainer is None else weakref.ref(trainer)
 
 
 def _no_trainer() -> None:
@@ -114,58 +115,49 @@ def _no_trainer() -> None:
 
 
 class TransformersHooks:
-    """Passes the Hugging Face Trainer's events on to the monitor."""
+    """Passes the Hugging Face Trainer's events on to the engine."""
 
-    monitor: LeakMonitor
-    _driver: Any = None
+    _engine: Engine
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # No event comes before the optimizer is made, or before the first batch of `evaluate()`.
-        self.monitor._standby = ("evaluate", TransformersDriver(args, state, control, trains=False))
+        self._engine.expect(TransformersLoop(args, state, control, trains=False))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._driver = TransformersDriver(args, state, control, trains=True)
-        self.monitor._begin("fit", self._driver)
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if self._driver and self._driver.after_save:  # another callback has vetoed the save
-            self._driver.saved()
+        self._engine.begin(TransformersLoop(args, state, control, trains=True))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._driver:
-            self._driver.control = control
-        self.monitor.step()
+        if loop := self._open_loop():
+            loop.stepped(control)
+        self._engine.step("train")
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self.monitor.epoch_end()
+        self._engine.end_epoch()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **_: Any) -> None:
-        driver, supervisor = self._driver, self.monitor._supervisor
-        if not self.monitor._disabled and (supervisor is None or supervisor.ended or supervisor.driver is not driver):
-            # No event marks the start of `evaluate()` or `predict()`.
-            driver = self._driver = TransformersDriver(args, state, control, trains=False)
-            self.monitor._begin("evaluate", driver)
-        if driver:
-            if not driver.evaluated:
-                try:
-                    driver.eval_batches = len(eval_dataloader)
-                except TypeError:
-                    driver.eval_batches = None
-            driver.evaluated += 1
-        self.monitor.step("val")
+        if self._open_loop() is None:  # no event marks the start of `evaluate()` or `predict()`
+            self._engine.begin(TransformersLoop(args, state, control, trains=False))
+        if loop := self._open_loop():
+            loop.evaluated(eval_dataloader)
+        self._engine.step("val")
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
-        if self._driver and self._driver.trains:
-            self._driver.evaluated = 0
-        elif self._driver:
-            self._driver = None
-            self.monitor.close()
-
-    on_predict = on_evaluate
+        if loop := self._open_loop():
+            loop.end_evaluation()
+            if not loop.trains:
+                self._engine.end()
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        if self._driver:
-            self._driver.saved()
+        if (loop := self._open_loop()) and loop.is_saving:
+            loop.end_save()
+            self._engine.saved()
+
+    on_predict = on_evaluate
+    on_step_begin = on_save  # if a save is still awaited by then, another callback has vetoed it
+
+    def _open_loop(self) -> TransformersLoop | None:
+        loop = self._engine.loop
+        return loop if isinstance(loop, TransformersLoop) else None
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """Every other event, including those that a later transformers adds."""

@@ -13,23 +13,8 @@ from leakcb.model.folders import RemotePath
 from leakcb.model.sizes import format_bytes
 
 Status = Literal["growing", "leak", "resolved"]
-Cause = Literal[
-    "autograd_graph",
-    "tensor_accumulation",
-    "view_pins_storage",
-    "reference_cycle",
-    "hook_accumulation",
-    "python_objects",
-    "native_heap",
-    "worker_growth",
-    "handles",
-    "compile_cache",
-    "allocator_growth",
-    "unknown",
-]
-
 STATUS_ORDER: tuple[Status, ...] = ("leak", "growing", "resolved")
-"""The most serious status comes first."""
+"""From the worst to the mildest."""
 
 _PLACES = {"host": "on the host", "workers": "in the DataLoader workers", "shm": "in /dev/shm"}
 
@@ -57,7 +42,7 @@ class Finding:
     """
 
     status: Status
-    cause: Cause
+    cause: str
     memory: str
     holder: str | None = None
     location: Location | None = None

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 TRIGGERS = ("growing", "leak", "pressure", "oom_soon", "oom")
 
-# The built-in actions, each with the defaults of its options.
+# The built-in actions, each with the defaults of its options. Each has a module of its name in `policy.actions`.
 BUILT_INS: dict[str, dict[str, Any]] = {
     "warn": {},
     "empty_cache": {"cooldown": 60.0},
@@ -60,3 +60,16 @@ class Policy:
     pressure_at: float = PolicyConfig.pressure_at
     memory_limit: dict[str, int] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
+
+    @property
+    def warns(self) -> bool:
+        return any(self.lists(trigger, "warn") for trigger in self.actions)
+
+    def lists(self, trigger: str, built_in: str) -> bool:
+        return any(action.name == built_in and not action.function for action in self.actions.get(trigger, ()))
+
+    def actions_for(self, trigger: str) -> tuple[Action, ...]:
+        """That a finding is `resolved` is no trigger, but is printed if findings are."""
+        if trigger == "resolved":
+            return (Action("warn"),) if self.lists("growing", "warn") or self.lists("leak", "warn") else ()
+        return self.actions[trigger]

@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from leakcb.model.gauges import DEVICE_KINDS
 from leakcb.model.sizes import MIB, parse_bytes
 from leakcb.policy.schema import BUILT_INS, Action, PolicyConfig
 
-_MEMORIES = ("host", "cpu", "cuda", "mps", "xpu")
+_MEMORIES = ("host", "cpu", *sorted(DEVICE_KINDS))
 _SECONDS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}
 
 _short = reprlib.Repr()
@@ -108,7 +109,7 @@ def _number(value: object) -> float:
 def _memory(key: object) -> str:
     kind, colon, index = str(key).partition(":")
     kind, index = choose(kind, _MEMORIES, "a kind of memory"), index.strip()
-    if kind in ("cuda", "xpu") and index.isdecimal():
+    if kind in DEVICE_KINDS and kind != "mps" and index.isdecimal():
         return f"{kind}:{int(index)}"
     if colon and index != "0":
         raise ValueError(f"{show(key)} is not a device; write it like host, cuda, cuda:0, mps or xpu:1")
@@ -154,7 +155,7 @@ def _options(given: Any, defaults: dict[str, Any]) -> dict[str, Any]:
     for option, value in given.items():
         option = choose(option, defaults, "an option")
         with within(option):
-            options[option] = _OPTIONS[option](value)
+            options[option] = _OPTIONS[type(defaults[option])](value)
     return options
 
 
@@ -173,7 +174,8 @@ def _count(value: Any) -> int:
     return int(count)
 
 
-_OPTIONS: dict[str, Callable[[Any], float]] = {"cooldown": _seconds, "keep": _count}
+# An option is a time if its default is a float, and a count if that is an int.
+_OPTIONS: dict[type, Callable[[Any], float]] = {float: _seconds, int: _count}
 
 
 def _instantiate(config: dict[str, Any]) -> Any:

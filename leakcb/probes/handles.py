@@ -7,6 +7,8 @@ import sys
 
 import psutil
 
+from leakcb.model.gauges import HANDLES, Readings
+
 
 def open_files() -> int:
     if sys.platform == "linux":
@@ -21,12 +23,12 @@ def threads() -> int:
     return linked if linked > 0 else psutil.Process().num_threads()
 
 
-def read_handles() -> dict[str, float]:
-    readings: dict[str, float] = {"handles/files": open_files(), "handles/threads": threads()}
+def read_handles() -> Readings:
+    readings: Readings = {HANDLES.files: open_files(), HANDLES.threads: threads()}
     if sys.platform != "win32":
         import resource
 
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if limit != resource.RLIM_INFINITY:
-            readings["handles/free"] = limit - readings["handles/files"]
+            readings[HANDLES.free] = limit - readings[HANDLES.files]
     return readings

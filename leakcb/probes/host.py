@@ -9,6 +9,7 @@ import sys
 import weakref
 from pathlib import Path
 
+from leakcb.model.gauges import HOST, Readings
 from leakcb.probes import macos
 
 
@@ -17,20 +18,21 @@ class Resident:
 
     def __init__(self) -> None:
         self._statm: int | None = None
+        self._close: weakref.finalize[..., Resident]
         self._pinned = self._pinned_as_shared = 0
 
-    def __call__(self, pinned: int = 0) -> dict[str, float]:
+    def __call__(self, pinned: int = 0) -> Readings:
         """`pinned` is the size of CUDA's pinned host memory."""
         if sys.platform == "darwin":
             now, highest = macos.footprint(os.getpid())
-            return {"host/used": now, "host/high_water": highest}
+            return {HOST.used: now, HOST.high_water: highest}
         if sys.platform != "linux":
             import psutil
 
-            return {"host/used": psutil.Process().memory_info().rss}
+            return {HOST.used: psutil.Process().memory_info().rss}
         import resource
 
-        if self._statm is None:
+        if self._statm is None or not self._close.alive:  # a collection closes it just before the last reading
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
             self._close = weakref.finalize(self, os.close, self._statm)
             self._close.atexit = False  # the last reading is taken at exit
@@ -40,10 +42,10 @@ class Resident:
             self._pinned, self._pinned_as_shared = pinned, min(pinned, _shared_memory_bytes(shared))
         droppable = shared - self._pinned_as_shared
         return {
-            "host/used": resident - droppable,
-            "host/mapped_files": droppable,
-            "host/address_space": data,
-            "host/high_water": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            HOST.used: resident - droppable,
+            HOST.mapped_files: droppable,
+            HOST.address_space: data,
+            HOST.high_water: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         }
 
     def close(self) -> None:

@@ -25,6 +25,10 @@ class Room(NamedTuple):
     limit: int
 
 
+class AddressSpaceRoom(Room):
+    """Under a limit that counts pages when they are mapped, whether or not they are ever touched."""
+
+
 def host_available_bytes() -> int:
     return host_room().free
 
@@ -43,8 +47,8 @@ def host_room(proc: Path = Path("/proc")) -> Room:
         # A container may show a folder and hide its files.
         with contextlib.suppress(OSError, ValueError):
             rooms += _cgroup_room(folder, version)
-    free, limit = min(rooms)
-    return Room(max(0, free), limit)
+    nearest = min(rooms)
+    return nearest._replace(free=max(0, nearest.free))
 
 
 def shared_memory_room() -> Room | None:
@@ -63,11 +67,12 @@ def _table(path: Path) -> dict[str, int]:
 def _address_space(proc: Path) -> list[Room]:
     import resource
 
-    rooms = []
+    rooms: list[Room] = []
     for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
         limit = resource.getrlimit(kind)[0]
         if 0 < limit < _UNLIMITED:
-            rooms.append(Room(limit - int((proc / "self/statm").read_text().split()[column]) * mmap.PAGESIZE, limit))
+            mapped = int((proc / "self/statm").read_text().split()[column]) * mmap.PAGESIZE
+            rooms.append(AddressSpaceRoom(limit - mapped, limit))
     return rooms
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from leakcb.model.gauges import HOST, Readings
 from leakcb.model.sizes import MIB
 
 # The mean size of a small Python object; these live in the interpreter's arenas, which malloc does not see.
@@ -66,13 +67,13 @@ def live_bytes() -> int:
     return read()[0]
 
 
-def read_heap() -> dict[str, float]:
+def read_heap() -> Readings:
     """Empty under any other allocator. With glibc it takes longer the more holes the heap has."""
     if (read := _reader()) is None:
         return {}
     live, slack = read()
-    readings: dict[str, float] = {"host/live_heap": live + _PYTHON_BLOCK_BYTES * sys.getallocatedblocks()}
-    return readings if slack is None else {**readings, "host/slack": slack}
+    readings: Readings = {HOST.live_heap: live + _PYTHON_BLOCK_BYTES * sys.getallocatedblocks()}
+    return readings if slack is None else {**readings, HOST.slack: slack}
 
 
 def trim_heap() -> None:

@@ -9,10 +9,13 @@ from collections import deque
 
 import psutil
 
+from leakcb.model.gauges import WORKERS, Readings
 from leakcb.probes import macos
 from leakcb.probes.missing import MissingReading
 
-_PRIVATE, _ANONYMOUS = re.compile(rb"\nPrivate_Dirty: *(\d+)"), re.compile(rb"\nAnonymous: *(\d+)")
+# A new worker copies this much of its parent's pages as it starts.
+_WARM_UP_BYTES = 3 << 20
+_LEAST_RISE_BYTES = 1 << 18
 
 
 def daemon_children() -> list[int]:
@@ -21,16 +24,14 @@ def daemon_children() -> list[int]:
     return [child.pid for child in children if child.daemon and child.pid]
 
 
-def _read(pid: int) -> tuple[int, int] | None:
-    """Private and anonymous resident bytes; None for a worker that has just exited."""
+def _read(pid: int) -> int | None:
+    """Private bytes; None for a worker that has just exited."""
     try:
         if sys.platform == "linux":
             return _read_smaps(pid)
         if sys.platform == "darwin":
-            footprint = macos.footprint(pid).now
-            return footprint, footprint
-        info = psutil.Process(pid).memory_full_info()
-        return info.uss, info.rss
+            return macos.footprint(pid).now
+        return int(psutil.Process(pid).memory_full_info().uss)
     except (ProcessLookupError, psutil.NoSuchProcess):
         return None
     except (FileNotFoundError, PermissionError, psutil.AccessDenied) as error:
@@ -39,14 +40,14 @@ def _read(pid: int) -> tuple[int, int] | None:
         raise MissingReading(str(error) or "access is denied") from None
 
 
-def _read_smaps(pid: int) -> tuple[int, int] | None:
+def _read_smaps(pid: int) -> int | None:
     try:
         text = _read_proc(pid, "smaps_rollup")
     except FileNotFoundError:  # old kernels and some sandboxes have only the list of all mappings
         text = _read_proc(pid, "smaps")
-    private, anonymous = (sum(map(int, pattern.findall(text))) * 1024 for pattern in (_PRIVATE, _ANONYMOUS))
+    private = sum(map(int, re.findall(rb"\nPrivate_Dirty: *(\d+)", text))) * 1024
     if private or _has_exited(pid):
-        return (private, anonymous) if private else None
+        return private or None
     raise MissingReading("this kernel does not count private pages")
 
 
@@ -69,7 +70,7 @@ class Workers:
     """Reads one worker a call, in turn, since each takes milliseconds."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[int, int]] = {}
+        self._known: dict[int, int] = {}
         self._turns: deque[int] = deque()
         self._largest: deque[int] = deque(maxlen=6)
         self._first = 0
@@ -78,31 +79,32 @@ class Workers:
     def rising(self) -> bool:
         """Whether the present workers have grown past their warm-up, and still do."""
         sizes = self._largest
-        return len(sizes) > 2 and sizes[-1] - self._first >= 3 << 20 and sizes[-1] - sizes[0] >= 1 << 18
+        return (
+            len(sizes) > 2 and sizes[-1] - self._first >= _WARM_UP_BYTES and sizes[-1] - sizes[0] >= _LEAST_RISE_BYTES
+        )
 
-    def __call__(self) -> dict[str, float]:
+    def __call__(self) -> Readings:
         pids = daemon_children()
         if not pids and not self._known:
             return {}
         largest = max(self._known, key=self._known.__getitem__, default=None)
         self._turns = deque([pid for pid in pids if pid not in self._turns] + [p for p in self._turns if p in pids])
-        self._known = {pid: sizes for pid, sizes in self._known.items() if pid in pids}
+        self._known = {pid: size for pid, size in self._known.items() if pid in pids}
         if pids:
             pid = self._turns[0]
             self._turns.rotate(-1)
-            if sizes := _read(pid):
-                self._known[pid] = sizes
+            if size := _read(pid):
+                self._known[pid] = size
             else:
                 self._known.pop(pid, None)
-        private, resident = max(self._known.values(), default=(0, 0))
+        private = max(self._known.values(), default=0)
         if largest not in self._known:
             self._largest.clear()
             self._first = private
         self._largest.append(private)
-        mean = sum(sizes[0] for sizes in self._known.values()) / max(1, len(self._known))
+        mean = sum(self._known.values()) / max(1, len(self._known))
         return {
-            "workers/private": mean * len(pids),
-            "workers/largest": private,
-            "workers/resident": resident,
-            "workers/replaced": largest not in self._known,
+            WORKERS.private: mean * len(pids),
+            WORKERS.largest: private,
+            WORKERS.replaced: largest not in self._known,
         }

@@ -1,144 +1,152 @@
-"""One rank's folder: what goes into its run record and its TensorBoard events, and when."""
+"""One rank's folder: the entries of its run record, and its TensorBoard events."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import linecache
 import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from leakcb.model.findings import Finding, describe
-from leakcb.model.folders import AnyPath, RemotePath
-from leakcb.record import lines as record
-from leakcb.record import tensorboard, writer
+from tensorboard.compat.proto.event_pb2 import Event
+
+from leakcb.model import folders
+from leakcb.model.findings import Finding
+from leakcb.model.gauges import Memory, Readings
+from leakcb.record import lines, tensorboard, writer
 from leakcb.record.rank_files import Batch, rank_files
+from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import InternalErrors
-from leakcb.support.time_budget import Ration
 
 _FLUSH_SECONDS = 2.0
 # An object store is sent whole files, and charges for each request.
 _UPLOAD_SECONDS = 30.0
-_MAX_UNWRITTEN = 256
-# Points lie this share of the run apart, so their number grows with the logarithm of its length.
-_SPACING = 1 / 300
+_MOST_UNWRITTEN = 256
 _CURVE_POINTS = 512
 _CONTEXT_LINES = 3
+# The number of epoch entries grows with the logarithm of the number of epochs beyond this.
+_EVERY_EPOCH_UP_TO = 200
 
 
 class Journal:
-    """Gathers entries on the loop's thread, and has them written on another."""
+    """Gathers entries on the loop's thread, and has them written on another. With `writes` false it drops them."""
 
-    def __init__(self, log_dir: AnyPath, run: str, rank: int, ranks: int, faults: InternalErrors) -> None:
-        self.log_dir, self.rank, self.ranks = log_dir, rank, ranks
-        self.writer = writer.Writer(faults)
-        self.curve: list[record.Entry] = []
-        """A thinned copy of the samples, for snapshots."""
-        header = self._entry(
-            "start", format=record.FORMAT, run=run, rank=rank, ranks=ranks, host=socket.gethostname(), pid=os.getpid()
-        )
+    def __init__(
+        self,
+        log_dir: folders.AnyPath,
+        run: str,
+        rank: int,
+        ranks: int,
+        clock: Clock,
+        errors: InternalErrors,
+        *,
+        writes: bool = True,
+    ) -> None:
+        self.log_dir, self.rank, self.ranks, self._clock, self._writes = log_dir, rank, ranks, clock, writes
+        self.is_remote = isinstance(log_dir, folders.RemotePath)
+        self.step = 0
+        """Where the last stage's curves ended."""
+        self.drawn_steps: tuple[int, int] | None = None
+        """The steps of the first point that was drawn, and of the latest."""
+        self.curve: list[lines.Entry] = []
+        """A thinned copy of the points, for snapshots."""
         self.recorded: dict[int, Finding] = {}
         """The last word on each finding, by its number."""
-        self.is_remote = isinstance(log_dir, RemotePath)
-        self._files = rank_files(log_dir, header, tensorboard.opening(time.time()))
-        self._unwritten: deque[tuple[list[record.Entry], list[record.Entry]]] = deque(maxlen=_MAX_UNWRITTEN)
-        self._entries: list[record.Entry] = []
-        self._drawn: list[record.Entry] = []
-        self._ration = Ration(0.0008, 0.04)
-        self._charged = self._flushed_at = self._recorded_at = 0.0
-        self._first_step: int | None = None
-        self._drawn_step = -1
+        header = {"format": lines.FORMAT, "run": run, "rank": rank, "ranks": ranks}
+        header = _entry("start", **header, host=socket.gethostname(), pid=os.getpid())
+        self._files, self._writer = rank_files(log_dir, header, tensorboard.opening(time.time())), writer.Writer(errors)
+        self._entries: list[lines.Entry] = []
+        # Events are encoded on the writer's thread.
+        self._events: list[Callable[[], Event]] = []
+        self._unwritten: deque[tuple[list[lines.Entry], list[Callable[[], Event]]]] = deque(maxlen=_MOST_UNWRITTEN)
+        self._flushed_at, self._next_epoch, self._points = clock.now(), 0, 0
+
+    @property
+    def seconds_per_point(self) -> float:
+        """What the writer's thread has spent for each point so far."""
+        return self._writer.cpu_seconds / max(_CURVE_POINTS, self._points)
+
+    def begin_stage(self, name: str) -> None:
         self._next_epoch = 0
+        self.note("stage", self.step, name=name)
+        self.flush()
 
-    def wants_sample(self, step: int, now: float) -> bool:
-        return now - self._recorded_at >= _FLUSH_SECONDS or self._draws(step, now)
+    def end_stage(self, step: int, outcome: str) -> None:
+        self.step = step
+        self.note("end", step, outcome=outcome)
+        self.flush(wait=True)
 
-    def sample(self, step: int, phase: str, readings: Mapping[str, float], *, forced: bool = False) -> bool:
-        """Record the readings; return whether they were also drawn, which happens less often."""
-        now = time.perf_counter()
-        draw = self._draws(step, now) or (forced and step > self._drawn_step)
-        values = {gauge: round(value) for gauge, value in tensorboard.shown(readings).items()}
-        values.update({gauge: round(value) for gauge, value in readings.items() if gauge.endswith("/free")})
-        entry = self._entry("sample", step=step, phase=phase, values=values)
-        self._entries.append(entry)
-        self._recorded_at = now
-        if draw:
-            self._first_step = step if self._first_step is None else self._first_step
-            self._drawn.append(entry)
-            self._drawn_step = step
-            self.curve = [*(self.curve if len(self.curve) < _CURVE_POINTS else self.curve[::2]), entry]
-            # The writer's cost is known only afterwards; this is about what it will be.
-            self._ration.charge(2e-4)
-            self._charged += 2e-4
-        if now - self._flushed_at >= (_UPLOAD_SECONDS if self.is_remote else _FLUSH_SECONDS):
-            self.flush()
-        return draw
-
-    def epoch(self, step: int, count: int) -> None:
-        if count >= self._next_epoch:  # a million short epochs need no million lines
-            self._next_epoch = count + 1 + count // 200
-            self.note("epoch", step, epoch=count)
-
-    def stage(self, name: str, step: int) -> None:
-        self._next_epoch = 0
-        self.note("stage", step, name=name)
+    def discard(self) -> None:
+        self._writer.submit(self._files.discard)
+        self._writer.wait()
 
     def note(self, kind: str, step: int, **fields: Any) -> None:
-        self._entries.append(self._entry(kind, step=step, **fields))
+        self._entries.append(_entry(kind, step=step, **fields))
 
-    def finding(self, number: int, finding: Finding, step: int, *, news: bool) -> None:
-        """`news` is false for a finding whose figures have changed and whose status has not."""
+    def sample(self, step: int, phase: str, readings: Readings, *, draw: bool) -> None:
+        kept = (gauge for gauge in readings if gauge.drawn or gauge.quantity is Memory.free)
+        self.note("sample", step, phase=phase, values={str(gauge): round(readings[gauge]) for gauge in kept})
+        if draw:
+            self._events.append(functools.partial(tensorboard.scalar_event, readings, time.time(), step))
+            self.drawn_steps, self._points = ((self.drawn_steps or (step,))[0], step), self._points + 1
+            self.curve = [*(self.curve if len(self.curve) < _CURVE_POINTS else self.curve[::2]), self._entries[-1]]
+        if self._clock.now() - self._flushed_at >= (_UPLOAD_SECONDS if self.is_remote else _FLUSH_SECONDS):
+            self.flush()
+
+    def epoch(self, step: int, count: int) -> None:
+        if count >= self._next_epoch:
+            self._next_epoch = count + 1 + count // _EVERY_EPOCH_UP_TO
+            self.note("epoch", step, epoch=count)
+
+    def finding(self, number: int, finding: Finding, step: int, *, again: bool = False) -> None:
+        """`again` writes it even if it has not changed, in case the file was deleted since."""
+        if self.recorded.get(number) == finding and not again:
+            return
         self.recorded[number] = finding
         context = []
         if where := finding.location:
-            lines = range(max(1, where.line - _CONTEXT_LINES), where.line + _CONTEXT_LINES + 1)
-            context = [[n, text.rstrip()[:200]] for n in lines if (text := linecache.getline(where.file, n))]
+            around = range(max(1, where.line - _CONTEXT_LINES), where.line + _CONTEXT_LINES + 1)
+            context = [[n, text.rstrip()[:200]] for n in around if (text := linecache.getline(where.file, n))]
         self.note("finding", step, id=number, finding=dataclasses.asdict(finding), context=context)
-        if news:
-            self.text(describe(finding, ranks=self.ranks), step)
 
     def text(self, text: str, step: int) -> None:
-        self._drawn.append(self._entry("text", step=step, text=text))
+        self._events.append(functools.partial(tensorboard.text_event, text, time.time(), step))
 
-    def save(self, job: Callable[[AnyPath], object]) -> None:
+    def draw_in(self, folder: str, draw: Callable[[], object]) -> None:
+        """Call `draw`, which feeds another TensorBoard writer in `folder`, unless leakcb's own events are there."""
+        if not folders.is_url(folder):
+            if folders.absolute(folder) != self.log_dir:
+                draw()
+        elif folder.rstrip("/") != str(self.log_dir):
+            self._writer.submit(draw)  # TensorBoard's writer blocks its caller when the store is slow
+
+    def save(self, job: Callable[[folders.AnyPath], object]) -> None:
         """Run `job` with this rank's folder, on the writer's thread."""
-        self.writer.submit(lambda: job(self._files.open()))
+        self._writer.submit(lambda: job(self._files.open()))
 
     def flush(self, *, wait: bool = False) -> None:
-        entries, drawn, self._entries, self._drawn = self._entries, self._drawn, [], []
-        self._flushed_at = time.perf_counter()
-        if (unpaid := self.writer.cpu_seconds - self._charged) > 0:
-            self._ration.charge(unpaid)
-            self._charged += unpaid
-        if entries or drawn:
-            self._unwritten.append((entries, drawn))
-            self.writer.submit(lambda: self._files.write(self._batches()))
+        batch, self._entries, self._events = (self._entries, self._events), [], []
+        self._flushed_at = self._clock.now()
+        if any(batch) and self._writes:
+            self._unwritten.append(batch)
+            self._writer.submit(lambda: self._files.write(self._batches()))
         if wait:
-            self.writer.wait()
+            self._writer.wait()
 
     def flush_in_step(self) -> None:
         """Flush and wait for a disk, but not for an object store, whose requests take longer than a step may."""
         self.flush(wait=not self.is_remote)
 
-    def _draws(self, step: int, now: float) -> bool:
-        gap = max(1.0, (step - (self._first_step or 0)) * _SPACING)
-        return step >= self._drawn_step + gap and self._ration.balance(now) > 0
-
     def _batches(self) -> Iterator[Batch]:
         """All that is waiting, so that a slow store catches up in one request."""
         while self._unwritten:
-            entries, drawn = self._unwritten.popleft()
-            events = [
-                tensorboard.text_event(entry["text"], entry["time"], entry["step"])
-                if entry["type"] == "text"
-                else tensorboard.scalar_event(tensorboard.shown(entry["values"]), entry["time"], entry["step"])
-                for entry in drawn
-            ]
-            yield entries, tensorboard.encode(events)
+            entries, events = self._unwritten.popleft()
+            yield entries, tensorboard.encode(make() for make in events)
 
-    @staticmethod
-    def _entry(kind: str, **fields: Any) -> record.Entry:
-        return {"type": kind, "time": round(time.time(), 3), **fields}
+
+def _entry(kind: str, **fields: Any) -> lines.Entry:
+    return {"type": kind, "time": round(time.time(), 3), **fields}

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from leakcb.model.folders import RemotePath
-from leakcb.record import lines as record
-from leakcb.record import writer
+from leakcb.record import lines, writer
 
-Batch = tuple[list[record.Entry], bytes]
+Batch = tuple[list[lines.Entry], bytes]
 """Entries for the record, and encoded events."""
 P = TypeVar("P", Path, RemotePath)
 
@@ -21,15 +22,16 @@ P = TypeVar("P", Path, RemotePath)
 class LocalFiles:
     """Appends to files in a folder that no other attempt has."""
 
-    def __init__(self, log_dir: Path, header: record.Entry, first_events: bytes = b"") -> None:
+    def __init__(self, log_dir: Path, header: lines.Entry, first_events: bytes = b"") -> None:
         self._log_dir, self._header, self._first_events = log_dir, header, first_events
         self._events_name = _events_name()
         self._folder: Path | None = None
-        self._headed = False
+        self._made_log_dir = False
 
     def open(self) -> Path:
         """Claim the folder, once. A folder that someone deletes is not made again."""
         if self._folder is None:
+            self._made_log_dir = not self._log_dir.exists()
             self._log_dir.mkdir(parents=True, exist_ok=True)
             for attempt, folder in _candidates(self._log_dir, self._header["rank"]):
                 try:
@@ -39,19 +41,26 @@ class LocalFiles:
                 self._folder, self._header["attempt"] = folder, attempt
                 break
         assert self._folder is not None
-        if not self._headed:  # the disk may have been full at first
-            record.add(self._folder / record.FILE_NAME, [self._header])
-            self._headed = True
-            if self._first_events:
-                writer.append(self._folder / self._events_name, self._first_events)
+        # The disk may have been full at first, or someone may have deleted a file since.
+        for name, start in ((lines.FILE_NAME, lines.encode([self._header])), (self._events_name, self._first_events)):
+            path = self._folder / name
+            if start and (not path.exists() or (path.is_file() and not path.stat().st_size)):
+                writer.append(path, start)
         return self._folder
 
     def write(self, batches: Iterator[Batch]) -> None:
         for entries, events in batches:
             folder = self.open()
-            record.add(folder / record.FILE_NAME, entries)
+            lines.add(folder / lines.FILE_NAME, entries)
             if events:
                 writer.append(folder / self._events_name, events)
+
+    def discard(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder)
+            with contextlib.suppress(OSError):  # it is not empty
+                if self._made_log_dir:
+                    self._log_dir.rmdir()
 
 
 class RemoteFiles:
@@ -60,7 +69,7 @@ class RemoteFiles:
     What a failed request did not deliver therefore goes with the next one.
     """
 
-    def __init__(self, log_dir: RemotePath, header: record.Entry, first_events: bytes = b"") -> None:
+    def __init__(self, log_dir: RemotePath, header: lines.Entry, first_events: bytes = b"") -> None:
         self._log_dir, self._header = log_dir, header
         self._events_name = _events_name()
         self._folder: RemotePath | None = None
@@ -72,7 +81,7 @@ class RemoteFiles:
         if self._folder is None:
             for attempt, folder in _candidates(self._log_dir, self._header["rank"]):
                 self._header["attempt"] = attempt
-                if (folder / record.FILE_NAME).create(record.encode([self._header])):
+                if (folder / lines.FILE_NAME).create(lines.encode([self._header])):
                     self._folder = folder
                     break
         assert self._folder is not None
@@ -80,22 +89,26 @@ class RemoteFiles:
 
     def write(self, batches: Iterator[Batch]) -> None:
         for entries, events in batches:
-            self._entries += record.encode(entries)
+            self._entries += lines.encode(entries)
             self._events += events
             self._entries_sent &= not entries
             self._events_sent &= not events
-        if len(self._entries) > record.MAX_BYTES:
-            self._entries = record.thinned(self._entries)
+        if len(self._entries) > lines.MAX_BYTES:
+            self._entries = lines.thinned(self._entries)
         folder = self.open()
         if not self._entries_sent:
-            (folder / record.FILE_NAME).write_bytes(record.encode([self._header]) + self._entries)
+            (folder / lines.FILE_NAME).write_bytes(lines.encode([self._header]) + self._entries)
             self._entries_sent = True
         if not self._events_sent:
             (folder / self._events_name).write_bytes(self._events)
             self._events_sent = True
 
+    def discard(self) -> None:
+        for name in (lines.FILE_NAME, self._events_name) if self._folder else ():
+            (self.open() / name).unlink(missing_ok=True)
 
-def rank_files(log_dir: Path | RemotePath, header: record.Entry, first_events: bytes = b"") -> LocalFiles | RemoteFiles:
+
+def rank_files(log_dir: Path | RemotePath, header: lines.Entry, first_events: bytes = b"") -> LocalFiles | RemoteFiles:
     """Nothing is written until `open` or `write` is called."""
     if isinstance(log_dir, Path):
         return LocalFiles(log_dir, header, first_events)

@@ -8,42 +8,31 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from leakcb.model.gauges import Readings
 from leakcb.model.sizes import MIB
 
-_SIZES = {"used", "live_heap", "mapped_files", "pinned", "private", "allocated", "reserved", "driver", "limit"}
-_COUNTS = {"files", "threads", "retries"}
-_RATE = "growth_per_step"
 _CHARTS = {
     "Host (MiB)": r"memory/(host/(used|live_heap|mapped_files|pinned)|workers/private)$",
     "Devices (MiB)": r"memory/[^/]+/(allocated|reserved|driver)$",
     "Against the limit (MiB)": r"memory/[^/]+/(used|allocated|limit)$",
-    "Growth (MiB per step)": rf"memory/[^/]+/{_RATE}$",
+    "Growth (MiB per step)": r"memory/[^/]+/growth_per_step$",
     "Handles": r"memory/handles/.+",
 }
 
 
-def shown(readings: Mapping[str, float]) -> dict[str, float]:
-    """The gauges that a person gets to see."""
+def scalars(readings: Readings) -> dict[str, float]:
+    """The gauges that get a curve, by tag and in MiB. Some loggers refuse a colon, so `cuda:0` is `cuda_0`."""
     return {
-        gauge: value
+        f"memory/{str(gauge).replace(':', '_')}": value if gauge.quantity.count else value / MIB
         for gauge, value in readings.items()
-        if (what := gauge.rpartition("/")[2]) in _SIZES or what in _COUNTS or what == _RATE
-        if what != "used" or gauge in ("host/used", "shm/used")
-    }
-
-
-def scalars(readings: Mapping[str, float]) -> dict[str, float]:
-    """By tag, in MiB. Some loggers refuse a colon in a name, so `cuda:0` is `cuda_0`."""
-    return {
-        f"memory/{gauge.replace(':', '_')}": value if gauge.rpartition("/")[2] in _COUNTS else value / MIB
-        for gauge, value in readings.items()
+        if gauge.drawn
     }
 
 
@@ -57,7 +46,7 @@ def opening(time: float) -> bytes:
     return encode([Event(wall_time=time, file_version="brain.Event:2"), config])
 
 
-def scalar_event(readings: Mapping[str, float], time: float, step: int) -> Event:
+def scalar_event(readings: Readings, time: float, step: int) -> Event:
     event = Event(wall_time=time, step=step)
     for tag, value in scalars(readings).items():
         event.summary.value.add(tag=tag, simple_value=value)

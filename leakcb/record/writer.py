@@ -22,8 +22,8 @@ _STALLED = "the log folder does not respond, so its files may be incomplete"
 class Writer:
     """The thread lives only while there is work, and no file stays open, so a fork or a dropped monitor is safe."""
 
-    def __init__(self, faults: InternalErrors) -> None:
-        self._faults = faults
+    def __init__(self, errors: InternalErrors) -> None:
+        self._errors = errors
         self._jobs: deque[Callable[[], object]] = deque()
         # Re-entrant, since a collection on any thread may finalise the monitor.
         # A bare lock, as a Condition runs Python code to let go, which can fail for lack of memory.
@@ -66,7 +66,7 @@ class Writer:
 
     def _report(self) -> None:
         if self._failure:
-            self._faults.report("files", self._failure)
+            self._errors.report("files", self._failure)
 
     def _drain(self) -> None:
         start, me = time.thread_time(), threading.get_ident()

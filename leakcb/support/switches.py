@@ -1,4 +1,4 @@
-"""What holds for every monitor of a process. It imports nothing heavy, so `leakcb run` can use it."""
+"""What holds for every engine of a process. It imports nothing heavy, so `leakcb run` can use it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 observers: list[Callable[[Any], None]] = []
-"""Each is called with a monitor when that is made, and when it begins a stage."""
+"""Each is called with an engine when that is made, and when it begins a stage."""
 
 
 def is_disabled() -> bool:
     return os.environ.get("LEAKCB_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def announce(monitor: object) -> None:
+def announce(engine: object) -> None:
     for observer in observers:
-        observer(monitor)
+        observer(engine)

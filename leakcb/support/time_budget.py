@@ -1,78 +1,85 @@
-"""Keeps each kind of work to its share of the wall time."""
+"""Keeps leakcb's work to a small share of the run's time."""
 
 from __future__ import annotations
 
-import contextlib
 import random
-import time
-from collections.abc import Iterator
 
+from leakcb.support.clock import Clock
+
+NEVER = 1 << 62
+# Work that runs ahead of its share takes at most this part of the budget per step, so costly work thins out first.
+_SHARE_OF_BALANCE = 0.004
 # Private, so that the user's random state is untouched.
-_jitter = random.Random(0)
+_random = random.Random(0)
 
 
-def jitter() -> float:
-    """A factor around 1 for gaps between readings: a fixed stride can alias a sawtooth into a ramp."""
-    return 0.6 + 0.8 * _jitter.random()
-
-
-class Ration:
+class TimeBudget:
     """A token bucket of seconds: it starts with `credit`, earns `share` of the time, and never holds more."""
 
-    def __init__(self, share: float, credit: float) -> None:
-        self._share, self._most = share, credit
-        self._credit, self._at = credit, time.perf_counter()
-        self.rested_at = 0.0
-        """When the last piece of work will have been earned back."""
+    def __init__(self, clock: Clock, share: float, credit: float) -> None:
+        self._clock, self._share, self.credit = clock, share, credit
+        self._balance, self._at = credit, clock.now()
 
-    def balance(self, now: float) -> float:
-        return min(self._most, self._credit + (now - self._at) * self._share)
+    @property
+    def balance(self) -> float:
+        return min(self.credit, self._balance + (self._clock.now() - self._at) * self._share)
 
     def charge(self, seconds: float) -> None:
-        now = time.perf_counter()
-        self._credit, self._at = self.balance(now) - seconds, now
-        self.rested_at = now + (seconds * jitter() + max(0.0, -self._credit - seconds)) / self._share
-
-    def fullness(self, now: float) -> float:
-        return self.balance(now) / self._most
-
-    def refill(self, donor: Ration) -> bool:
-        """From a larger ration, which keeps half of its own."""
-        now = time.perf_counter()
-        if donor.fullness(now) <= 0.5:
-            return False
-        donor.charge(self._most - self.balance(now))
-        self._credit, self._at = self._most, now
-        return True
-
-    @contextlib.contextmanager
-    def spending(self) -> Iterator[None]:
-        start, cpu = time.perf_counter(), time.thread_time()
-        try:
-            yield
-        finally:
-            wall = time.perf_counter() - start
-            # Time spent preempted is not ours, but some systems count CPU time in coarse ticks.
-            self.charge(wall if wall < 1e-3 else min(wall, time.thread_time() - cpu or wall))
+        self._balance, self._at = self.balance - seconds, self._clock.now()
 
 
-class Cadence:
-    """Work that is due when it has been earned back, and sooner, every few steps, while the credit lasts."""
+class Budgets:
+    """All that a run may spend beyond its throttles' own shares: half a second at first, five more on suspicion."""
 
-    def __init__(self, share: float, credit: float, *, gap: int, thinning: int) -> None:
-        self.ration = Ration(share, credit)
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.readings = TimeBudget(clock, 0.0003, 0.3)
+        self.inspections = TimeBudget(clock, 0.0008, 0.2)
+        self.suspicion = TimeBudget(clock, 0.002, 3.0)
+        # Apart, so that a few slow searches of the heap do not starve the quick inspections that reach a verdict.
+        self.searches = TimeBudget(clock, 0.0005, 2.0)
+
+    def for_readings(self, *, suspicious: bool) -> TimeBudget:
+        """Readings leave half of the budget for suspicion to the inspections."""
+        return self.suspicion if suspicious and self.suspicion.balance > self.suspicion.credit / 2 else self.readings
+
+
+class Throttle:
+    """Paces one kind of repeated work. It is due once `share` of the time has paid for its last run.
+
+    While a budget lasts it is due sooner: every `gap` steps at first, and then every `thinning`-th of the steps so far.
+    """
+
+    def __init__(self, clock: Clock, usual_seconds: float, share: float, *, gap: int, thinning: int) -> None:
+        self._clock, self.usual_seconds, self._share = clock, usual_seconds, share
         self._gap, self._thinning = gap, thinning
-        self.next_step = self._usual_step = 0
+        # The lesser of the last two costs counts, since a first or preempted run says little about the next.
+        self._costs = (usual_seconds, usual_seconds)
+        self._last_step, self._steps_apart, self._jitter = -NEVER, 0, 1.0
+        self.due_time = clock.now()
 
-    def due(self, step: int, now: float) -> bool:
-        return now >= self.ration.rested_at or (step >= self.next_step and self.ration.balance(now) > 0)
+    @property
+    def cost(self) -> float:
+        return min(self._costs)
 
-    def done(self, step: int, since: int = 0) -> None:
-        # The gaps widen as the credit shrinks, so that a slow machine reads less often and does not go blind.
-        thrift = max(0.05, self.ration.fullness(time.perf_counter())) ** -1.5
-        gap = max(self._gap, round((step - since) / self._thinning * jitter()))
-        self._usual_step, self.next_step = step + gap, step + max(gap, round(thrift * jitter()))
+    def due_step(self, budget: TimeBudget) -> int:
+        balance = budget.balance
+        if balance <= 0:
+            return NEVER
+        affordable = round(self.cost * self._jitter / (balance * _SHARE_OF_BALANCE))
+        return self._last_step + max(self._steps_apart, affordable)
 
-    def refill(self, donor: Ration) -> None:
-        if self.ration.refill(donor):
-            self.next_step = min(self.next_step, self._usual_step)
+    def is_due(self, step: int, budget: TimeBudget) -> bool:
+        # A new stage counts its steps from 0.
+        return self._clock.now() >= self.due_time or step >= self.due_step(budget) or step < self._last_step
+
+    def done(self, step: int, cost: float, budget: TimeBudget, *, since: int = 0) -> None:
+        """`since` is the step from which to count the steps so far."""
+        now = self._clock.now()
+        if now - cost < self.due_time:
+            budget.charge(cost)
+        # A fixed stride can alias a sawtooth into a ramp.
+        self._jitter = 0.6 + 0.8 * _random.random()
+        self._costs, self._last_step = (self._costs[1], cost), step
+        self._steps_apart = max(self._gap, round((step - since) / self._thinning * self._jitter))
+        self.due_time = now + cost * self._jitter / self._share

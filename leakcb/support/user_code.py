@@ -1,4 +1,4 @@
-"""Tells the user's code from libraries', and reads the locals of running frames without changing them."""
+"""Tells the user's code from libraries'."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
-import threading
 import types
-from collections.abc import Iterator
 from typing import Any
 
 # These are libraries even when they are installed from a checkout.
@@ -22,7 +20,6 @@ _OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _INLINE = ("<ipython-input", "<string>", "<stdin>", "<python-input", "<cell")
-_CO_OPTIMIZED = 1
 _adopted: set[str] = set()
 
 
@@ -91,49 +88,3 @@ def is_user_module(name: object) -> bool:
 def _module_file(module: object) -> str:
     file = namespace(module).get("__file__")
     return file if type(file) is str else ""
-
-
-def stack(frame: types.FrameType | None) -> list[types.FrameType]:
-    """Outermost first, without leakcb's own frames."""
-    return [each for each in _outwards(frame) if not is_own_file(each.f_code.co_filename)][::-1]
-
-
-def other_threads() -> list[types.FrameType]:
-    frames = sys._current_frames()
-    # A frame among its own variables is a cycle, which would keep its callers' variables until a collection.
-    del frames[threading.get_ident()]
-    return list(frames.values())
-
-
-def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def locals_of(frame: types.FrameType) -> list[tuple[str, Any]]:
-    """A function's variables. Empty for a module or class body, whose `f_locals` is the namespace itself."""
-    code = frame.f_code
-    if not code.co_flags & _CO_OPTIMIZED:
-        return []
-    view = frame.f_locals
-    items = list(view.items())
-    # Before 3.13 `view` is a copy that the frame keeps, so `del x` would no longer free x: empty it again. But not
-    # if the user holds it too, nor under a Python tracer, which writes it back and would unbind the variables.
-    if sys.version_info < (3, 13) and sys.getrefcount(view) <= 3 and not _written_back(frame):
-        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
-            view.pop(name, None)
-    return items
-
-
-def _written_back(frame: types.FrameType) -> bool:
-    """Whether a trace or profile function is running on behalf of `frame` right now."""
-    if frame.f_trace is None and sys.getprofile() is None:
-        return False
-    for top in (sys._getframe(1), *other_threads()):
-        for callee in _outwards(top):
-            if callee.f_back is frame:
-                # Such a function takes (frame, event, arg); an ordinary call of that shape only costs the clearing.
-                code = callee.f_code
-                return not is_own_file(code.co_filename) and (code.co_argcount >= 3 or bool(code.co_flags & 4))
-    return False

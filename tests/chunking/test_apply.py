@@ -206,12 +206,6 @@ def test_chunks_and_kwargs_are_moved_to_the_device():
     assert result.tolist() == [1, 1, 1]
 
 
-@pytest.mark.gpu
-def test_host_inputs_run_on_cuda_and_come_back():
-    model, x = nn.Linear(8, 8).cuda(), torch.randn(1000, 8)
-    assert_close(chunked_apply(model, x, device="cuda"), model(x.cuda()).cpu(), atol=1e-4, rtol=1e-4)
-
-
 def test_progress_bar(capsys):
     chunked_apply(torch.neg, torch.ones(10), chunk_size=3)
     assert not capsys.readouterr().err

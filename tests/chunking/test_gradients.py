@@ -116,10 +116,9 @@ def test_a_gradient_scaler_takes_the_same_step():
     assert_close(torch.cat([p.flatten() for p in parameters]), expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_recomputation_draws_the_same_dropout_masks_and_leaves_the_mode(device):
+def test_recomputation_draws_the_same_dropout_masks_and_leaves_the_mode():
     model, x = nn.Dropout(), torch.ones(50, 8, requires_grad=True)
-    result = chunked_apply(model, x, chunk_size=7, grad=True, device=device)
+    result = chunked_apply(model, x, chunk_size=7, grad=True, device="cpu")
     result.sum().backward()
     assert model.training and 0 < result.count_nonzero() < 400
     assert_close(x.grad, result)

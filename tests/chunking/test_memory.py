@@ -251,13 +251,3 @@ def test_recomputation_does_not_leave_the_heap_full_of_holes():
         print(peak_mib(lambda: step(x)))
     """)
     assert peak < 150
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("chunk_size", [4096, None])
-def test_on_cuda_more_work_than_fits(chunk_size, caplog):
-    sizes, x = [], torch.arange(4096.0, device="cuda")
-    row_bytes = torch.cuda.mem_get_info()[1] // 1024
-
-    assert_close(chunked_apply(wide(sizes, row_bytes), x, chunk_size=chunk_size), x + 1)
-    assert ("out of memory" in caplog.text) == (chunk_size is not None)

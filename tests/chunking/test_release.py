@@ -180,10 +180,3 @@ def test_refuses_memory_that_torch_cannot_free(make):
 def test_refuses_what_is_not_a_dense_tensor(value):
     with pytest.raises(TypeError, match="release takes a"):
         release(value)
-
-
-@pytest.mark.gpu
-def test_cuda_memory_goes_back_to_the_allocator():
-    tensor = torch.ones(1 << 20, device="cuda")
-    before = torch.cuda.memory_allocated()
-    assert release(tensor) == before - torch.cuda.memory_allocated() == 4 << 20

@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from leakcb.support.internal_errors import LOG_VARIABLE
+
 HERE = Path(__file__).parent
 # Only a hang takes this long.
 PATIENCE_SECONDS = 240
@@ -91,7 +93,7 @@ class Launcher:
             "module": f"cluster.{function.__module__.rpartition('.')[2]}",
             "function": function.__name__,
             "arguments": arguments,
-            "environment": environment,
+            "environment": {LOG_VARIABLE: os.environ[LOG_VARIABLE], **environment},
         }
         self.running[pid := self._ask(job)] = self._folder / job["name"]
         return pid

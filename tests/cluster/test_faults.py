@@ -92,7 +92,7 @@ def survive(fault, framework):
 
     def after_step(step):
         if step == 5 and during:
-            callback.monitor._run.journal.flush(wait=True)
+            callback.monitor._engine._run.journal.flush(wait=True)
             during()
 
     expected = run()
@@ -126,7 +126,7 @@ def test_training_finishes_with_the_same_weights_and_one_warning(launch, fault, 
 def fill_and_clear(first_size):
     def after_step(step):
         monitor.step()
-        monitor._run.journal.flush(wait=True)
+        monitor._engine._run.journal.flush(wait=True)
         if step == 100:
             resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
 

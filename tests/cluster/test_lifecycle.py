@@ -22,7 +22,7 @@ def fork_midway():
     def after_step(step):
         monitor.step()
         if step % 20 == 0:
-            monitor._run.journal.flush()  # so that the writer is busy
+            monitor._engine._run.journal.flush()  # so that the writer is busy
             if (pid := os.fork()) == 0:
                 for _ in range(step):
                     monitor.step()

@@ -147,9 +147,9 @@ def test_a_run_aborted_for_its_validation_resumes_to_the_same_weights(launch, fr
 def change_quietly():
     monitor = LeakMonitor()
     trained(300, lambda _: monitor.step(), leaky=True)
-    (entry,) = monitor._run.ledger.entries
-    monitor._run.ledger.end_stage()
-    monitor._supervisor.stage.steps = 0
+    (entry,) = monitor._engine._run.tracker.entries
+    monitor._engine._run.tracker.end_stage()
+    monitor._engine._stage.progress.steps = 0
     entry.finding = dataclasses.replace(entry.finding, steps_to_oom=7)
     monitor.close()
     return json.loads(json.dumps(dataclasses.asdict(entry.finding)))

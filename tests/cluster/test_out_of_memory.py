@@ -18,6 +18,7 @@ from lightning.pytorch.tuner import Tuner
 
 from leakcb import LeakCallback, LeakMonitor
 from leakcb.diagnosis import post_mortem
+from leakcb.model.gauges import Memory
 
 CUDA = "CUDA out of memory. Tried to allocate 512.00 MiB. GPU 1 has a total capacity of 79.15 GiB"
 
@@ -77,9 +78,9 @@ def test_the_error_of_every_back_end_is_explained_and_unchanged(launch):
 )
 def test_a_devices_readings_decide_the_verdict(allocated, grown, verdict):
     gauges = {"used": allocated, "allocated": allocated, "reserved": 8, "free": 0.1}
-    readings = {f"cuda:1/{name}": size * (1 << 30) for name, size in gauges.items()}
+    readings = {getattr(Memory("cuda:1"), name): size * (1 << 30) for name, size in gauges.items()}
     error = RuntimeError(CUDA)
-    assert post_mortem.examine(error, "cuda:1", 9, readings, (), grown * (1 << 30), {}).verdict == verdict
+    assert post_mortem.examine(error, Memory("cuda:1"), 9, readings, (), grown * (1 << 30), {}, None).verdict == verdict
 
 
 def leak_to_death(kind):

@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from leakcb import LeakCallback, LeakError, LeakMonitor, census
 from leakcb.cluster import channel as distributed
-from leakcb.cluster.channel import StopRequest
+from leakcb.model.gauges import HOST
+from leakcb.policy.runner import StopRequest
 
 
 def impatient():
@@ -183,11 +184,11 @@ def share_a_host():
             time.sleep(0.02)
             dist.barrier()
             monitor.step()
-        run, curves = monitor._run, monitor._supervisor.stage.curves
-        until(lambda: monitor.step("val") or run.neighbours_rate)
-        forecast = curves.forecast("host", run.neighbours_rate)
+        observer = monitor._engine._stage._observer
+        until(lambda: monitor.step("val") or observer._neighbours_rate)
+        curves, forecast = observer.curves, observer.forecaster.forecast(HOST, observer._neighbours_rate)
         dist.barrier()
-    return curves.latest["host/free"] / MIB, forecast.steps
+    return curves.latest[HOST.free] / MIB, forecast.steps
 
 
 def test_ranks_on_one_host_are_forecast_on_their_sum(launch):

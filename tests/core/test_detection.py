@@ -6,9 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakcb.detection.curves import Curves
-from leakcb.detection.series import Point, Position, Series
+from leakcb.detection.forecast import Forecaster
+from leakcb.detection.series import Point, Series
 from leakcb.detection.step_peak import StepPeak
 from leakcb.detection.trend import Trend
+from leakcb.model.gauges import HOST
+from leakcb.model.position import Position
 
 MIB = 1 << 20
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -84,7 +87,7 @@ def test_a_trend_stays_small():
 
 def feed(curves, step, used, limit, **moment):
     at = Position(step, step, time=step * 0.5, **moment)
-    curves.add(at, {"host/used": used, "host/limit": limit, "host/free": limit - used})
+    curves.add(at, {HOST.used: used, HOST.limit: limit, HOST.free: limit - used})
 
 
 def test_a_leak_once_an_epoch_is_found_beneath_a_sawtooth():
@@ -92,14 +95,14 @@ def test_a_leak_once_an_epoch_is_found_beneath_a_sawtooth():
     for step in range(1, 502):
         epoch, within = divmod(step - 1, 100)
         feed(curves, step, 2 * MIB * epoch + MIB * within, 1 << 40, epoch=epoch, boundary=within == 0 and epoch > 0)
-    assert curves.growth("host/used").rate == pytest.approx(2 * MIB / 100)
+    assert curves.growth(HOST.used).rate == pytest.approx(2 * MIB / 100)
 
 
 def test_the_forecast_gives_steps_and_time_and_whether_the_run_fits():
     curves = Curves()
     for step in range(1, 101):
         feed(curves, step, step * MIB, 1000 * MIB)
-    forecast = curves.forecast("host")
+    forecast = Forecaster(curves).forecast(HOST)
     assert (forecast.steps, forecast.seconds) == (pytest.approx(900), pytest.approx(450))
     assert (forecast.allows(800), forecast.allows(1000), forecast.allows(None)) == (True, False, None)
 
@@ -108,15 +111,15 @@ def test_a_leak_that_kills_in_twenty_steps_is_seen_in_five():
     curves = Curves()
     for step in range(1, 1006):
         feed(curves, step, (100 + 50 * max(0, step - 1001)) * MIB, 1100 * MIB)
-        assert (curves.forecast("host") is not None) == (step == 1005)
-    assert curves.forecast("host").steps == pytest.approx(16)
+        assert (Forecaster(curves).forecast(HOST) is not None) == (step == 1005)
+    assert Forecaster(curves).forecast(HOST).steps == pytest.approx(16)
 
 
 def test_a_sawtooth_near_the_limit_is_no_emergency_the_second_time():
     curves = Curves()
     for step in range(1, 100):
         feed(curves, step, (100 + 50 * (step % 18)) * MIB, 1000 * MIB)
-        assert step < 18 or not curves.surging()
+        assert step < 18 or not Forecaster(curves).surging()
 
 
 @pytest.mark.parametrize(
@@ -162,3 +165,25 @@ def test_a_peak_under_an_earlier_mark_is_unknown():
 def test_a_peak_that_grows_has_a_rate():
     assert peak_after(range(0, 200, 10)).rate == 10
     assert peak_after([500] * 20).rate == 0
+
+
+@pytest.mark.parametrize(
+    "used",
+    [
+        pytest.param(lambda step: 2 * step + step**2 / 20, id="quadratic"),
+        pytest.param(lambda step: step**3 / 300, id="cubic"),
+        pytest.param(lambda step: 20 * 1.02**step, id="exponential"),
+        pytest.param(lambda step: 150 * (step // 10), id="stairs"),
+        pytest.param(lambda step: 900 * (step // 60), id="long stairs"),
+    ],
+)
+def test_the_first_forecast_of_uneven_growth_is_near_the_fatal_step_and_an_alarm_precedes_it(used):
+    curves, forecasts = Curves(), {}
+    fatal = next(step for step in range(10_000) if used(step) > 4000)
+    for step in range(1, fatal):
+        feed(curves, step, used(step) * MIB, 4000 * MIB)
+        if forecast := Forecaster(curves).forecast(HOST):
+            forecasts[step] = forecast
+    first = min(forecasts)
+    assert first + forecasts[first].steps == pytest.approx(fatal, rel=0.35)
+    assert any(forecast.imminent for forecast in forecasts.values())

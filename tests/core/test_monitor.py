@@ -14,8 +14,9 @@ from runs import MIB, block, events, record, script
 from torch import nn
 
 from leakcb import Finding, LeakError, LeakMonitor
-from leakcb.engine import finding_tracker as ledger_module
+from leakcb.diagnosis import thresholds
 from leakcb.model.findings import Location
+from leakcb.model.gauges import HOST
 from leakcb.probes.host import Resident
 from leakcb.probes.malloc import trim_heap
 
@@ -30,7 +31,7 @@ def leak(monitor, epochs=6, steps=20, kib=64):
 def used():
     gc.collect()
     trim_heap()
-    return Resident()()["host/used"]
+    return Resident()()[HOST.used]
 
 
 def test_the_message():
@@ -106,12 +107,12 @@ def test_abort_comes_last_and_leaves_a_checkpoint_and_a_snapshot(tmp_path):
     monitor = LeakMonitor(policy, log_dir=tmp_path, checkpoint=lambda: order.append("checkpoint"))
     with pytest.raises(LeakError, match=r"kept\[\*\]") as caught:
         leak(monitor, epochs=50)
-    assert order == ["own", "checkpoint"]
+    assert order == ["checkpoint", "own"]
     assert caught.value.findings == monitor.findings
     (file,) = (tmp_path / "rank0/snapshots").iterdir()
     snapshot = json.loads(file.read_text())
     assert snapshot["findings"][0]["status"] == "leak"
-    assert snapshot["curves"][-1]["values"]["host/used"] > 0
+    assert snapshot["curves"][-1]["values"][HOST.used] > 0
     held = next(row for row in snapshot["tensors"] if row["holder"] == "kept[*] in leak()")
     assert held["bytes"] == snapshot["step"] * 65536
     assert record(tmp_path, "end")[-1]["outcome"] == "aborted"
@@ -149,7 +150,7 @@ def test_a_bounded_buffer_is_told_only_if_it_will_not_fit(capacity, told, tmp_pa
 
 @pytest.mark.parametrize(("patience", "statuses"), [(120, []), (0, ["growing"])])
 def test_a_first_epoch_is_an_excuse_only_while_it_is_short(patience, statuses, monitor, monkeypatch):
-    monkeypatch.setattr(ledger_module, "PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(thresholds, "PATIENCE_SECONDS", patience)
     kept = []
     for _ in monitor.watch(iter(range(150))):
         kept.append(block())

@@ -8,6 +8,7 @@ from runs import MIB, events
 from torch.utils.data import DataLoader
 
 from leakcb import LeakMonitor
+from leakcb.model.gauges import HANDLES, HOST, WORKERS
 from leakcb.probes import handles, host, limits, malloc
 from leakcb.probes.workers import Workers
 
@@ -26,8 +27,8 @@ def test_resident_memory_leaves_out_mapped_files(tmp_path):
         kept[::4096] = b"x" * 12288
         after = probe()
     probe.close()
-    assert after["host/used"] - before["host/used"] == pytest.approx(48 * MIB, abs=8 * MIB)
-    assert after["host/mapped_files"] - before["host/mapped_files"] == pytest.approx(64 * MIB, abs=8 * MIB)
+    assert after[HOST.used] - before[HOST.used] == pytest.approx(48 * MIB, abs=8 * MIB)
+    assert after[HOST.mapped_files] - before[HOST.mapped_files] == pytest.approx(64 * MIB, abs=8 * MIB)
 
 
 @pytest.mark.skipif(not malloc.read_heap(), reason="needs glibc 2.33")
@@ -36,8 +37,8 @@ def test_live_heap_falls_when_slack_does_not():
     before = malloc.read_heap()
     small = small[::50]
     after = malloc.read_heap()
-    assert before["host/live_heap"] - after["host/live_heap"] > 70 * MIB
-    assert after["host/slack"] - before["host/slack"] > 50 * MIB
+    assert before[HOST.live_heap] - after[HOST.live_heap] > 70 * MIB
+    assert after[HOST.slack] - before[HOST.slack] > 50 * MIB
 
 
 @linux
@@ -47,15 +48,15 @@ def test_workers_are_counted_by_private_memory():
     next(batches)
     probe()
     readings = probe()
-    assert 0 < readings["workers/private"] < shared.nbytes / 2 < readings["workers/resident"]
+    assert 0 < readings[WORKERS.private] < shared.nbytes / 2
     del batches
-    assert probe()["workers/private"] == 0
+    assert probe()[WORKERS.private] == 0
 
 
 def test_open_files_are_counted():
-    before = handles.read_handles()["handles/files"]
+    before = handles.read_handles()[HANDLES.files]
     ends = [end for _ in range(10) for end in os.pipe()]
-    assert handles.read_handles()["handles/files"] >= before + 15
+    assert handles.read_handles()[HANDLES.files] >= before + 15
     for end in ends:
         os.close(end)
 

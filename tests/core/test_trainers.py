@@ -132,8 +132,8 @@ def test_abort_overrules_min_epochs_and_leaves_a_checkpoint(tmp_path):
 def test_hydra_instantiates_it_in_a_callbacks_list():
     node = {"_target_": "leakcb.LeakCallback", "policy": {"on_leak": ["warn", "abort"]}, "ignore": ["replay"]}
     (callback,) = hydra.utils.instantiate(OmegaConf.create([node]))
-    assert [action.name for action in callback.monitor._policy.actions["leak"]] == ["warn", "abort"]
-    assert callback.monitor._policy.ignore == ("replay",)
+    assert [action.name for action in callback.monitor._engine.policy.actions["leak"]] == ["warn", "abort"]
+    assert callback.monitor._engine.policy.ignore == ("replay",)
 
 
 def test_lightning_cli_builds_it_from_yaml(tmp_path, monkeypatch):
@@ -143,7 +143,7 @@ def test_lightning_cli_builds_it_from_yaml(tmp_path, monkeypatch):
     )
     cli = LightningCLI(Leaky, run=False, args=["--config", str(tmp_path / "config.yaml")])
     (callback,) = [each for each in cli.trainer.callbacks if isinstance(each, LeakCallback)]
-    assert callback.monitor._policy.pressure_at == 0.5
+    assert callback.monitor._engine.policy.pressure_at == 0.5
 
 
 class Regressor(nn.Module):

@@ -11,7 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from leakcb import LeakCallback
-from leakcb.diagnosis.advice import advise
+from leakcb.diagnosis.holder_kinds import GRAPHS
+from leakcb.diagnosis.locator import stored_value
+from leakcb.model.findings import Location
 from leakcb.probes.malloc import read_heap
 
 LEAKS, HEALTHY = [], []
@@ -284,7 +286,8 @@ def test_a_validation_pass_is_a_boundary_for_what_it_gathers(module, fixes, tmp_
     ],
 )
 def test_the_fix_quotes_what_the_line_stores(line, value):
-    assert advise("graph_list", "losses", line)[1].startswith(f"Store {value}.detach()")
+    advice = GRAPHS.advice.about("losses", stored_value(Location("job.py", 1, line)))
+    assert advice.fix.startswith(f"Store {value}.detach()")
 
 
 def test_editing_the_script_while_it_runs_does_not_move_the_line(tmp_path):
@@ -313,8 +316,7 @@ with leakcb.LeakMonitor() as monitor:
     for step in range(3000):
         kept.append(torch.ones(2048))
         if step == 600:
-            monitor._run.sampler._slow["heap"][1].ration.charge(60)
-            monitor._run.sampler.refill = lambda donor: None
+            monitor._engine._run.sampler._slow[0].read = dict
         if step > 600:
             # Each block is too large for the gaps that the earlier ones have left.
             size = 40_000 + 32 * step
@@ -336,8 +338,7 @@ gc.disable()
 with leakcb.LeakMonitor() as monitor:
     for step in range(1500):
         if step == 20:
-            monitor._run.sampler._slow["heap"][1].ration.charge(60)
-            monitor._run.sampler.refill = lambda donor: None
+            monitor._engine._run.sampler._slow[0].read = dict
         cycle = [torch.ones(16_384)]
         cycle.append(cycle)
         monitor.step()

@@ -53,10 +53,10 @@ def test_a_healthy_loop_is_counted_and_left_as_it_was(tmp_path):
 def test_what_counts_as_a_step_and_as_an_epoch(tmp_path):
     source = """
     import itertools, json, weakref
-    from leakcb.integrations.monitor import LeakMonitor
+    from leakcb.engine.engine import Engine
     calls, seen = [], {}
-    LeakMonitor.step = lambda _, phase: calls.append(phase[0])
-    LeakMonitor.epoch_end = lambda _: calls.append("|")
+    Engine.step = lambda _, phase: calls.append(phase[0])
+    Engine.end_epoch = lambda _: calls.append("|")
 
     def case(name):
         iter(DataLoader([]))  # an epoch that was left by `break` ends at the next event

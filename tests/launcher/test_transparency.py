@@ -37,7 +37,7 @@ def test_the_script_sees_what_it_would_see_without_the_launcher(tmp_path, target
 
 
 def test_a_command_is_followed_into_its_python(tmp_path):
-    write(tmp_path, "import sys; print('leakcb.switches' in sys.modules)")
+    write(tmp_path, "import sys; print('leakcb.support.switches' in sys.modules)")
     assert run(tmp_path, "sh", "-c", f"'{sys.executable}' train.py").stdout == "True\n"
 
 

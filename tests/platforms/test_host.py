@@ -12,6 +12,7 @@ from runs import MIB, events, script
 from torch.utils.data import DataLoader
 
 from leakcb import LeakMonitor
+from leakcb.model.gauges import HANDLES, HOST, WORKERS
 from leakcb.probes import handles, host, limits, macos, workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stands in for other systems from Linux")
@@ -35,9 +36,9 @@ def test_macos_is_read_by_physical_footprint_for_workers_too(batches, monkeypatc
     monkeypatch.setattr(sys, "platform", "darwin")
     own, children, room, counts = host.Resident()(), workers.Workers()(), limits.host_room(), handles.read_handles()
     monkeypatch.undo()
-    assert own == {"host/used": 300 * MIB, "host/high_water": 500 * MIB}
-    assert children["workers/private"] == 40 * MIB
-    assert 0 < room.free < room.limit and counts["handles/files"] >= 3
+    assert own == {HOST.used: 300 * MIB, HOST.high_water: 500 * MIB}
+    assert children[WORKERS.private] == 40 * MIB
+    assert 0 < room.free < room.limit and counts[HANDLES.files] >= 3
 
 
 def hide(monkeypatch, error, *names):
@@ -52,9 +53,9 @@ def hide(monkeypatch, error, *names):
 
 
 def test_workers_are_read_without_smaps_rollup(batches, monkeypatch):
-    expected = workers.Workers()()["workers/private"]
+    expected = workers.Workers()()[WORKERS.private]
     hide(monkeypatch, errno.ENOENT, "smaps_rollup")
-    assert workers.Workers()()["workers/private"] == pytest.approx(expected, rel=0.5)
+    assert workers.Workers()()[WORKERS.private] == pytest.approx(expected, rel=0.5)
 
 
 @pytest.mark.parametrize("error", [errno.ENOENT, errno.EACCES])

@@ -7,7 +7,7 @@ import threading
 import time
 
 from leakcb.launcher.inside import script
-from leakcb.launcher.inside.watch import Watch
+from leakcb.launcher.inside.process import Process
 from leakcb.model.findings import LeakError
 from leakcb.support import frames
 
@@ -22,18 +22,18 @@ _moved = [True, False]
 class Clock(threading.Thread):
     """A thread that counts a step every tenth of a second, until the script shows steps of its own."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, process: Process) -> None:
         super().__init__(name="leakcb-clock", daemon=True)
-        self._watch = watch
+        self._process = process
 
     def start(self) -> None:
         if not _expects_steps(script.names()):
             super().start()
 
     def run(self) -> None:
-        watch, ticks = self._watch, 0
-        with watch.faults.contained("sampling by time"):
-            while threading.main_thread().is_alive() and not (watch.off or watch.has_steps):
+        process, ticks = self._process, 0
+        with process.errors.contained("sampling by time"):
+            while threading.main_thread().is_alive() and not (process.off or process.has_steps):
                 phase, waits = _main_thread_state()
                 if phase is None:
                     ticks = 0
@@ -44,11 +44,11 @@ class Clock(threading.Thread):
                 time.sleep(_TICK_SECONDS)
 
     def _tick(self, phase: str) -> bool:
-        watch = self._watch
+        process = self._process
         try:
-            with watch.stepping:
-                if not watch.has_steps and (monitor := watch.monitor()):
-                    monitor.step(phase)
+            with process.stepping:
+                if not process.has_steps and (engine := process.engine()):
+                    engine.step(phase)
         except LeakError as error:
             _raise_in_main_thread(error)
             return False

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from leakcb.launcher.inside import script
-from leakcb.launcher.inside.watch import Watch
+from leakcb.launcher.inside.process import Process
 from leakcb.support import frames, signals, torch_private, user_code
 
 _TRAINERS = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.", "transformers.trainer")
@@ -37,8 +37,10 @@ class _Pass:
 
 
 class Loops:
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    """Hooks into every optimizer and DataLoader of the process."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
         self._passes: weakref.WeakKeyDictionary[object, _Pass] = weakref.WeakKeyDictionary()
         # A pass that is left by `break` goes from here when its iterator is dropped.
         self._training: weakref.WeakSet[_Pass] = weakref.WeakSet()
@@ -83,16 +85,16 @@ class Loops:
         register_optimizer_step_pre_hook(before_step)
         register_optimizer_step_post_hook(after_step)
         DataLoader.__iter__, iterator_class.__next__ = __iter__, __next__  # type: ignore[method-assign,assignment]
-        self._watch.listen()
+        self._process.listen()
 
     def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
         """Run `work` uncompiled, on one thread at a time. Only a `LeakError` or a signal handler's error gets out."""
-        watch = self._watch
-        if is_compiling() or watch.off:
+        process = self._process
+        if is_compiling() or process.off:
             return
         compiler = _set_compiler(None)
         try:
-            with watch.stepping:
+            with process.stepping:
                 work(*arguments)
         except Exception as error:
             from leakcb.model.findings import LeakError
@@ -100,8 +102,8 @@ class Loops:
             if isinstance(error, LeakError):
                 raise
             signals.pass_on_signals(error)
-            watch.off = True
-            watch.faults.report("steps", f"finding the steps failed ({type(error).__name__}: {error})")
+            process.errors.caught("finding the steps", error)
+            process.turn_off()
         finally:
             _set_compiler(compiler)
 
@@ -121,7 +123,7 @@ class Loops:
         new = self._passes[iterator] = _Pass(None if loader is None else _length(loader), self._updates)
         modules = frames.running_modules()
         new.ignored = get_worker_info() is not None or any(name.startswith(_TRAINERS) for name in modules)
-        self._watch.has_steps = True
+        self._process.found_steps()
         return new
 
     def _fetching(self, iterator: object) -> None:
@@ -129,7 +131,7 @@ class Loops:
         current = self._passes.get(iterator) or self._begin_pass(iterator)
         taken = current.taken
         current.taken += 1
-        if current.ignored or not taken or (monitor := self._watch.monitor()) is None:
+        if current.ignored or not taken or self._process.engine() is None:
             return
         updates = self._updates - current.first_update
         if taken == 1 and not self._updates and torch.is_grad_enabled():
@@ -140,13 +142,13 @@ class Loops:
         if current.updates_unseen and not self._updates:
             updates = taken
         if updates and not current.trains:
-            current.trains = self._in_epoch = monitor._loop.has_epochs = True
+            current.trains = self._in_epoch = True
             self._training.add(current)
         phase = "train" if updates else "val" if self._updates else "predict"
-        if current.length is not None:
-            left = max(0, current.length - taken)
-            # The next training step comes after the next batch.
-            monitor._loop.pass_end = (phase, max(0, left * updates // taken - 1) if updates else left)
+        left = None if current.length is None else max(0, current.length - taken)
+        if left and updates:  # the next training step comes after the next batch
+            left = max(0, left * updates // taken - 1)
+        self._process.plain_loop.in_pass(phase, left)
         if not updates or not self._updates:
             self._step(phase)
 
@@ -156,17 +158,19 @@ class Loops:
         self._end_epoch()
 
     def _end_epoch(self) -> None:
-        if self._in_epoch and not self._training and (monitor := self._watch.monitor()):
-            self._in_epoch, monitor._loop.pass_end = False, None
-            monitor.epoch_end()
+        if self._in_epoch and not self._training and (engine := self._process.engine()):
+            self._in_epoch = False
+            self._process.plain_loop.in_pass("train", None)
+            engine.end_epoch()
 
     def _step(self, phase: str) -> None:
-        self._watch.has_steps = True
-        if monitor := self._watch.monitor():
-            stage = monitor._supervisor
-            if stage is None or stage.ended or stage.driver is monitor._loop:  # otherwise a Trainer counts
-                self._end_epoch()
-                monitor.step(phase)
+        self._process.found_steps()
+        if (engine := self._process.engine()) and engine.loop in (
+            None,
+            engine.plain_loop,
+        ):  # otherwise a Trainer counts
+            self._end_epoch()
+            engine.step(phase)
 
 
 def _length(loader: DataLoader[Any]) -> int | None:

@@ -7,33 +7,27 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from leakcb.integrations.monitor import LeakMonitor
-from leakcb.integrations.transformers import TransformersHooks
-from leakcb.launcher.inside.watch import Watch
+from leakcb.engine.engine import Engine
+from leakcb.integrations.callback import LeakCallback, TrainerHooks
+from leakcb.launcher.inside.process import Process
 
 
-class _TransformersCallback(TransformersHooks):
-    """`LeakCallback` would import Lightning, which takes seconds."""
+class LauncherCallback(TrainerHooks):
+    """Drives the launcher's engine."""
 
-    def __init__(self, monitor: LeakMonitor) -> None:
-        self.monitor = monitor
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        driver, self._driver = self._driver, None
-        if driver:
-            driver.saved()
-        self.monitor.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_driver": None}
+    def drives(self, engine: Engine | None) -> bool:
+        """False for a copy, in a process that Lightning has forked or spawned."""
+        return self._engine is engine
 
 
-def install(watch: Watch, module: ModuleType) -> None:
+def install(process: Process, module: ModuleType) -> None:
     if module.__name__.startswith("transformers"):
         for name in ("on_train_begin", "on_prediction_step"):  # no event marks the start of an evaluation
-            _before(module.CallbackHandler, name, lambda handler: _add(watch, handler, _TransformersCallback))
+            _before(module.CallbackHandler, name, lambda handler: _add(process, handler))
     else:
-        _before(module._CallbackConnector, "_attach_model_callbacks", lambda it: _add(watch, it.trainer, _lightning))
+        _before(
+            module._CallbackConnector, "_attach_model_callbacks", lambda connector: _add(process, connector.trainer)
+        )
 
 
 def _before(owner: type, name: str, hook: Callable[[Any], None]) -> None:
@@ -47,24 +41,13 @@ def _before(owner: type, name: str, hook: Callable[[Any], None]) -> None:
     setattr(owner, name, hooked)
 
 
-def _add(watch: Watch, owner: Any, make: Callable[[LeakMonitor], Any]) -> None:
-    watch.has_steps = True
-    with watch.faults.contained("attaching to the Trainer"), watch.stepping:
-        # A copy of ours, in a process that Lightning has forked or spawned, is replaced.
-        theirs = [each for each in owner.callbacks if "_from_launcher" not in getattr(each, "__dict__", ())]
-        doubled = any(isinstance(each, TransformersHooks) for each in theirs)
-        monitor = None if doubled else watch.monitor()
-        if monitor is None:
+def _add(process: Process, owner: Any) -> None:
+    process.found_steps()
+    with process.errors.contained("attaching to the Trainer"), process.stepping:
+        ours = [each for each in owner.callbacks if isinstance(each, LauncherCallback)]
+        theirs = [each for each in owner.callbacks if not isinstance(each, LauncherCallback)]
+        engine = None if any(isinstance(each, LeakCallback) for each in theirs) else process.engine()
+        if engine is None:
             owner.callbacks[:] = theirs
-        elif not any(isinstance(each, TransformersHooks) and each.monitor is monitor for each in owner.callbacks):
-            callback = make(monitor)
-            callback._from_launcher = True
-            owner.callbacks[:] = [*theirs, callback]
-
-
-def _lightning(monitor: LeakMonitor) -> Any:
-    from leakcb.integrations.callback import LeakCallback
-
-    callback = LeakCallback.__new__(LeakCallback)
-    callback.monitor = monitor
-    return callback
+        elif not any(each.drives(engine) for each in ours):
+            owner.callbacks[:] = [*theirs, LauncherCallback(engine)]

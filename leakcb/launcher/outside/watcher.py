@@ -33,7 +33,7 @@ _STATE_SECONDS = 0.5
 # A noted line is forgotten after `_FRESH_SECONDS`, so it is renewed a little earlier.
 _FRESH_SECONDS, _RENEW_SECONDS = 5.0, 4.0
 # A process with this file on its stack is saving a checkpoint, even if it holds the GIL and cannot say so.
-_SAVING_FILE = os.path.join("leakcb", "engine", "coordinated_stop.py")
+_SAVING_FILE = os.path.join("leakcb", "engine", "saving.py")
 
 
 class Watcher:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
+
 import torch
 
+from leakcb.model.gauges import DEVICE_KINDS
 from leakcb.probes.devices.base import Device
-from leakcb.probes.devices.cuda import Cuda
-from leakcb.probes.devices.mps import Mps
-from leakcb.probes.devices.xpu import Xpu
 from leakcb.probes.limits import Room
 
 __all__ = ["KINDS", "Device", "room"]
 
-KINDS: dict[str, type[Device]] = {"cuda": Cuda, "xpu": Xpu, "mps": Mps}
+KINDS: dict[str, type[Device]] = {kind: importlib.import_module(f"{__name__}.{kind}").DEVICE for kind in DEVICE_KINDS}
 
 
 def room(device: torch.device) -> Room | None:

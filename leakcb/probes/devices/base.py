@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import abc
+from typing import ClassVar
 
 import torch
 
+from leakcb.model.gauges import Memory, Readings
 from leakcb.probes.limits import Room
 
 
 class Device(abc.ABC):
-    """One device, named as in a finding: `cuda:0`, `mps`."""
+    """One device. A module of this package names its subclass `DEVICE`."""
 
-    name: str
+    memory: Memory
+    error_pattern: ClassVar[str]
+    """Matches the text of its out-of-memory errors."""
 
     @classmethod
     @abc.abstractmethod
@@ -25,7 +29,7 @@ class Device(abc.ABC):
         """The device that torch means by this name."""
 
     @abc.abstractmethod
-    def read(self) -> dict[str, float]:
+    def read(self) -> Readings:
         """The gauges, with at least `allocated` (in tensors) and `used` (which counts toward the limit)."""
 
     @abc.abstractmethod

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from leakcb.model.gauges import Memory, Readings
 from leakcb.probes.devices.base import Device
 from leakcb.probes.limits import Room
 from leakcb.probes.missing import MissingReading
@@ -21,7 +22,7 @@ class CachingDevice(Device):
     kind: ClassVar[str]
 
     def __init__(self, index: int) -> None:
-        self.index, self.name = index, f"{self.kind}:{index}"
+        self.index, self.memory = index, Memory(f"{self.kind}:{index}")
 
     @classmethod
     def backend(cls) -> Any:
@@ -46,37 +47,36 @@ class CachingDevice(Device):
         except (AttributeError, RuntimeError):
             raise MissingReading("its allocator keeps no statistics") from None
 
-    def read(self) -> dict[str, float]:
-        return {f"{self.name}/{what}": value for what, value in self.figures(self.stats()).items()}
-
-    def figures(self, stats: dict[str, Any]) -> dict[str, float]:
+    def read(self) -> Readings:
+        memory, stats = self.memory, self.stats()
         allocated, stranded = stat(stats, "allocated_bytes"), stat(stats, "inactive_split_bytes")
         return {
-            "allocated": allocated,
-            "used": allocated + stranded,
-            "stranded": stranded,
-            "reserved": stat(stats, "reserved_bytes"),
-            "retries": stats.get("num_alloc_retries", 0),
-            "high_water": stat(stats, "allocated_bytes", "peak"),
-            "turnover": stat(stats, "requested_bytes", "allocated"),
+            memory.allocated: allocated,
+            memory.used: allocated + stranded,
+            memory.stranded: stranded,
+            memory.reserved: stat(stats, "reserved_bytes"),
+            memory.retries: stats.get("num_alloc_retries", 0),
+            memory.high_water: stat(stats, "allocated_bytes", "peak"),
+            memory.turnover: stat(stats, "requested_bytes", "allocated"),
         }
 
     def room(self) -> Room | None:
         backend = self.backend()
         try:
-            now = self.figures(self.stats())
+            now = self.read()
         except MissingReading:  # the driver's figures still hold
-            now = {"reserved": 0, "used": 0}
+            now = {}
+        reserved, used = now.get(self.memory.reserved, 0), now.get(self.memory.used, 0)
         try:
             free, total = backend.mem_get_info(self.index)
         except (AttributeError, RuntimeError):  # some XPUs cannot tell
             total = backend.get_device_properties(self.index).total_memory
-            free = total - now["reserved"]
+            free = total - reserved
         try:
             limit = int(total * backend.get_per_process_memory_fraction(self.index)) or total
         except (AttributeError, RuntimeError):  # older torch, or another allocator
             limit = total
-        return Room(max(0, int(min(free + now["reserved"], limit) - now["used"])), limit)
+        return Room(max(0, int(min(free + reserved, limit) - used)), limit)
 
     def empty_cache(self) -> None:
         with self.backend().device(self.index):  # or it takes memory on device 0

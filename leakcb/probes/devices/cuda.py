@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import torch
 
+from leakcb.model.gauges import Readings
 from leakcb.probes.devices.base import Device
 from leakcb.probes.devices.caching import CachingDevice
 from leakcb.probes.devices.private_pools import PrivatePools
@@ -19,6 +19,7 @@ class Cuda(CachingDevice):
     """Adds the private pools of CUDA graphs, whose free blocks no other allocation may use."""
 
     kind = "cuda"
+    error_pattern = "CUDA|CUBLAS|cuDNN|HIP|would exceed allowed"
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
@@ -31,14 +32,14 @@ class Cuda(CachingDevice):
             raise MissingReading("its caching allocator is turned off")
         return super().in_use()
 
-    def figures(self, stats: dict[str, Any]) -> dict[str, float]:
-        figures = super().figures(stats)
+    def read(self) -> Readings:
+        memory, now = self.memory, super().read()
         if torch_private.cuda_allocator() == "cudaMallocAsync":  # it leaves these at zero
-            del figures["retries"], figures["turnover"]
-        figures["stranded"] = max(0, figures["stranded"] - self._pools.stranded)
-        figures["pools"] = min(self._pools.idle, figures["reserved"] - figures["allocated"])
-        figures["used"] = figures["allocated"] + figures["stranded"] + figures["pools"]
-        return figures
+            del now[memory.retries], now[memory.turnover]
+        now[memory.stranded] = max(0, now[memory.stranded] - self._pools.stranded)
+        now[memory.pools] = min(self._pools.idle, now[memory.reserved] - now[memory.allocated])
+        now[memory.used] = now[memory.allocated] + now[memory.stranded] + now[memory.pools]
+        return now
 
     def room(self) -> Room | None:
         # A call into the driver can spoil the capture of a CUDA graph.
@@ -54,6 +55,9 @@ class Cuda(CachingDevice):
             return super().fragmentation_fix()
         # Every release reads this name, and some ignore PYTORCH_ALLOC_CONF.
         return "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or keep tensor shapes steady."
+
+
+DEVICE = Cuda
 
 
 def pinned_bytes() -> int | None:

@@ -18,12 +18,16 @@ class History:
     def __init__(self) -> None:
         self._purposes: set[Purpose] = set()
         self._unhook: Callable[[], None] | None = None
-        self.ran = False
-        """Whether it has recorded since this was last cleared. Recording takes host memory, which is no leak."""
+        self._ran = False
 
     @property
     def running(self) -> bool:
         return self._unhook is not None
+
+    def has_run(self) -> bool:
+        """Whether it has recorded since this was last asked. Recording takes host memory, which is no leak."""
+        ran, self._ran = self._ran, False
+        return ran or self.running
 
     def need(self, purpose: Purpose, needed: bool) -> None:
         had_stacks, was_running = "stacks" in self._purposes, self.running
@@ -34,7 +38,7 @@ class History:
         self._stop()
         free = self._purposes and not torch_private.cuda_history_is_on()
         if free and torch_private.set_cuda_history(_ENTRIES[stacks], stacks=stacks):
-            self._unhook, self.ran = torch_private.before_cuda_history_changes(self._stop), True
+            self._unhook = torch_private.before_cuda_history_changes(self._stop)
 
     def close(self) -> None:
         self._purposes = set()
@@ -56,4 +60,4 @@ class History:
         if unhook:
             unhook()
             torch_private.set_cuda_history(0)
-            self.ran = True
+            self._ran = True

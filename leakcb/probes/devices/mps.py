@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from leakcb.model.gauges import MPS, Readings
 from leakcb.probes.devices.base import Device
 from leakcb.probes.limits import Room
 
@@ -16,7 +17,8 @@ _HIGH_WATERMARK_RATIO = 1.7
 class Mps(Device):
     """`used` is the driver's memory, which is what the allocator checks. It includes the cache of compiled graphs."""
 
-    name = "mps"
+    memory = MPS
+    error_pattern = "MPS|buffer size"
 
     @classmethod
     def in_use(cls) -> list[Device]:
@@ -26,9 +28,9 @@ class Mps(Device):
     def of(cls, device: torch.device) -> Device:
         return cls()
 
-    def read(self) -> dict[str, float]:
+    def read(self) -> Readings:
         driver = torch.mps.driver_allocated_memory()
-        return {"mps/allocated": torch.mps.current_allocated_memory(), "mps/used": driver, "mps/driver": driver}
+        return {MPS.allocated: torch.mps.current_allocated_memory(), MPS.used: driver, MPS.driver: driver}
 
     def room(self) -> Room | None:
         ratio = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or _HIGH_WATERMARK_RATIO)
@@ -38,3 +40,6 @@ class Mps(Device):
 
     def empty_cache(self) -> None:
         torch.mps.empty_cache()
+
+
+DEVICE = Mps

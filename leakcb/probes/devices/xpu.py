@@ -7,3 +7,7 @@ class Xpu(CachingDevice):
     """`torch.xpu` mirrors `torch.cuda`."""
 
     kind = "xpu"
+    error_pattern = "XPU"
+
+
+DEVICE = Xpu

@@ -1,4 +1,4 @@
-"""The `snapshot` action's files. See docs/files.md."""
+"""`snapshot` writes the findings, the curves and the live tensors to a file. See docs/files.md."""
 
 from __future__ import annotations
 
@@ -6,47 +6,45 @@ import dataclasses
 import json
 import pickle
 from collections.abc import Mapping
+from typing import Any
 
 from leakcb.heap.census import take_census
-from leakcb.model.findings import Event
 from leakcb.model.folders import AnyPath
+from leakcb.policy.actions.base import BuiltIn, Occasion
 from leakcb.record import writer
-from leakcb.record.journal import Journal
 from leakcb.support import torch_private
 
 FORMAT = 1
 _MAX_ROWS = 500
 
 
-class Snapshots:
+class Action(BuiltIn):
     """Numbers one rank's snapshots, and keeps only a few of them."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._count = 0
+    _count = 0
 
-    def take(self, event: Event, keep: int, seeds: Mapping[str, object], devices: list[str]) -> str | None:
-        census = take_census(seeds)
+    def run(self, occasion: Occasion, options: Mapping[str, Any]) -> str | None:
+        event, keep, census = occasion.event, options["keep"], take_census(occasion.seeds())
         content = {
             "format": FORMAT,
             "trigger": event.trigger,
             "step": event.step,
-            "rank": self._journal.rank,
+            "rank": self.journal.rank,
             "findings": [dataclasses.asdict(finding) for finding in event.findings],
-            "curves": self._journal.curve,
+            "curves": self.journal.curve,
             "tensors": [dataclasses.asdict(row) for row in census.rows[:_MAX_ROWS]],
             "notes": census.notes,
         }
         files = {".json": json.dumps(content, indent=1).encode()}
-        if any(name.startswith("cuda") for name in devices) and (allocator := torch_private.cuda_snapshot()):
+        if any(each.kind == "cuda" for each in self.sampler.devices) and (allocator := torch_private.cuda_snapshot()):
             files[".pickle"] = pickle.dumps(allocator, protocol=4)  # the viewer reads no later protocol
         self._count += 1
         stem = f"{self._count:04}-step{event.step}-{event.trigger}"
         written: list[AnyPath] = []
-        self._journal.save(lambda folder: written.append(_write(folder / "snapshots", stem, files, keep)))
-        self._journal.flush_in_step()
-        if self._journal.is_remote:
-            return f"sending the snapshot {stem}.json to {self._journal.log_dir}"
+        self.journal.save(lambda folder: written.append(_write(folder / "snapshots", stem, files, keep)))
+        self.journal.flush_in_step()
+        if self.journal.is_remote:
+            return f"sending the snapshot {stem}.json to {self.journal.log_dir}"
         return f"wrote {written[0]}" if written else None
 
 

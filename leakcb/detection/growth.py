@@ -1,0 +1,67 @@
+"""How a gauge grows, and how long that takes to use up some room."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Point = tuple[int, float]
+"""A step and a reading."""
+
+# Growth speeds up if its rate gains this much from each third of the readings to the next, and no rate falls back.
+_LEAST_GAIN, _TOLERATED_FALL = 1.08, 0.98
+# A power this high is exponential growth, for any length of run.
+_POWERS = (0.5, 200.0)
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """A rate that is `rate` at step `at`, and proportional to a power of the steps since `origin`."""
+
+    rate: float
+    at: float
+    origin: float
+    power: float
+
+    def steps_to_use(self, room: float, now: int) -> float:
+        age, exponent = self.at - self.origin, self.power + 1
+        # In logarithms, since the power can be large.
+        used = exponent * math.log((now - self.origin) / age)
+        more = math.log(max(1.0, room) * exponent / (self.rate * age))
+        total = max(used, more) + math.log1p(math.exp(-abs(used - more)))
+        return self.origin + age * math.exp(total / exponent) - now
+
+
+@dataclass(frozen=True)
+class Growth:
+    """`rate` is per step, and `size` is the rise since the step `since`."""
+
+    rate: float
+    since: int
+    size: float
+    stride: float = 1
+    """The steps from one rise to the next."""
+    speed_up: SpeedUp | None = None
+
+
+def rates(points: Sequence[Point]) -> list[float]:
+    """Per step, between neighbours, because the gaps between readings vary."""
+    return [(b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in itertools.pairwise(points)]
+
+
+def speed_up(points: Sequence[Point]) -> SpeedUp | None:
+    """Fit a power law to the last seven points, if their rate rises throughout."""
+    if not all(0 < _TOLERATED_FALL * a <= b for a, b in itertools.pairwise(rates(points))):
+        return None
+    ends = list(points)[-7::2]
+    thirds, middles = rates(ends), [(a[0] + b[0]) / 2 for a, b in itertools.pairwise(ends)]
+    if any(b < _LEAST_GAIN * a for a, b in itertools.pairwise(thirds)):
+        return None
+    # The steps in which the rate grows by a factor of e are the age divided by the power.
+    early, late = ((middles[i + 1] - middles[i]) / math.log(thirds[i + 1] / thirds[i]) for i in (0, 1))
+    apart = (middles[2] - middles[0]) / 2
+    power = max(_POWERS[0], apart / max(late - early, apart / _POWERS[1]))
+    origin = min(middles[1] - 1, (middles[1] + middles[2]) / 2 - power * late)
+    return SpeedUp(thirds[2], middles[2], origin, power)

@@ -1,0 +1,155 @@
+"""What can pile up in a holder: how each kind is recognised, and the advice for it."""
+
+from __future__ import annotations
+
+import queue
+from dataclasses import dataclass
+
+from leakcb.diagnosis import thresholds
+from leakcb.diagnosis.holder_groups import HolderGroup
+from leakcb.heap import objects, tensors, tree
+from leakcb.heap.objects import is_a
+from leakcb.model.evidence import Advice
+from leakcb.model.gauges import HANDLES
+from leakcb.model.position import Position
+from leakcb.usage import code_reading
+
+
+@dataclass(frozen=True, eq=False)
+class HolderKind:
+    """`cause` is None if it depends on whether tensors or other objects are kept."""
+
+    why: str
+    fix: str
+    cause: str | None = None
+    added_by: str = ""
+    """Matches the library's functions that add to such a holder, for when no line of the user's names it."""
+
+    @property
+    def advice(self) -> Advice:
+        return Advice(self.why, self.fix)
+
+
+TENSORS = HolderKind(
+    "{name} gains tensors and nothing removes them.",
+    "Clear it once it has been used, cap it with deque(maxlen=...), or keep a running summary.",
+)
+OBJECTS = HolderKind(
+    "{name} gains objects and nothing removes them.",
+    "Cap it with deque(maxlen=...), or write the entries to a file and clear it.",
+)
+JOINED = HolderKind(
+    "{name} is rebuilt a little longer each time and never cut back.",
+    "Keep only the latest part, or a running summary.",
+)
+GRAPHS = HolderKind(
+    "A tensor with a grad_fn keeps alive the graph that made it.",
+    "Store {value}.detach() instead, or .item() for a single number.",
+    "autograd_graph",
+)
+VIEWS = HolderKind(
+    "A slice keeps the whole storage that it was cut from.", "Keep a copy: {value}.clone().", "view_pins_storage"
+)
+ARRAY_VIEWS = HolderKind(
+    "A slice keeps the whole array that it was cut from.", "Keep a copy: {value}.copy().", "view_pins_storage"
+)
+HOOKS = HolderKind(
+    "A new hook is registered again and again; each one stays, runs, and keeps what it refers to.",
+    "Register it once, or call .remove() on its handle.",
+    "hook_accumulation",
+    r"register_\w*hook",
+)
+SHARED_TENSORS = HolderKind(
+    "A tensor from a DataLoader worker lives in shared memory and keeps a file descriptor open.",
+    "Store {value}.clone() or {value}.tolist() instead.",
+    "handles",
+)
+FILES = HolderKind(
+    "Files or sockets are opened and not closed.",
+    "Open them in a `with` block, or close them.",
+    "handles",
+    "addHandler|open",
+)
+THREADS = HolderKind(
+    "Threads are started and never end.",
+    "Reuse one thread or pool, or shut each down when its work is done.",
+    "handles",
+)
+ERRORS = HolderKind(
+    "A stored exception keeps its traceback, and with it every variable of the failed call.",
+    "Store repr(error) or traceback.format_exc(), not the exception.",
+)
+RERAISED = HolderKind(
+    "Each time the same exception object is raised, its traceback grows and keeps that call's variables.",
+    "Raise a new exception each time.",
+)
+METRIC = HolderKind(
+    "The metric keeps every update's inputs until it is reset.",
+    "Call {name}.reset() after compute(), or log the metric object so that Lightning resets it.",
+)
+CACHED_FUNCTION = HolderKind(
+    "The cache keeps every argument (self too) and every result, and the keys do not repeat.",
+    "Give it a maxsize; on a method, use functools.cached_property.",
+    added_by="lru_cache|cache",
+)
+QUEUE = HolderKind(
+    "The queue is filled faster than it is emptied, and has no limit.",
+    "Give it a maxsize, or wait for earlier work before submitting more.",
+    added_by="put|put_nowait|submit|apply_async",
+)
+FIGURES = HolderKind(
+    "pyplot keeps every figure until it is closed.",
+    "Call plt.close(figure) after saving it.",
+    added_by="figure|subplots",
+)
+REPEATING_ITERATOR = HolderKind(
+    "This iterator saves every item that it has yielded.",
+    "Iterate afresh instead: `while True: yield from loader`.",
+    added_by="cycle|tee",
+)
+REGISTRY = HolderKind(
+    "The library keeps everything that this line registers.",
+    "Register it once, outside the loop, or remove it after use.",
+)
+
+
+def kind_of(group: HolderGroup, at: Position) -> HolderKind:
+    lead, change = group.lead, group.change
+    holder, owner, root = lead.node.example, lead.node.owner, lead.path[0]
+    name, count = code_reading.word(lead.path[-1]), change.get(tree.TENSORS, 0)
+    if "hooks" in name and not code_reading.owned_by_user(lead.path, lead.nodes):
+        return HOOKS
+    for gauge, kind in ((HANDLES.threads, THREADS), (HANDLES.files, SHARED_TENSORS if count else FILES)):
+        # The gauge shows whether they are still open.
+        if 0 < change.get(tree.HANDLES, 0) <= 2 * at.change_since(lead.rise.first.at, gauge):
+            return kind
+    if change.get(tree.ERRORS, 0) > 0:
+        return RERAISED if is_a(holder, BaseException) else ERRORS
+    # An item may have several tensors, of which only one has a graph.
+    if change.get(tree.GRAPHS, 0) >= max(1, min(count, lead.rise.size) / 8):
+        return GRAPHS
+    if holds_tensors(group) and tree.data_bytes(change) > thresholds.VIEW_WASTE * max(1.0, change.get(tree.VIEWED, 0)):
+        return VIEWS if count else ARRAY_VIEWS
+    if type(holder) is objects.LRU_CACHE:
+        return CACHED_FUNCTION
+    if is_a(owner, queue.Queue) or is_a(holder, queue.SimpleQueue):
+        return QUEUE
+    if objects.of_class(type(holder), "__module__") == "itertools":
+        return REPEATING_ITERATOR
+    if any(objects.of_class(cls, "__name__") == "Metric" for cls in objects.of_class(type(owner), "__mro__")):
+        return METRIC
+    if name == "figs":
+        return FIGURES
+    if root.library and not root.scope and root.text != "dataset":
+        return REGISTRY
+    return JOINED if lead.rise.replaced else TENSORS if holds_tensors(group) else OBJECTS
+
+
+def holds_tensors(group: HolderGroup) -> bool:
+    """Whether tensors or arrays, rather than other objects, are most of what it gains."""
+    count = group.change.get(tree.TENSORS, 0)
+    return tree.data_bytes(group.change) + tensors.OVERHEAD_BYTES * count >= group.size * (0.5 if count else 0.8)
+
+
+def cause_of(group: HolderGroup, kind: HolderKind = TENSORS) -> str:
+    return kind.cause or ("tensor_accumulation" if holds_tensors(group) else "python_objects")

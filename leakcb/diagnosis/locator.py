@@ -1,0 +1,66 @@
+"""Finds the line that adds to a holder, and what else the code does with it."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Hashable
+
+from leakcb.diagnosis import holder_kinds as kinds
+from leakcb.diagnosis.holder_groups import HolderGroup
+from leakcb.model.findings import Location
+from leakcb.usage import code_reading, source
+from leakcb.usage.code_reading import Program
+from leakcb.usage.holder_usage import HolderUsage
+
+_MOST_REMEMBERED = 256
+_LONGEST_VALUE = 60
+
+
+class Locator:
+    """Remembers what it has read, since parsing the source is slow."""
+
+    def __init__(self) -> None:
+        self._usages: dict[Hashable, HolderUsage] = {}
+
+    def locate(
+        self,
+        program: Program,
+        group: HolderGroup,
+        seen_at: tuple[str, int] | None,
+        kind: kinds.HolderKind | None = None,
+    ) -> tuple[HolderUsage, Location | None]:
+        """`seen_at` is the line on which the holder was seen to grow, if it was."""
+        path, nodes = group.lead.path, group.lead.nodes
+        if len(self._usages) > _MOST_REMEMBERED:
+            self._usages.clear()
+        if (key := (path, seen_at)) not in self._usages:
+            fields = {label[2:-2] for each in group.paths for label in each.path[1:] if label.startswith("['")}
+            self._usages[key] = code_reading.intent_of(program, path, nodes, fields, seen_at)
+        usage = self._usages[key]
+        if kind in (kinds.GRAPHS, kinds.VIEWS, kinds.SHARED_TENSORS):
+            usage = dataclasses.replace(usage, sites=code_reading.keeping_graphs(usage.sites))
+        where = code_reading.choose_location(usage, seen_at, sure=code_reading.owned_by_user(path, nodes))
+        if kind and kind.added_by and not seen_at and (where is None or kind is kinds.HOOKS):
+            name, homes = code_reading.short_name(path, nodes), code_reading.home_files(program, path, nodes)
+            where = code_reading.first_call(program, kind.added_by, holder=name, homes=homes)
+        if where is None and "._predictions" in path:  # Lightning keeps what this returns
+            where = code_reading.returned_by(program, "predict_step")
+        return usage, where
+
+
+def stored_value(where: Location | None) -> str:
+    """The expression that the line stores, if a method can be called on it."""
+    statements = source.parse(where.source).body if where else []
+    if where is None or len(statements) != 1:
+        return ""
+    value = getattr(statements[0], "value", None)
+    if isinstance(statements[0], ast.Expr):
+        adds = source.identifier(getattr(value, "func", None)) in ("append", "appendleft", "add", "put")
+        value = value.args[0] if isinstance(value, ast.Call) and adds and value.args else None
+    if not isinstance(value, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp)):
+        return ""
+    text = ast.get_source_segment(where.source, value) or ""
+    if len(text) > _LONGEST_VALUE or source.identifier(getattr(value, "func", None)) in ("dict", "list", "tuple"):
+        return ""
+    return f"({text})" if isinstance(value, (ast.BinOp, ast.UnaryOp)) else text

@@ -1,0 +1,253 @@
+"""`Engine`: the whole interface through which an adapter drives leakcb."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import threading
+import time
+import weakref
+from typing import Any
+
+from leakcb.cluster.child_findings import Relay
+from leakcb.engine import excepthook
+from leakcb.engine.loop import Loop
+from leakcb.engine.run import Run
+from leakcb.engine.stage import Stage, Status
+from leakcb.model.findings import Finding
+from leakcb.model.folders import AnyPath
+from leakcb.policy.schema import Policy
+from leakcb.support import clock as clocks
+from leakcb.support import switches
+from leakcb.support.internal_errors import InternalErrors
+from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
+
+# A batch-size finder runs out of memory on purpose, many times over, within a stage's first steps.
+_TRIAL_STEPS, _TRIAL_SECONDS = 5, 30.0
+_open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+class Engine:
+    """Runs one stage at a time. Any thread may call it, and nothing global keeps it alive.
+
+    Args:
+        plain_loop: The loop that a step belongs to when no other has begun.
+        embedded: For an engine inside an assertion. It writes no files, hooks nothing and cannot be turned off.
+    """
+
+    _stage: Stage | None = None
+    _run: Run | None
+    _expected: Loop | None
+    _disabled: bool
+
+    def __init__(
+        self,
+        policy: Policy,
+        log_dir: AnyPath | None,
+        plain_loop: Loop,
+        *,
+        clock: clocks.Clock | None = None,
+        embedded: bool = False,
+    ) -> None:
+        self.policy, self._log_dir, self.plain_loop, self._embedded = policy, log_dir, plain_loop, embedded
+        self._given_clock = clock
+        self._inherited: list[Finding] = []
+        self._relay: Relay | None = None
+        self._reset()
+        self._announce()
+
+    def serve_trainers(self) -> None:
+        """Stages will begin from a Trainer's hooks, perhaps in processes whose findings should come back here."""
+        self._relay = Relay()
+
+    def expect(self, loop: Loop) -> None:
+        """Name the stage to open if memory runs out before any has begun."""
+        self._expected = loop
+
+    def open(self) -> None:
+        """Begin the plain loop before its first step, so that a kill within that step leaves a record."""
+        with self._locked():
+            if self._run is None and self._relay is None:
+                self.begin(self.plain_loop)
+                self._opened_early = True
+
+    def begin(self, loop: Loop, *, alone: bool = False) -> None:
+        """Open a stage. `alone` is for one that the other ranks may not be opening."""
+        with self._locked():
+            if self._disabled:
+                return
+            self._discard_if_unused()
+            # A Trainer's stage that is still open was left by an error that someone caught.
+            self._end("finished" if self.loop is self.plain_loop else "error")
+            with self.errors.contained("starting"):
+                self._run = self._run or Run(
+                    self.policy, self._log_dir, loop, self._clock, self.errors, writes=not self._embedded
+                )
+                self._stage = Stage(self._run, loop, alone=alone)
+                _open_engines.add(self)
+                self._announce()
+            self._disabled = self._stage is None  # a start that failed would fail at every step
+
+    def step(self, phase: str) -> None:
+        """Count one batch. Raises `LeakError` if the policy stops the run."""
+        stage = self._stage
+        if stage is None:
+            self._first_step(phase)
+        elif stage.progress.count(phase):
+            self._advance(stage, phase)
+
+    def end_epoch(self) -> None:
+        if stage := self._stage:
+            stage.end_epoch()
+
+    def saved(self) -> None:
+        """The loop has written the checkpoint that it was asked for. Raises `LeakError` if the run is to stop."""
+        with self._locked():
+            try:
+                if self._stage:
+                    self._stage.saved()
+            finally:
+                self._forget_if_ended()
+
+    def end(self, outcome: str = "finished", *, walk: bool = True) -> None:
+        """Give the final verdict and flush the files."""
+        with self._locked():
+            self._end(outcome, walk=walk)
+
+    def fail(self, error: BaseException, loop: Loop | None = None) -> None:
+        """An error is passing through `loop`. It is never changed, kept or swallowed."""
+        excepthook.release_reserve()
+        with self._locked(), self.errors.contained("closing"):
+            out_of_memory = is_out_of_memory(error) or is_out_of_shared_memory(error)
+            if out_of_memory and (excepthook.is_new(error) or self._stage):
+                early = self._stage is None or self._stage.progress.steps < _TRIAL_STEPS
+                if not early or time.monotonic() >= self._explained_at + _TRIAL_SECONDS:
+                    self._explain(error, loop or self._expected or self.plain_loop)
+            if self._stage:
+                self._end("oom" if out_of_memory else "error")
+
+    def disable(self) -> None:
+        """End the stage, and begin no other."""
+        with self._locked():
+            self._end("finished")
+            self._disabled = True
+
+    @property
+    def loop(self) -> Loop | None:
+        """The loop of the open stage."""
+        return self._stage.loop if self._stage and self._pid == os.getpid() else None
+
+    @property
+    def is_watching(self) -> bool:
+        return self.loop is not None
+
+    @property
+    def status(self) -> Status | None:
+        return self._stage.status if self._stage else None
+
+    @property
+    def findings(self) -> list[Finding]:
+        own = self._run.tracker.findings if self._run else self._inherited
+        return self._relay.merged(own) if self._relay and self._stage is None else list(own)
+
+    @property
+    def growing_at_end(self) -> list[Finding]:
+        """The findings that the last inspection still saw growing."""
+        entries = self._run.tracker.entries if self._run else []
+        return [each for each in self.findings if any(entry.finding is each and not entry.missed for entry in entries)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the policy and the findings so far, and watches on its own."""
+        kept = ("policy", "_log_dir", "plain_loop", "_embedded", "_given_clock", "_relay")
+        return {**{name: vars(self)[name] for name in kept}, "_inherited": self.findings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def __del__(self) -> None:
+        if self._stage:
+            self.end(walk=False)
+
+    def _reset(self) -> None:
+        self._pid, self._lock, self._advancing = os.getpid(), threading.RLock(), False
+        self._clock, self.errors = self._given_clock or clocks.default(), InternalErrors()
+        self._disabled = switches.is_disabled() and not self._embedded
+        self._run = self._stage = self._expected = None
+        self._opened_early, self._explained_at = False, -math.inf
+
+    def _locked(self) -> threading.RLock:
+        if self._pid != os.getpid():  # a forked child must not write to its parent's files, or wait for its lock
+            self._reset()
+        return self._lock
+
+    def _announce(self) -> None:
+        if not self._disabled and not self._embedded:
+            excepthook.listen(self)
+            switches.announce(self)
+
+    def _first_step(self, phase: str) -> None:
+        if self._disabled:
+            return
+        with self._locked():
+            if self._stage is None:
+                self.begin(self.plain_loop)
+        if self._stage:
+            self.step(phase)
+
+    def _advance(self, stage: Stage, phase: str) -> None:
+        # A thread does not wait for another's inspection, and a step inside an action starts none.
+        lock = self._locked()
+        if not lock.acquire(blocking=False):
+            return
+        try:
+            if stage is not self._stage or self._advancing:
+                return
+            if self._opened_early and not stage.knows_its_ranks:
+                self.begin(self.plain_loop)
+                self.step(phase)
+                return
+            self._opened_early, self._advancing = False, True
+            try:
+                stage.advance()
+            finally:
+                self._advancing = False
+                self._forget_if_ended()
+        finally:
+            lock.release()
+
+    def _explain(self, error: BaseException, loop: Loop) -> None:
+        if self._stage is None:
+            self.begin(loop, alone=True)
+        if self._stage:
+            self._explained_at, self._opened_early = time.monotonic(), False
+            self._stage.explain(error)
+
+    def _discard_if_unused(self) -> None:
+        if self._opened_early and self._stage:
+            self._stage.discard()
+            self._stage = self._run = None
+        self._opened_early = False
+
+    def _end(self, outcome: str, *, walk: bool = True) -> None:
+        try:
+            if self._stage:
+                self._stage.end(outcome, walk=walk)
+        finally:
+            self._forget_if_ended()
+            if self._expected is None:
+                excepthook.forget(self)
+
+    def _forget_if_ended(self) -> None:
+        if self._stage and self._stage.ended:
+            self._stage, self._opened_early = None, False
+            if self._relay and self._run:
+                with self.errors.contained("passing the findings to the parent process"):
+                    self._relay.send(self._run.rank, self._run.tracker.findings)
+
+
+@atexit.register
+def _end_all() -> None:
+    for engine in list(_open_engines):
+        engine.end(walk=False)

@@ -1,0 +1,230 @@
+"""The first half of the loop: sample, detect and diagnose. It returns alarms, and acts on none."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from leakcb.detection.curves import Curves
+from leakcb.detection.forecast import Forecast, Forecaster
+from leakcb.diagnosis import post_mortem, thresholds, verdict
+from leakcb.diagnosis.hidden_peaks import HiddenPeaks
+from leakcb.diagnosis.inspector import Inspector, Result
+from leakcb.diagnosis.verdict import Suspect, Verdict
+from leakcb.engine.finding_tracker import Entry
+from leakcb.engine.limit_alarms import LimitAlarms
+from leakcb.engine.loop import Loop
+from leakcb.engine.progress import Progress
+from leakcb.engine.run import Run
+from leakcb.engine.schedule import Schedule
+from leakcb.model.gauges import HANDLES, HOST, WORKERS, Memory, Readings
+from leakcb.model.position import Position, RunLength
+from leakcb.policy.actions.base import Alarm
+from leakcb.support.time_budget import NEVER, Throttle
+
+# What this work usually costs, in seconds.
+_SAMPLE, _INSPECTION, _LINE_WATCH = 1e-4, 0.01, 0.05
+# The record gets a sample at least this often.
+_LONGEST_SLEEP_SECONDS = 1.0
+# Whatever the budget says, the next sample comes within this share of the steps that are left before the limit.
+_SHARE_OF_FORECAST = 1 / 4
+# The first epochs' boundaries get a reading of the heap, since growth by the epoch shows in few floors.
+_EPOCHS_READ_CLOSELY = 8
+# Gauges can confirm growth of this size, by showing this share of it.
+_CONFIRMABLE, _CONFIRMING_SHARE = 2 * thresholds.LEAST_SIZE, 0.4
+
+
+class Observer:
+    """Owns a stage's curves and its latest inspection."""
+
+    def __init__(self, run: Run, loop: Loop, progress: Progress) -> None:
+        self._run, self._loop, self._progress = run, loop, progress
+        self.curves = Curves(loop.scale)
+        self.forecaster = Forecaster(self.curves)
+        self.result = Result(progress.at, [], complete=True)
+        """The latest inspection that was complete."""
+        stacks = any(run.policy.lists(trigger, "snapshot") for trigger in run.policy.actions)
+        self._inspector = Inspector(
+            self.curves, run.policy.ignore, run.clock, run.errors, scale=loop.scale, stacks=stacks
+        )
+        self._hidden_peaks = HiddenPeaks(run.sampler, self._inspector.history)
+        self._limits = LimitAlarms(self.curves, run.policy.pressure_at)
+        self._schedule = Schedule(run.budgets, loop.inspect_every)
+        self._throttle = Throttle(run.clock, _SAMPLE, 0.0008, gap=1, thinning=128)
+        self._neighbours_rate, self._stirring, self._latest_sample = 0.0, False, NEVER
+
+    def observe(self, at: Position, neighbours: tuple[float, float]) -> list[Alarm] | None:
+        """None if no sample was due. `neighbours` are the other local ranks' host bytes, and their growth per step."""
+        run, forecaster, schedule = self._run, self.forecaster, self._schedule
+        self._poll_lines(at.step)
+        suspicious = schedule.suspicious or self._stirring
+        budget = run.budgets.for_readings(suspicious=suspicious)
+        wanted = at.step >= self._latest_sample or schedule.is_due(at) or (at.boundary and budget.balance > 0)
+        if not wanted and not self._throttle.is_due(at.step, budget):
+            return None
+        closely = at.boundary and at.epoch <= _EPOCHS_READ_CLOSELY
+        readings = run.sampler.read_slow(at.step, suspicious=suspicious, inspecting=closely)
+        cost = run.clock.stopwatch(_SAMPLE)
+        readings.update(run.sampler.read(neighbours[0]))
+        self.curves.add(at, readings)
+        self._neighbours_rate, self._stirring = neighbours[1], self.curves.is_stirring()
+        schedule.notice(at, self.curves)
+        alarms, forecasts = list(self._limits.pressure()), self._limits.forecasts(self._neighbours_rate)
+        surging = forecaster.surging(rises=2)
+        closely = surging or forecaster.surging(rises=1)
+        self._throttle.done(at.step, cost(), budget)
+        self._hidden_peaks.update(self.curves)
+        if (surging and schedule.take_urgent()) or schedule.is_due(at):
+            alarms += self._inspect(at, readings, urgent=surging and forecaster.surging())
+        alarms += self._oom_soon(at, {memory: each for memory, each in forecasts.items() if each.soon})
+        gaps = (
+            [1]
+            if closely or self._hidden_peaks.running
+            else [each.steps * _SHARE_OF_FORECAST for each in forecasts.values()]
+        )
+        self._latest_sample = at.step + max(1, int(min(gaps, default=NEVER)))
+        return alarms
+
+    def next_due(self) -> tuple[int, float]:
+        """The step, and the time, at which there is work again."""
+        budget = self._run.budgets.for_readings(suspicious=self._schedule.suspicious or self._stirring)
+        step = min(self._throttle.due_step(budget), self._schedule.due_step, self._latest_sample)
+        time = min(self._throttle.due_time, self._progress.at.time + _LONGEST_SLEEP_SECONDS)
+        return 0 if self._inspector.lines.running else step, time
+
+    def between_runs(self, at: Position) -> list[Alarm]:
+        """Call at the first step, for what earlier stages have left behind."""
+        run, news = self._run, []
+        if self._loop.repeats and run.budgets.searches.balance > run.budgets.searches.credit / 2:
+            cost = run.clock.stopwatch(_INSPECTION)
+            with run.errors.contained("diagnosis"):
+                found = run.between_runs.examine(self._loop.name, self._loop.seeds())
+                suspects = verdict.suspects(found, run.policy.ignore, self.forecaster, at.step)
+                news = run.tracker.review(suspects, at, RunLength(), lambda _: None, complete=False)
+                run.tracker.end_stage()  # no inspection within this stage can confirm or resolve these
+            run.budgets.searches.charge(cost())
+        return _alarms(news)
+
+    def conclude(self, at: Position, *, walk: bool) -> list[Alarm]:
+        """Judge what is still growing at the last step. Teardown resolves nothing."""
+        tracker, inspector = self._run.tracker, self._inspector
+        self._poll_lines(at.step, stop=True)
+        leaks = [each for each in inspector.judge_at_end(self.result) if each.verdict is Verdict.LEAK]
+        told = {
+            key for entry in tracker.standing() if entry.finding.status == "leak" for key in entry.suspect.evidence.keys
+        }
+        leaks = [each for each in leaks if not each.evidence.keys & told]
+        unsettled, leaks = self.result.pending or leaks, [each for each in leaks if self._still_grows(each, at)]
+        if walk and unsettled and (last := self._examine(at, {}, final=True)).complete:
+            # A function that has returned took its variables with it. For those, the inspection before stands.
+            leaks = [each for each in leaks if not last.could_see(each.evidence)]
+            leaks += [
+                each for each in inspector.judge_at_end(last) if each.evidence.root and not each.evidence.keys & told
+            ]
+        leaks = [each for each in leaks if each.verdict is Verdict.LEAK]
+        return _alarms(tracker.review(leaks, at, RunLength(), self._forecast, complete=False))
+
+    def explain(self, error: BaseException, at: Position) -> tuple[Alarm, post_mortem.PostMortem]:
+        """Explain an out-of-memory error."""
+        sampler = self._run.sampler
+        self._poll_lines(at.step, stop=True)
+        readings = sampler.read_all()
+        memory = post_mortem.memory_of(error, list(sampler.devices))
+        entries, growth = self._run.tracker.standing(memory), self.forecaster.recent_growth(memory)
+        grown = max([growth.size if growth else 0, *(entry.suspect.size for entry in entries)])
+        findings, device = tuple(entry.finding for entry in entries), sampler.devices.get(memory)
+        result = post_mortem.examine(error, memory, at.axis, readings, findings, grown, self._loop.seeds(), device)
+        return Alarm("oom", findings, memory, result.message), result
+
+    def host_use(self) -> tuple[float, float]:
+        """This rank's bytes on the host, and their growth per step."""
+        growths = (self.forecaster.footprint_growth(HOST), self.curves.worker_growth())
+        used = self.curves.latest.get(HOST.used, 0) + self.curves.latest.get(WORKERS.private, 0)
+        return used, sum(growth.rate for growth in growths if growth)
+
+    def close(self) -> None:
+        try:
+            self._hidden_peaks.finish(self.curves)
+        finally:
+            self._inspector.close()
+
+    def _inspect(self, at: Position, fresh: Readings, *, urgent: bool) -> list[Alarm]:
+        budgets, tracker, budget = self._run.budgets, self._run.tracker, self._schedule.budget
+        cost = self._run.clock.stopwatch(_INSPECTION)
+        result = self._examine(at, fresh, urgent=urgent)
+        searching = result.search_seconds if budgets.searches.balance > 0 else 0
+        budgets.searches.charge(searching)
+        budget.charge(cost() - searching)
+        self.result = result if result.complete else self.result
+        news = tracker.review(result.suspects, at, self._run_length(), self._forecast, complete=result.complete)
+        self._schedule.inspected(result, doubtful=tracker.doubtful and result.complete)
+        self._inspector.lines.begin(at.step, allowed=budgets.suspicion.balance > 0)
+        return _alarms(news)
+
+    def _examine(self, at: Position, fresh: Readings, *, urgent: bool = False, final: bool = False) -> Result:
+        if HOST.live_heap not in fresh or HANDLES.files not in fresh:
+            more = self._run.sampler.read_slow(at.step, suspicious=self._schedule.suspicious, inspecting=True)
+            more = {gauge: value for gauge, value in more.items() if gauge not in fresh}
+            fresh = {**fresh, **more}
+            if not final:
+                self.curves.add(replace(at, boundary=False), more)
+        # An old reading of the heap would make its growth seem to have paused.
+        latest = {
+            gauge: value for gauge, value in self.curves.latest.items() if gauge not in (HOST.live_heap, HOST.slack)
+        }
+        at = replace(at, readings={**latest, **fresh})
+        return self._inspector.look(at, self._run_length(), self._loop.seeds(), urgent=urgent, final=final)
+
+    def _oom_soon(self, at: Position, forecasts: dict[Memory, Forecast]) -> list[Alarm]:
+        alarms, tracker, limits = [], self._run.tracker, self._limits
+        for memory, forecast in forecasts.items():
+            run_length = self._run_length()
+            leaks = [entry.suspect for entry in tracker.standing(memory) if entry.finding.status == "leak"]
+            leaks = [replace(each, verdict=Verdict.LEAK) for each in leaks]
+            fatal = limits.is_fatal(memory, forecast, leaks + self.result.suspects, at, run_length)
+            if fatal and not tracker.standing(memory) and self.result.at.step < at.step:
+                alarms += self._inspect(at, {}, urgent=True)
+                fatal = limits.is_fatal(memory, forecast, self.result.suspects, at, run_length)
+            if not fatal:
+                continue
+            if not tracker.standing(memory) and memory != HANDLES:
+                culprit = limits.culprit(memory, self.result.suspects, at)
+                alarms += _alarms(tracker.enter(culprit, "growing", at, run_length, forecast))
+            if entries := tracker.retell(memory, at, run_length, forecast):
+                alarms.append(Alarm("oom_soon", tuple(entry.finding for entry in entries), memory))
+            limits.warned(memory)
+        return alarms
+
+    def _forecast(self, suspect: Suspect) -> Forecast | None:
+        own = self.forecaster.forecast(suspect.memory, self._neighbours_rate)
+        return own or self.forecaster.forecast_at(suspect.memory, suspect.rate, suspect.size)
+
+    def _run_length(self) -> RunLength:
+        """In batches of all phases."""
+        progress = self._progress
+        length = self._loop.run_length("train" if progress.train_steps else progress.phase)
+        return replace(
+            length,
+            steps_left=length.steps_left and length.steps_left * progress.steps_per_train_step,
+            phase_steps_left=self._loop.run_length(progress.phase).phase_steps_left,
+        )
+
+    def _still_grows(self, suspect: Suspect, at: Position) -> bool:
+        """By the gauges since the last inspection, unless too little time has passed for them to show it."""
+        before, latest = self.result.at, self.curves.latest
+        expected = suspect.rate * (self.curves.step - before.step)
+        resting = suspect.evidence.trains and at.phase != "train"
+        if expected < _CONFIRMABLE or suspect.memory in (WORKERS, HANDLES) or resting:
+            return True
+        gauges = [gauge for gauge in suspect.memory.live if gauge in before.readings]
+        return not gauges or any(
+            latest[gauge] - before.readings[gauge] > _CONFIRMING_SHARE * expected for gauge in gauges
+        )
+
+    def _poll_lines(self, step: int, *, stop: bool = False) -> None:
+        if self._inspector.lines.running:
+            seconds = self._inspector.lines.poll(step, stop=stop)
+            self._run.budgets.suspicion.charge(self._run.clock.cost(seconds, _LINE_WATCH))
+
+
+def _alarms(news: list[Entry]) -> list[Alarm]:
+    return [Alarm(entry.finding.status, (entry.finding,)) for entry in news]

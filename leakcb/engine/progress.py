@@ -1,0 +1,57 @@
+"""Counts a stage's steps. This is all that most steps cost."""
+
+from __future__ import annotations
+
+from leakcb.model.position import Position, check_phase
+from leakcb.support.clock import Clock
+
+# Shorter epochs are counted together, since outliving two of them would prove nothing.
+_LEAST_EPOCH_STEPS = 8
+
+
+class Progress:
+    """Says when the engine has work to do. It refers to nothing of the user's, so other threads may hold it."""
+
+    def __init__(self, clock: Clock, first_axis: int) -> None:
+        self._clock, self._tick, self._first_axis = clock, clock.tick, first_axis
+        self.steps = self.train_steps = self._passes = self._epochs = self._epoch_ended_at = 0
+        self.phase = "train"
+        self.at = Position(0, time=clock.now(), axis=first_axis)
+        """The position at the last `mark`."""
+        self._due_step, self._due_time, self._woken = 0, 0.0, False
+
+    def count(self, phase: str) -> bool:
+        """Count one step, and return whether work is due."""
+        if phase != self.phase:
+            check_phase(phase)
+            self.phase, self._passes = phase, self._passes + (phase == "train")
+        if phase == "train":
+            self.train_steps += 1
+        self.steps += 1
+        return self._tick() >= self._due_time or self.steps >= self._due_step or self._woken
+
+    def end_epoch(self) -> None:
+        if self.steps - self._epoch_ended_at >= _LEAST_EPOCH_STEPS:
+            self._epochs, self._epoch_ended_at = self._epochs + 1, self.steps
+            self._due_step = 0
+
+    def sleep_until(self, step: int, time: float) -> None:
+        self._due_step, self._due_time = step, time
+
+    def wake(self, woken: bool = True) -> None:
+        """Make work due at every step, until this is called with False. Safe from any thread."""
+        self._woken = woken
+
+    def mark(self, axis: int | None) -> Position:
+        """`axis` is the step that the loop's own logs show, if it has one."""
+        if axis is None:
+            axis = self._first_axis + (self.train_steps or self.steps)
+        boundary = self._epochs > 0 and self.steps == self._epoch_ended_at + 1
+        self.at = Position(
+            self.steps, self.train_steps, self._epochs, self._clock.now(), axis, self.phase, boundary, {}, self._passes
+        )
+        return self.at
+
+    @property
+    def steps_per_train_step(self) -> float:
+        return self.steps / self.train_steps if self.train_steps else 1.0

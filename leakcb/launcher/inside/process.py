@@ -1,0 +1,109 @@
+"""The one engine that the launcher adds to a process. It gives way to any that the script makes itself."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from leakcb.engine import excepthook
+from leakcb.launcher.inside.link import Link
+from leakcb.launcher.settings import Settings
+from leakcb.support import switches
+from leakcb.support.internal_errors import InternalErrors
+from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
+
+if TYPE_CHECKING:
+    from leakcb.engine.engine import Engine
+    from leakcb.engine.stage import Status
+    from leakcb.integrations.monitor import PlainLoop
+
+
+class Process:
+    """What the launcher's hooks share in one Python process of the job."""
+
+    is_watching = False
+    """As a listener for uncaught errors it only stands in for an engine that is not made yet."""
+    plain_loop: PlainLoop
+    _engine: Engine | None
+    _latest: Status | None
+    """Of the latest stage of any engine, the script's own included."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.errors = InternalErrors()
+        self.off = self._making = self.has_steps = False
+        self._forget()
+        self.link = Link(settings.scratch, self._state)
+        switches.observers.append(self._hear)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._forget)
+
+    def engine(self) -> Engine | None:
+        """Made at the first need, as most processes of a job have none."""
+        with self.stepping:
+            if self._engine is None and not self.off and not self._making:
+                self._making = True
+                with self.errors.contained("starting"):
+                    self._engine = self._make()
+                self._making, self.off = False, self._engine is None
+        return None if self.off else self._engine
+
+    def found_steps(self) -> None:
+        """An optimizer, a DataLoader or a Trainer gives steps, so sampling by time is not needed."""
+        self.has_steps = True
+
+    def turn_off(self) -> None:
+        self.off = True
+        if self._engine is not None:
+            self._engine.disable()
+
+    def fail(self, error: BaseException) -> None:
+        """Explain an out-of-memory error that comes before the first step."""
+        out_of_memory = is_out_of_memory(error) or is_out_of_shared_memory(error)
+        if self._engine is None and out_of_memory and (engine := self.engine()):
+            engine.fail(error)
+
+    def listen(self) -> None:
+        excepthook.listen(self)
+
+    def _make(self) -> Engine:
+        from multiprocessing.util import Finalize
+
+        from leakcb.engine.engine import Engine
+        from leakcb.integrations.monitor import PlainLoop
+        from leakcb.model import folders
+        from leakcb.policy.loading import load_policy
+
+        settings = self._settings
+        self.plain_loop = PlainLoop(default_log_dir=settings.default_log_dir)
+        log_dir = None if settings.log_dir is None else folders.absolute(settings.log_dir)
+        engine = Engine(load_policy(settings.policy), log_dir, self.plain_loop)
+        atexit.register(self.turn_off)
+        Finalize(None, self.turn_off, exitpriority=100)  # a forked process runs no atexit functions
+        return engine
+
+    def _forget(self) -> None:
+        self.stepping = threading.RLock()
+        """Steps may come from several threads."""
+        self._engine = self._latest = None
+        self._ours = self._aborted = False
+
+    def _hear(self, engine: Engine) -> None:
+        if self._making:
+            return
+        if engine is not self._engine:
+            self.turn_off()
+        if engine.status is not None:
+            self._aborted = self._state().get("aborted", False)
+            self._latest, self._ours = engine.status, engine is self._engine
+        self.link.tell(watched=True)
+
+    def _state(self) -> dict[str, Any]:
+        """Runs on the link's thread too, so it only reads."""
+        if (latest := self._latest) is None:
+            return {}
+        state = latest.as_dict()
+        return {**state, "aborted": self._aborted or (state["aborted"] and self._ours)}

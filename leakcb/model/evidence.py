@@ -1,0 +1,77 @@
+"""What a detector has seen. It states facts and gives no verdict, and it refers to none of the user's objects."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from leakcb.model.findings import Location
+from leakcb.model.gauges import Memory
+from leakcb.model.position import Position
+
+
+class Advice(NamedTuple):
+    """The Why and Fix rows. In a template, `{name}` is the holder's short name and `{value}` what the line stores."""
+
+    why: str
+    fix: str
+
+    def about(self, name: str, value: str = "") -> Advice:
+        return Advice(*(text.format(name=name, value=value or "each value's ") for text in self))
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """A reason to think that growth will stop by itself."""
+
+    firm: bool = False
+    """True for a known bound, which matters only if it will not fit. Any other excuse wears off with time."""
+    steps: float | None = None
+    """How many more steps it should grow for, if that is known."""
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What is known of the growth beyond its curve. With no field set, nothing is."""
+
+    never_intended: bool = False
+    """It is of a kind that no program means, such as a chain of graphs or hooks that pile up."""
+    unbounded: bool = False
+    """Nothing in the code limits it."""
+    outlived: bool = False
+    """It went on across the boundaries that should have cleared it."""
+    excuse: Excuse | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One thing that grows."""
+
+    keys: frozenset[str]
+    """Evidence that shares a key is about the same fault."""
+    cause: str
+    rates: Mapping[Memory, float]
+    """Its growth per step in each memory that it occupies."""
+    since: Position
+    steps: float
+    """How many steps the growth has been measured over."""
+    behaviour: Behaviour = Behaviour()
+    significant: bool = True
+    """False while there is too little of it to tell the user, or too few readings."""
+    holder: str | None = None
+    alias: str = ""
+    """The holder's full path, which `ignore` may match too."""
+    location: Location | None = None
+    contents: str = ""
+    advice: Advice | None = None
+    trains: bool = True
+    """Whether it grows during training."""
+    root: Hashable = None
+    """The variable from which the holder is reached."""
+    unmeasured: bool = False
+    """It holds more than a walk can add up, so it accounts for whatever else grows in its memory."""
+
+    @property
+    def largest_memory(self) -> Memory:
+        return max(self.rates, key=self.rates.__getitem__)

@@ -1,0 +1,112 @@
+"""The memories that leakcb watches, and the numbers that it reads from each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, overload
+
+# Each has a module of its name in `leakcb.probes.devices`.
+DEVICE_KINDS = ("cuda", "xpu", "mps")
+
+
+class Quantity:
+    """Something that can be read from a memory. `drawn` ones get a curve; all but `count`s are in bytes."""
+
+    def __init__(self, *, drawn: bool = False, count: bool = False) -> None:
+        self.drawn, self.count = drawn, count
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    @overload
+    def __get__(self, memory: Gauge | None, owner: type) -> Quantity: ...
+    @overload
+    def __get__(self, memory: Memory, owner: type) -> Gauge: ...
+    def __get__(self, memory: Memory | Gauge | None, owner: type) -> Quantity | Gauge:
+        return Gauge(memory, self) if isinstance(memory, Memory) else self
+
+
+class Gauge(NamedTuple):
+    """One quantity of one memory, such as `HOST.used`."""
+
+    memory: Memory
+    quantity: Quantity
+
+    def __str__(self) -> str:
+        return f"{self.memory}/{self.quantity.name}"
+
+    @property
+    def drawn(self) -> bool:
+        # A device's `used` is leakcb's own sum, so its curves show the allocator's figures instead.
+        return self.quantity.drawn and not (self.quantity is Memory.used and self.memory.is_device)
+
+
+class Memory(str):
+    """A memory, by the name that a finding gives it: `host`, `cuda:0`. Its attributes are its gauges."""
+
+    __slots__ = ()
+
+    used = Quantity(drawn=True)
+    """What counts toward the limit."""
+    limit = Quantity(drawn=True)
+    free = Quantity()
+    growth_per_step = Quantity(drawn=True)
+    high_water = Quantity()
+    """The most that has been in use at once."""
+    walked = Quantity()
+    """What an inspection found in the user's variables."""
+
+    # Of the host.
+    live_heap = Quantity(drawn=True)
+    slack = Quantity()
+    """The free bytes that the heap still holds."""
+    mapped_files = Quantity(drawn=True)
+    pinned = Quantity(drawn=True)
+    address_space = Quantity()
+    limits_address_space = Quantity(count=True)
+    """1 if the nearest limit counts address space, as `ulimit -v` does, and 0 if it counts resident pages."""
+    graph_nodes = Quantity(count=True)
+    compilations = Quantity(count=True)
+
+    # Of a device.
+    allocated = Quantity(drawn=True)
+    reserved = Quantity(drawn=True)
+    driver = Quantity(drawn=True)
+    retries = Quantity(drawn=True, count=True)
+    stranded = Quantity()
+    """The free parts of blocks that are partly in use."""
+    pools = Quantity()
+    """The free bytes in private pools."""
+    turnover = Quantity()
+    """All that has ever been allocated."""
+
+    # Of the DataLoader workers.
+    private = Quantity(drawn=True)
+    largest = Quantity()
+    """The private bytes of the largest worker."""
+    replaced = Quantity(count=True)
+    """1 if that worker is another than at the last reading."""
+
+    # Of the handles.
+    files = Quantity(drawn=True, count=True)
+    threads = Quantity(drawn=True, count=True)
+
+    @property
+    def kind(self) -> str:
+        return self.partition(":")[0]
+
+    @property
+    def number(self) -> int:
+        return int(self.partition(":")[2] or 0)
+
+    @property
+    def is_device(self) -> bool:
+        return self.kind in DEVICE_KINDS
+
+    @property
+    def live(self) -> tuple[Gauge, Gauge]:
+        """The gauges that show bytes being kept, the more exact first."""
+        return self.allocated if self.is_device else self.live_heap, self.used
+
+
+HOST, WORKERS, HANDLES, SHARED_MEMORY, MPS = map(Memory, ("host", "workers", "handles", "shm", "mps"))
+Readings = dict[Gauge, float]

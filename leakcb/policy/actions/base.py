@@ -1,0 +1,61 @@
+"""What a built-in action is, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from leakcb.model.findings import Event, Finding
+from leakcb.model.gauges import HOST, Memory
+from leakcb.policy.schema import Policy
+from leakcb.probes.sampler import Sampler
+from leakcb.record.journal import Journal
+from leakcb.support.clock import Clock
+from leakcb.support.internal_errors import Speaker
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A trigger that has fired, or a finding that is `resolved`."""
+
+    trigger: str
+    findings: tuple[Finding, ...] = ()
+    memory: Memory = HOST
+    message: str = ""
+    repeated: bool = False
+    """Whether it is pressure that goes on."""
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """One alarm, as an action gets it."""
+
+    alarm: Alarm
+    event: Event
+    earlier: tuple[Alarm, ...]
+    """The alarms that came before it at the same step."""
+    seeds: Callable[[], Mapping[str, object]]
+    """Gives the objects to walk first, by name."""
+
+
+@dataclass(eq=False)
+class BuiltIn:
+    """One instance serves a whole run."""
+
+    policy: Policy
+    journal: Journal
+    sampler: Sampler
+    speaker: Speaker
+    clock: Clock
+
+    for_each_alarm = False
+    """Otherwise it runs once, however many triggers fire at one step."""
+    repeats = False
+    """Whether it runs again while pressure goes on."""
+    saves = stops = False
+    """Whether the engine must carry it out, at a step that all ranks agree on."""
+
+    def run(self, occasion: Occasion, options: Mapping[str, Any]) -> str | None:
+        """Return what was done, for the console and the record; None if nothing was."""
+        return None

@@ -1,0 +1,60 @@
+"""The time, as the engine's schedule sees it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+
+class Clock:
+    """Real time."""
+
+    now: Callable[[], float] = staticmethod(time.perf_counter)
+    tick: Callable[[], float] = staticmethod(time.perf_counter)
+    """The time, read once at the end of each step."""
+
+    def stopwatch(self, usual_seconds: float) -> Callable[[], float]:
+        """Return a function that gives the cost of the work done since, which usually takes `usual_seconds`."""
+        start, cpu = time.perf_counter(), time.thread_time()
+
+        def cost() -> float:
+            wall = time.perf_counter() - start
+            # Time spent preempted is not ours, but some systems count CPU time in coarse ticks.
+            return wall if wall < 1e-3 else min(wall, time.thread_time() - cpu or wall)
+
+        return cost
+
+    def cost(self, measured_seconds: float, usual_seconds: float) -> float:
+        """The cost of work that was timed elsewhere."""
+        return measured_seconds
+
+
+class SimulatedClock(Clock):
+    """Each step takes the same time and each piece of work its usual time, so a busy machine changes no schedule."""
+
+    def __init__(self, seconds_per_step: float = 0.01, *, work_is_free: bool = False) -> None:
+        self._seconds_per_step, self._price = seconds_per_step, 0.0 if work_is_free else 1.0
+        self._stepped = self._worked = 0.0
+
+    def now(self) -> float:  # type: ignore[override]
+        return self._stepped + self._worked
+
+    def tick(self) -> float:  # type: ignore[override]
+        self._stepped += self._seconds_per_step
+        return self.now()
+
+    def stopwatch(self, usual_seconds: float) -> Callable[[], float]:
+        start = self._worked
+
+        def cost() -> float:
+            self._worked += usual_seconds * self._price
+            return self._worked - start
+
+        return cost
+
+    def cost(self, measured_seconds: float, usual_seconds: float) -> float:
+        return usual_seconds * self._price if measured_seconds else 0.0
+
+
+default: Callable[[], Clock] = Clock
+"""Makes the clock of an engine that is given none."""

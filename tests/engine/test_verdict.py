@@ -1,0 +1,109 @@
+"""The verdict function, the tracker of findings and the schedule, fed by hand."""
+
+import pytest
+
+from leakcb.detection.curves import Curves
+from leakcb.detection.forecast import Forecast, Forecaster
+from leakcb.diagnosis.inspector import Result
+from leakcb.diagnosis.verdict import Suspect, Verdict, judge, suspects
+from leakcb.engine.finding_tracker import FindingTracker
+from leakcb.engine.schedule import Schedule
+from leakcb.model.evidence import Behaviour, Evidence, Excuse
+from leakcb.model.gauges import HOST, Memory
+from leakcb.model.position import Position, RunLength
+from leakcb.support.clock import SimulatedClock
+from leakcb.support.time_budget import NEVER, Budgets, Throttle
+
+MIB = 1 << 20
+CUDA = Memory("cuda:0")
+
+
+def evidence(name="agent.replay[*]", rates=None, **behaviour):
+    return Evidence(
+        frozenset([name]), "unknown", rates or {HOST: MIB}, Position(0), 10, Behaviour(**behaviour), holder=name
+    )
+
+
+def at(step):
+    return Position(step, step, time=step / 100)
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "during", "at_end"),
+    [
+        ({}, Verdict.GROWING, Verdict.GROWING),
+        ({"outlived": True}, Verdict.GROWING, Verdict.GROWING),
+        ({"unbounded": True}, Verdict.GROWING, Verdict.LEAK),
+        ({"unbounded": True, "outlived": True}, Verdict.LEAK, Verdict.LEAK),
+        ({"never_intended": True}, Verdict.LEAK, Verdict.LEAK),
+        ({"excuse": Excuse()}, Verdict.WAITING, Verdict.WAITING),
+        ({"unbounded": True, "outlived": True, "excuse": Excuse()}, Verdict.WAITING, Verdict.LEAK),
+        ({"unbounded": True, "excuse": Excuse(firm=True)}, Verdict.EXPECTED, Verdict.EXPECTED),
+    ],
+)
+def test_a_verdict_follows_from_behaviour_and_ignore_overrides_each(behaviour, during, at_end):
+    found = evidence(**behaviour)
+    assert (judge(found, ["play"]), judge(found, ["play"], at_end=True)) == (during, at_end)
+    assert judge(found, ["replay"]) == judge(found, ["agent.replay"], at_end=True) == Verdict.IGNORED
+
+
+@pytest.mark.parametrize(("steps_left", "status"), [(50, None), (150, "growing")])
+def test_a_bound_is_told_only_if_it_will_not_fit(steps_left, status):
+    suspect = Suspect(evidence(excuse=Excuse(firm=True, steps=steps_left)), Verdict.EXPECTED, HOST, 10)
+    assert suspect.status(at(10), RunLength(), Forecast(100, 1, 0.1)) == status
+
+
+@pytest.mark.parametrize(("host_free", "memory"), [(100 * MIB, HOST), (10_000 * MIB, CUDA)])
+def test_a_holder_goes_by_the_memory_that_it_fills_first(host_free, memory):
+    curves = Curves()
+    curves.add(at(1), {HOST.free: host_free, CUDA.free: 1000 * MIB})
+    (suspect,) = suspects([evidence(rates={HOST: 2 * MIB, CUDA: MIB})], [], Forecaster(curves), 1)
+    assert suspect.memory == memory
+
+
+def review(tracker, step, *names, complete=True):
+    found = [Suspect(evidence(name), Verdict.LEAK, HOST, step) for name in names]
+    news = tracker.review(found, at(step), RunLength(), lambda _: None, complete=complete)
+    return [(entry.finding.holder, entry.finding.status) for entry in news]
+
+
+@pytest.mark.parametrize(("complete", "later"), [(True, [("a", "resolved")]), (False, [])])
+def test_a_finding_is_news_once_and_only_complete_inspections_resolve_it(complete, later):
+    tracker = FindingTracker(0)
+    assert review(tracker, 10, "a") + review(tracker, 20, "a") == [("a", "leak")]
+    assert [news for step in range(30, 300, 10) for news in review(tracker, step, complete=complete)] == later
+
+
+def test_new_findings_are_told_however_many_came_before():
+    tracker = FindingTracker(0)
+    for number in range(200):
+        assert (f"x{number}", "leak") in review(tracker, 1000 * number, f"x{number}")
+    assert len(tracker.entries) <= 64
+
+
+def inspected_steps(verdicts, seconds_each=0.0):
+    schedule, steps = Schedule(Budgets(SimulatedClock())), []
+    for step in range(1, 1001):
+        if schedule.is_due(at(step)):
+            schedule.budget.charge(seconds_each)
+            found = [Suspect(evidence(), verdict, HOST, step) for verdict in verdicts]
+            schedule.inspected(Result(at(step), found, complete=True), doubtful=False)
+            steps.append(step)
+    return steps
+
+
+def test_inspections_double_their_gaps_when_calm_and_stay_within_budget_under_suspicion():
+    assert inspected_steps([]) == [4, 8, 16, 32, 64, 128, 256, 512]
+    assert len(inspected_steps([Verdict.GROWING])) > 25
+    assert len(inspected_steps([Verdict.GROWING], seconds_each=1.0)) == 4
+
+
+def test_throttled_work_keeps_to_its_share_once_the_budget_is_spent():
+    clock = SimulatedClock(0.001)
+    budget, throttle, spent = Budgets(clock).readings, Throttle(clock, 0.01, 0.001, gap=1, thinning=NEVER), 0
+    for step in range(300_000):
+        clock.tick()
+        if throttle.is_due(step, budget):
+            throttle.done(step, 0.01, budget)
+            spent += 0.01
+    assert 0.3 < spent <= 0.3 + 300 * (0.001 + 0.0003) * 1.1
