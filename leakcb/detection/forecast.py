@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from leakcb.detection.curves import Curves
-from leakcb.detection.growth import Growth
+from leakcb.detection.growth import Growth, SpeedUp
 from leakcb.detection.surge import RISES
 from leakcb.model.gauges import HANDLES, HOST, WORKERS, Gauge, Memory
 from leakcb.model.sizes import MIB
@@ -107,10 +107,10 @@ class Forecaster:
         others += workers.rate if own and workers else 0
         return self._extend(growth, room, 1 + others / growth.rate)
 
-    def forecast_at(self, memory: Memory, rate: float, size: float) -> Forecast | None:
-        """For a holder that grows while the footprint does not yet, because it refills freed memory."""
+    def forecast_at(self, memory: Memory, rate: float, size: float, faster: SpeedUp | None = None) -> Forecast | None:
+        """For a holder whose growth the footprint does not show yet, as when it refills freed memory."""
         room = self.headroom(memory)
-        return self._extend(Growth(rate, 0, size), room) if rate > 0 and room is not None else None
+        return self._extend(Growth(rate, 0, size, speed_up=faster), room) if rate > 0 and room is not None else None
 
     def _extend(self, growth: Growth, room: float, factor: float = 1.0) -> Forecast:
         """`factor` is how many times faster than `growth` alone the room is used."""

@@ -14,6 +14,8 @@ Point = tuple[int, float]
 _LEAST_GAIN, _TOLERATED_FALL = 1.08, 0.98
 # A power this high is exponential growth, for any length of run.
 _POWERS = (0.5, 200.0)
+# Items of random size can fake a small gain in a few points, so those need more and are trusted less far.
+_LEAST_GAIN_OF_FEW, _HIGHEST_POWER_OF_FEW = 1.15, 3.0
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,18 @@ def rates(points: Sequence[Point]) -> list[float]:
 
 
 def speed_up(points: Sequence[Point]) -> SpeedUp | None:
-    """Fit a power law to the last seven points, if their rate rises throughout."""
-    if not all(0 < _TOLERATED_FALL * a <= b for a, b in itertools.pairwise(rates(points))):
+    """Fit a power law to the last four to seven points, if their rate rises throughout."""
+    points = list(points)[-7:]
+    if len(points) < 4 or not all(0 < _TOLERATED_FALL * a <= b for a, b in itertools.pairwise(rates(points))):
         return None
-    ends = list(points)[-7::2]
+    ends = [points[round(third * (len(points) - 1) / 3)] for third in range(4)]
     thirds, middles = rates(ends), [(a[0] + b[0]) / 2 for a, b in itertools.pairwise(ends)]
-    if any(b < _LEAST_GAIN * a for a, b in itertools.pairwise(thirds)):
+    few = len(points) < 7
+    if any(b < (_LEAST_GAIN_OF_FEW if few else _LEAST_GAIN) * a for a, b in itertools.pairwise(thirds)):
         return None
     # The steps in which the rate grows by a factor of e are the age divided by the power.
     early, late = ((middles[i + 1] - middles[i]) / math.log(thirds[i + 1] / thirds[i]) for i in (0, 1))
     apart = (middles[2] - middles[0]) / 2
-    power = max(_POWERS[0], apart / max(late - early, apart / _POWERS[1]))
+    power = max(_POWERS[0], apart / max(late - early, apart / (_HIGHEST_POWER_OF_FEW if few else _POWERS[1])))
     origin = min(middles[1] - 1, (middles[1] + middles[2]) / 2 - power * late)
     return SpeedUp(thirds[2], middles[2], origin, power)

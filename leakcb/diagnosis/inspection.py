@@ -13,6 +13,7 @@ from leakcb.detection.forecast import Forecaster
 from leakcb.diagnosis.holder_groups import HolderGroup
 from leakcb.heap.roots import Name
 from leakcb.model.evidence import Evidence
+from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position, RunLength
 from leakcb.support.clock import Clock
 from leakcb.usage.code_reading import Program
@@ -44,6 +45,11 @@ class Inspection(Program):
     wants_stacks: bool = False
     """A detector sets this when the CUDA allocator's history could name the line."""
     search_seconds: float = 0.0
+
+    @property
+    def memories(self) -> list[Memory]:
+        """Those whose growth is all this process's own, which that of /dev/shm is not."""
+        return [HOST, *(memory for memory in self.curves.memories() if memory.is_device)]
 
     @contextlib.contextmanager
     def searching(self, usual_seconds: float) -> Iterator[None]:

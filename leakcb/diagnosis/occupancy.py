@@ -33,8 +33,8 @@ class Occupancy:
 
 def sizes(inspection: Inspection, group: HolderGroup, graph_share: float) -> dict[Memory, float]:
     found, rise, walked = group.sizes, group.lead.rise, tree.bytes_by_memory(group.change)
-    for memory in inspection.curves.memories() if graph_share else ():
-        if memory != SHARED_MEMORY and (grown := _unclaimed(rise, memory)) > 0:
+    for memory in inspection.memories if graph_share else ():
+        if (grown := _unclaimed(rise, memory)) > 0:
             found[memory] = max(found.get(memory, 0), walked.get(memory, 0) + grown * graph_share)
     if not graph_share and group.change.get(tree.OPAQUE, 0) > 0 and inspection.curves.growth(HOST.live_heap):
         grown = found[HOST] + _unclaimed(rise, HOST)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast, Forecaster
+from leakcb.detection.growth import speed_up
 from leakcb.diagnosis import post_mortem, thresholds, verdict
 from leakcb.diagnosis.hidden_peaks import HiddenPeaks
 from leakcb.diagnosis.inspector import Inspector, Result
@@ -196,7 +197,15 @@ class Observer:
 
     def _forecast(self, suspect: Suspect) -> Forecast | None:
         own = self.forecaster.forecast(suspect.memory, self._neighbours_rate)
-        return own or self.forecaster.forecast_at(suspect.memory, suspect.rate, suspect.size)
+        # A holder's own sizes show that it speeds up sooner than a noisy gauge does. A known end rules that out.
+        evidence, excuse = suspect.evidence, suspect.evidence.behaviour.excuse
+        share = suspect.rate / (sum(evidence.rates.values()) or 1)
+        has_end = excuse is not None and (excuse.firm or excuse.steps is not None)
+        faster = None if has_end else speed_up([(step, share * size) for step, size in evidence.sizes])
+        if own and not faster:
+            return own
+        alone = self.forecaster.forecast_at(suspect.memory, suspect.rate, suspect.size, faster)
+        return min(filter(None, (own, alone)), key=lambda each: each.steps, default=None)
 
     def _run_length(self) -> RunLength:
         """In batches of all phases."""

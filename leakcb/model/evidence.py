@@ -69,6 +69,8 @@ class Evidence:
     """Whether it grows during training."""
     root: Hashable = None
     """The variable from which the holder is reached."""
+    sizes: tuple[tuple[int, float], ...] = ()
+    """The steps of the last few inspections, and its size in all memories at each."""
     unmeasured: bool = False
     """It holds more than a walk can add up, so it accounts for whatever else grows in its memory."""
 

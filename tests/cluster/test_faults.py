@@ -26,7 +26,7 @@ from leakcb.support.internal_errors import InternalErrors
 STEPS = 200
 
 
-def fail(*_):
+def fail(*_, **__):
     raise ZeroDivisionError("on purpose")
 
 
@@ -113,6 +113,7 @@ def survive(fault, framework):
         for framework in ("lightning", "transformers")
     ],
 )
+@pytest.mark.contained_failure
 def test_training_finishes_with_the_same_weights_and_one_warning(launch, fault, framework):
     outcome = launch(survive, fault, framework)
     same, statuses = outcome.value
@@ -137,6 +138,7 @@ def fill_and_clear(first_size):
 
 
 @pytest.mark.parametrize("first_size", [50, 1000])
+@pytest.mark.contained_failure
 def test_a_disk_that_fills_and_is_cleared_leaves_a_whole_record(launch, tmp_path, first_size):
     assert launch(fill_and_clear, first_size).code == 0
     (attempt,) = read_run(tmp_path / "logs").attempts
@@ -173,7 +175,7 @@ def test_a_dead_worker_is_the_loaders_to_report(launch, tmp_path):
 
 
 def time_out_in(where):
-    def signalling(*_):
+    def signalling(*_, **__):
         os.kill(os.getpid(), signal.SIGALRM)
 
     def handler(*_):

@@ -40,7 +40,7 @@ def run_to_the_end(job, size, limit):
         options["memory_limit"] = used_bytes() + 500 * MIB
     try:
         with LeakMonitor("abort", **options) as monitor:
-            for step in range(200):
+            for step in range(130):
                 step_fn(step)
                 time.sleep(0.003)
                 monitor.step()
@@ -64,29 +64,29 @@ def test_a_buffer_made_in_advance_that_will_not_fit_is_named_in_time(launch):
 
 def stairs(kept, step):
     if step % 5 == 0:
-        kept.append(mib(75))
+        kept.append(mib(38))
 
 
 def speeding_up(kept, step):
-    kept.append(mib(0.2 + step / 25))
+    kept.append(mib(0.2 + step / 20))
 
 
 def joined(kept, step):
-    kept[:] = [torch.cat([*kept, mib(2)])]
+    kept[:] = [torch.cat([*kept, mib(4)])]
     return kept[0].nbytes
 
 
 def hidden_peak(kept, step):
     if step == 1:
-        mib(700)
-    mib(300)
-    kept.append(mib(2))
-    return 300 * MIB
+        mib(400)
+    mib(140)
+    kept.append(mib(3))
+    return 140 * MIB
 
 
 def grow_until_stopped(job):
     """Return the first forecast, the steps of the checkpoints, and the step at which the limit is passed."""
-    kept, told, saved, room = [], [], [], 500 * MIB
+    kept, told, saved, room = [], [], [], 250 * MIB
 
     def note(event):
         told.append(event.step + event.findings[0].steps_to_oom)

@@ -250,6 +250,7 @@ def fail_to_save():
     return trainer.global_step
 
 
+@pytest.mark.contained_failure
 def test_a_checkpoint_that_fails_on_rank_0_leaves_no_rank_at_a_barrier(launch, tmp_path):
     (tmp_path / "logs").mkdir()
     (tmp_path / "logs/checkpoints").write_text("a file is in the way")
@@ -273,6 +274,7 @@ def fail_before_a_barrier():
             monitor.step()
 
 
+@pytest.mark.contained_failure
 def test_a_rank_whose_checkpoint_fails_does_not_wait_for_those_stuck_in_it(launch):
     first, second = launch.ranks(2, fail_before_a_barrier)
     assert (first.code, second.code) == (0, 0)

@@ -40,11 +40,13 @@ def fail_to_gather(failing, when):
 
 
 @pytest.mark.parametrize(("failing", "when"), [([0, 1], "before"), ([1], "after")])
+@pytest.mark.contained_failure
 def test_training_goes_on_when_every_rank_comes_out_of_a_failed_save(launch, failing, when):
     assert [outcome.value for outcome in launch.ranks(2, fail_to_gather, failing, when)] == [[20, False]] * 2
 
 
 @pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.contained_failure
 def test_a_save_that_strands_a_rank_in_a_collective_ends_the_job(launch, failing):
     outcomes = launch.ranks(2, fail_to_gather, [failing], "before")
     assert [outcome.code for outcome in outcomes] == [1, 1]
@@ -71,6 +73,7 @@ def fail_to_write_shards(sharded):
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needs a GPU in older releases")
 @pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.contained_failure
 def test_fsdp2_goes_on_after_one_rank_fails_to_write(launch, sharded):
     outcomes = launch.ranks(2, fail_to_write_shards, sharded)
     assert [outcome.value for outcome in outcomes] == [20, 20]

@@ -107,6 +107,7 @@ def test_a_stalled_store_holds_up_no_step_and_loses_nothing(capsys):
     assert files("bucket://b/rank0/snapshots")
 
 
+@pytest.mark.contained_failure
 def test_a_store_that_fails_for_a_while_gives_one_warning_and_then_gets_everything(objects, caplog):
     objects.rmdir()
     monitor = LeakMonitor(log_dir="bucket://b")

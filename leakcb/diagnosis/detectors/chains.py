@@ -16,7 +16,7 @@ from leakcb.diagnosis.locator import stored_value
 from leakcb.heap import graphs, tree
 from leakcb.heap.tree import Path
 from leakcb.model.evidence import Advice, Behaviour, Evidence, Excuse
-from leakcb.model.gauges import HOST, SHARED_MEMORY, Memory
+from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position
 from leakcb.model.sizes import format_bytes
 from leakcb.usage import code_reading
@@ -149,8 +149,8 @@ def _nodes_per_step(first: Position, at: Position) -> float:
 def _growth(inspection: Inspection) -> dict[Memory, Growth]:
     """A chain grows where its graphs' tensors are until backward frees those, and on the host, where its nodes are."""
     curves, found = inspection.curves, {}
-    for memory in curves.memories():
+    for memory in inspection.memories:
         growth = curves.live_growth(memory) or (Forecaster(curves).recent_growth(memory) if inspection.urgent else None)
-        if growth and memory != SHARED_MEMORY:
+        if growth:
             found[memory] = growth
     return found

@@ -101,6 +101,7 @@ class Holders(Detector):
             evidence,
             cause="compile_cache" if usage.keyed_by_shape and kind.cause is None else cause,
             behaviour=behaviour,
+            sizes=tuple((point.at.step, tree.all_bytes(point.tally)) for point in lead.series.points),
             significant=significant,
             contents=contents(group, cause) + (" (estimated from a sample)" if sampled else ""),
             advice=advice.about(code_reading.short_name(lead.path, lead.nodes), stored_value(where)),

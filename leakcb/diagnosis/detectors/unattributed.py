@@ -17,7 +17,7 @@ from leakcb.heap.registries import Registries
 from leakcb.heap.roots import Name
 from leakcb.model.evidence import Advice, Behaviour, Evidence, Excuse
 from leakcb.model.findings import Location
-from leakcb.model.gauges import HOST, SHARED_MEMORY, Memory
+from leakcb.model.gauges import HOST, Memory
 from leakcb.model.sizes import format_bytes
 from leakcb.probes import malloc
 from leakcb.usage import code_reading
@@ -75,9 +75,7 @@ class Unattributed(Detector):
             with inspection.searching(_POLL_SECONDS):
                 self._disturbed = self._registries.poll()
         self._quiet = 0 if self._disturbed else self._quiet + 1
-        for memory in inspection.curves.memories():
-            if memory == SHARED_MEMORY:  # other processes fill it too
-                continue
+        for memory in inspection.memories:
             rise = self._residuals.setdefault(memory, Residual(memory)).update(inspection, disturbed=disturbed)
             if not rise or not _is_unexplained(inspection, memory, rise):
                 continue
