@@ -199,6 +199,27 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with the negative bit flipped, as `conj()` flips the conjugate bit."""
+    return torch._neg_view(tensor)
+
+
+def is_compiled(attributes: dict[str, Any]) -> bool:
+    """Whether the function or module with this `__dict__` runs through torch.compile."""
+    if "_torchdynamo_orig_callable" in attributes:
+        return not attributes.get("_torchdynamo_disable")
+    return "dynamo_ctx" in attributes or attributes.get("_compiled_call_impl") is not None
+
+
+@_or_else(None)
+def before_compiling(hook: Callable[..., None]) -> Callable[[], None]:
+    """Call `hook` before torch.compile traces a frame. Return what removes it, or None without the compiler."""
+    handler = sys.modules["torch._dynamo"].callback_handler
+    remove = functools.partial(handler.remove_start_callback, hook)
+    handler.register_start_callback(hook)
+    return _or_else(None)(remove)
+
+
 @_or_else(False)
 def owns_memory(tensor: torch.Tensor) -> bool:
     """Whether torch's allocator made the memory, rather than NumPy, a mapping or another library."""
