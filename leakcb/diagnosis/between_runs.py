@@ -1,63 +1,153 @@
-"""Growth from one fit to the next, as when each fold's model is kept."""
+"""Growth from one run of a process to the next, as when each fold's model is kept."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from leakcb.diagnosis import holder_groups, holder_kinds, thresholds
+from leakcb.diagnosis.earlier_models import UNCOLLECTED, EarlierModels, Keeper, Kept
 from leakcb.diagnosis.locator import Locator
 from leakcb.diagnosis.path_history import PathHistory
+from leakcb.heap import tree
 from leakcb.heap.roots import find_roots
 from leakcb.heap.walk import Walk, paused
-from leakcb.model.evidence import Advice, Evidence
+from leakcb.model.evidence import Advice, Behaviour, Evidence, Excuse
+from leakcb.model.gauges import Memory
 from leakcb.model.position import Position
-from leakcb.model.sizes import format_bytes
+from leakcb.model.sizes import MIB, format_bytes
 from leakcb.usage import code_reading
+from leakcb.usage.code_reading import Program
 from leakcb.usage.source import Sources
 
-_ADVICE = Advice(
+_KEPT = Advice(
     "{name} is larger at the start of each run than of the one before.",
     "Keep a path or a metric, not the object. If this is meant, add it to `ignore`.",
 )
+_UNKNOWN = Advice(
+    "Each run starts with more memory in use than the one before, and no variable accounts for it.",
+    "Try gc.collect() between runs. If that does not help, give each run a process of its own.",
+)
 _MOST_HOLDERS = 4
+# A holder that gains more items than this in a run gains them by the step, which the run's own inspections judge.
+_FEW_ITEMS = 4
+# Growth without a holder must show in this many runs in a row, each by this much. Warm-up rarely lasts for three.
+_UNKNOWN_RISES, _UNKNOWN_SIZE = 4, 16 * MIB
+
+
+@dataclass(frozen=True)
+class RunGrowth:
+    """Evidence whose rates are by the run, and whose `steps` are runs."""
+
+    evidence: Evidence
+    by_the_run: bool = True
+    """False if it also grows within a run."""
 
 
 class BetweenRuns:
-    """Compares the first steps of stages of the same name."""
+    """Compares the first steps of runs of the same name. It keeps numbers and weak references."""
 
     def __init__(self) -> None:
-        self._locator = Locator()
+        self._locator, self._models, self._runs = Locator(), EarlierModels(), itertools.count(1)
         self._paths: dict[str, PathHistory] = defaultdict(PathHistory)
-        self._counts: Counter[str] = Counter()
+        self._unwalked: dict[tuple[str, Memory], list[float]] = defaultdict(list)
 
-    def count(self, stage: str) -> None:
-        self._counts[stage] += 1
-
-    def examine(self, stage: str, seeds: Mapping[str, object]) -> list[Evidence]:
+    def examine(
+        self, name: str, number: int, seeds: Mapping[str, object], levels: Mapping[Memory, float]
+    ) -> list[RunGrowth]:
+        """`number` counts the runs of this name, and `levels` are the bytes in use now."""
         with paused():
             roots = find_roots(seeds)
             walk = Walk(roots)
-            groups = holder_groups.gather(self._paths[stage].update(walk, Position(self._counts[stage])))
-            return list(self._evidence(stage, code_reading.Program(roots, walk, Sources(walk.files)), groups))
+            program = Program(roots, walk, Sources(walk.files))
+            kept = self._models.examine(program, seeds, next(self._runs))
+            found = [growth for keeper, each in kept.items() if (growth := _unmeant(keeper, each))]
+            blamed = {growth.evidence.root for growth in found if growth.evidence.behaviour.never_intended}
+            groups = holder_groups.gather(self._paths[name].update(walk, Position(number)))
+            found += self._holders(program, [each for each in groups if each.lead.path[0] not in blamed])
+            rises = self._rises(name, walk, levels)
+        if found:
+            return found
+        return [*_unknown(rises), *_first_kept(kept)]
 
-    def _evidence(
-        self, stage: str, program: code_reading.Program, groups: list[holder_groups.HolderGroup]
-    ) -> Iterator[Evidence]:
+    def _holders(self, program: Program, groups: list[holder_groups.HolderGroup]) -> Iterator[RunGrowth]:
         for group in groups[:_MOST_HOLDERS]:
-            lead = group.lead
-            if not lead.node.items or lead.rise.replaced or group.size < thresholds.LEAST_SIZE:
+            lead, rise = group.lead, group.lead.rise
+            if not lead.node.items or rise.replaced or group.size < thresholds.LEAST_SIZE:
+                continue
+            cause = holder_kinds.cause_of(group)
+            # A study's own notes on its trials take a few KiB each, and are no reason to speak.
+            if cause == "python_objects" and group.size / rise.steps < thresholds.LEAST_SIZE:
                 continue
             usage, where = self._locator.locate(program, group, None)
             if usage.bounded or holder_groups.declared_bound(program.walk.reader, lead):
                 continue
-            cause, each = holder_kinds.cause_of(group), format_bytes(group.size / lead.rise.steps)
-            # It grows by the run and not by the step, so it has no rate.
-            rates = {max(group.sizes, key=group.sizes.__getitem__): 0.0}
-            yield Evidence(
-                *(group.keys, cause, rates, Position(0), 0),
+            evidence = Evidence(
+                *(group.keys, cause, {memory: size / rise.steps for memory, size in group.sizes.items()}),
+                *(Position(0), rise.last.at.step - 1 if rise.first.size else rise.steps),
                 holder=group.holder(),
+                alias="".join([lead.path[0].text, *lead.path[1:]]),
                 location=where,
-                contents=f"{holder_groups.contents(group, cause)}, +{each} per {stage}",
-                advice=_ADVICE.about(code_reading.short_name(lead.path, lead.nodes)),
+                contents=holder_groups.contents(group, cause),
+                advice=_KEPT.about(code_reading.short_name(lead.path, lead.nodes)),
+            )
+            yield RunGrowth(evidence, rise.rate <= _FEW_ITEMS)
+
+    def _rises(self, name: str, walk: Walk, levels: Mapping[Memory, float]) -> dict[Memory, list[float]]:
+        """By how much the memory outside the user's variables has changed in each of the last runs."""
+        walked, rises = tree.bytes_by_memory(walk.top.total), {}
+        for memory, level in levels.items():
+            series = self._unwalked[name, memory]
+            series[:] = [*series[-_UNKNOWN_RISES:], level - walked.get(memory, 0)]
+            rises[memory] = [after - before for before, after in itertools.pairwise(series)]
+        return rises
+
+
+def _unmeant(keeper: Keeper, kept: Kept) -> RunGrowth | None:
+    if keeper.advice is None or kept.sizes.total() < thresholds.LEAST_SIZE:
+        return None
+    runs = len(kept.runs)
+    # A framework's own garbage goes at the next full collection, so it matters only if memory may run out first.
+    behaviour = Behaviour(excuse=Excuse(firm=True)) if keeper.advice is UNCOLLECTED else Behaviour(never_intended=True)
+    whose = "an earlier run" if runs == 1 else f"{runs} earlier runs"
+    return RunGrowth(
+        Evidence(
+            *(frozenset([f"earlier runs in {keeper.holder}"]), keeper.cause, _by_the_run(kept), Position(0), runs),
+            behaviour=behaviour,
+            holder=keeper.holder,
+            location=keeper.location,
+            contents=f"the {' and '.join(sorted(kept.classes))} of {whose}, {format_bytes(kept.sizes.total())}",
+            advice=keeper.advice,
+            root=keeper.root,
+        )
+    )
+
+
+def _by_the_run(kept: Kept) -> dict[Memory, float]:
+    return {Memory(memory): size / len(kept.runs) for memory, size in kept.sizes.items()}
+
+
+def _unknown(rises: Mapping[Memory, list[float]]) -> Iterator[RunGrowth]:
+    for memory, each in rises.items():
+        if len(each) >= _UNKNOWN_RISES and min(each) >= _UNKNOWN_SIZE:
+            rates, keys = {memory: sum(each) / len(each)}, frozenset([f"earlier runs on {memory}"])
+            yield RunGrowth(Evidence(keys, "unknown", rates, Position(0), len(each), advice=_UNKNOWN))
+
+
+def _first_kept(kept: Mapping[Keeper, Kept]) -> Iterator[RunGrowth]:
+    """A collection that has only just got its first models. That matters only if the next ones will not fit."""
+    for keeper, each in kept.items():
+        if keeper.advice is None and keeper.root and tree.EVERY in (keeper.holder or "") and each.sizes.total():
+            runs, size = len(each.runs), format_bytes(each.sizes.total())
+            yield RunGrowth(
+                Evidence(
+                    *(frozenset([repr((keeper.root,))]), keeper.cause, _by_the_run(each), Position(0), runs),
+                    behaviour=Behaviour(excuse=Excuse(firm=True)),
+                    holder=keeper.holder,
+                    location=keeper.location,
+                    contents=f"the {' and '.join(sorted(each.classes))} of earlier runs, {size}",
+                    advice=_KEPT.about(code_reading.word(keeper.root)),
+                )
             )

@@ -49,6 +49,8 @@ PATIENCE_SECONDS, PATIENCE_SHARE = 120.0, 0.25
 DOUBTFUL_SHARE, HOPEFUL_SHARE = 0.5, 0.9
 """A buffer may fill most of the headroom and stop. Growth of unknown end is fatal from the first share of it, and
 growth that may yet stop from the second."""
+NOTABLE_RUN_SHARE = 0.02
+"""Where others have filled the memory any creep looks fatal, so earlier runs must hold this share of what is in use."""
 
 # Kinds that no program means.
 

@@ -101,6 +101,13 @@ def suspects(
     return [Suspect(evidence, verdict, _fills_first(evidence, forecaster), step) for verdict, evidence in merged]
 
 
+def status_between_runs(suspect: Suspect, *, fatal: bool) -> Status | None:
+    """What the user is told of growth by the run. `fatal` says that the next runs will not fit, which ends excuses."""
+    if suspect.verdict is Verdict.EXPECTED and fatal:
+        return "leak" if suspect.evidence.cause == "reference_cycle" else "growing"
+    return "leak" if suspect.verdict is Verdict.LEAK else "growing" if suspect.verdict is Verdict.GROWING else None
+
+
 def _parts(path: str) -> str:
     """`ignore` matches whole parts of a path, in a row."""
     return "|" + "".join(f"{part}|" for part in re.findall(r"[^\s.\[\]'\"*()]+", path))

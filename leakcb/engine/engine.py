@@ -11,12 +11,13 @@ import weakref
 from typing import Any
 
 from leakcb.cluster.child_findings import Relay
-from leakcb.engine import excepthook
+from leakcb.engine import excepthook, sweep
 from leakcb.engine.loop import Loop
 from leakcb.engine.run import Run
 from leakcb.engine.stage import Stage, Status
 from leakcb.model.findings import Finding
 from leakcb.model.folders import AnyPath
+from leakcb.policy.loading import load_policy
 from leakcb.policy.schema import Policy
 from leakcb.support import clock as clocks
 from leakcb.support import switches
@@ -100,6 +101,11 @@ class Engine:
     def end_epoch(self) -> None:
         if stage := self._stage:
             stage.end_epoch()
+
+    def next_run(self) -> None:
+        """Within one stage, the steps from here on train another model."""
+        if stage := self._stage:
+            stage.next_run()
 
     def saved(self) -> None:
         """The loop has written the checkpoint that it was asked for. Raises `LeakError` if the run is to stop."""
@@ -238,6 +244,9 @@ class Engine:
             self._forget_if_ended()
             if self._expected is None:
                 excepthook.forget(self)
+            findings = self._run.tracker.findings if self._run else []
+            if self.policy.warns and not switches.observers and any(each.unit == "run" for each in findings):
+                sweep.current().between_stages(_NextRun(self._log_dir))
 
     def _forget_if_ended(self) -> None:
         if self._stage and self._stage.ended:
@@ -245,6 +254,19 @@ class Engine:
             if self._relay and self._run:
                 with self.errors.contained("passing the findings to the parent process"):
                     self._relay.send(self._run.rank, self._run.tracker.findings)
+
+
+class _NextRun:
+    """Hears of an error between two runs of a sweep that is filling memory, as when the next model cannot be built."""
+
+    is_watching = False
+
+    def __init__(self, log_dir: AnyPath | None) -> None:
+        self._log_dir = log_dir
+
+    def fail(self, error: BaseException) -> None:
+        if is_out_of_memory(error):
+            Engine(load_policy("warn"), self._log_dir, Loop()).fail(error)
 
 
 @atexit.register

@@ -38,7 +38,7 @@ class _Hook:
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
-            _notify(error)
+            notify(error)
         finally:
             self.previous(kind, error, trace)
 
@@ -98,7 +98,8 @@ def release_reserve() -> None:
     _reserve = None
 
 
-def _notify(error: BaseException) -> None:
+def notify(error: BaseException) -> None:
+    """Tell those that are watching, or else the latest listener."""
     release_reserve()
     everyone = list(_listeners)
     for listener in [each for each in everyone if each.is_watching] or everyone[-1:]:
@@ -107,4 +108,4 @@ def _notify(error: BaseException) -> None:
 
 def _after_cell(result: Any) -> None:
     if error := getattr(result, "error_in_exec", None):
-        _notify(error)
+        notify(error)

@@ -30,6 +30,8 @@ class Entry:
     """The last inspection that saw it grow; None once its stage is over."""
     missed: tuple[Position, ...] = ()
     """The first few of the inspections in a row that have not."""
+    exclusive: bool = False
+    """It grows only from run to run, so what an inspection sees of it within a stage is no second finding."""
 
 
 class FindingTracker:
@@ -39,6 +41,9 @@ class FindingTracker:
         self._rank, self._numbers = rank, itertools.count(1)
         self.entries: list[Entry] = []
         self.findings: list[Finding] = []
+        self.unit = "step"
+        """What a step is to the user."""
+        self.runs_in_stage = 1
 
     @property
     def doubtful(self) -> bool:
@@ -48,6 +53,25 @@ class FindingTracker:
         """Of this stage, and if a memory is given, those that add to it."""
         entries = [entry for entry in self.entries if entry.seen and entry.finding.status != "resolved"]
         return [entry for entry in entries if memory is None or adds_to(entry.suspect, memory)]
+
+    def between_runs(self, memory: Memory) -> list[Entry]:
+        """What earlier runs have left in this memory."""
+        return [entry for entry in self.entries if entry.finding.unit == "run" and adds_to(entry.suspect, memory)]
+
+    def enter_between_runs(self, suspect: Suspect, status: Status, runs_left: int | None, *, exclusive: bool) -> Entry:
+        """Add or refresh a finding whose rate is by the run. No inspection within a stage confirms or resolves it."""
+        finding = self._finding(suspect, status, Position(0), RunLength(), None)
+        finding = replace(
+            finding, unit="run", bytes_per_step=0, bytes_per_unit=round(suspect.rate), runs_to_oom=runs_left
+        )
+        keys = suspect.evidence.keys
+        entry = next((each for each in self.between_runs(suspect.memory) if each.suspect.evidence.keys & keys), None)
+        if entry is None:
+            self._make_room()
+            self.entries.append(entry := Entry(next(self._numbers), finding, suspect, None))
+        entry.finding, entry.suspect, entry.exclusive = finding, suspect, exclusive
+        self._publish()
+        return entry
 
     def review(
         self,
@@ -78,6 +102,9 @@ class FindingTracker:
     ) -> list[Entry]:
         """Add or refresh one finding."""
         matches = [entry for entry in self.entries if entry.suspect.evidence.keys & suspect.evidence.keys]
+        if any(entry.exclusive for entry in matches) or self._is_left_behind(suspect):
+            return []
+        matches = [entry for entry in matches if entry.finding.unit != "run"]
         if not matches and status:  # growth that was told without a holder may have found one
             matches = [each for each in self.standing(suspect.memory) if each.missed and not each.finding.holder][:1]
         for other in matches[1:]:
@@ -114,8 +141,14 @@ class FindingTracker:
         return entries
 
     def end_stage(self) -> None:
+        self.runs_in_stage = 1
         for entry in self.entries:
             entry.seen = None
+
+    def _is_left_behind(self, suspect: Suspect) -> bool:
+        """Whether growth without a holder is that of earlier runs, in a stage that has several."""
+        held = sum(entry.suspect.size for entry in self.between_runs(suspect.memory) if entry.exclusive)
+        return suspect.evidence.holder is None and self.runs_in_stage > 1 and held >= suspect.size / 2
 
     def _make_room(self) -> None:
         """Forget the mildest and oldest finding that is over. The record still has it."""
@@ -136,13 +169,15 @@ class FindingTracker:
         trained = at.train_step - evidence.since.train_step
         scale = (at.step - evidence.since.step) / trained if evidence.trains and trained > 0 else 1.0
         why, fix = evidence.advice or ("", "")
+        rate = scale * (evidence.rates.get(HOST, 0) if suspect.memory == HANDLES else suspect.rate)
+        steps_per_minute = 60 * (at.step - evidence.since.step) / max(1e-3, at.time - evidence.since.time)
         return Finding(
             status=status,
             cause=evidence.cause,
             memory=str(suspect.memory),
             holder=evidence.holder,
             location=evidence.location,
-            bytes_per_step=round(scale * (evidence.rates.get(HOST, 0) if suspect.memory == HANDLES else suspect.rate)),
+            bytes_per_step=round(rate),
             steps_to_oom=int(forecast.steps / scale) if forecast else None,
             explanation=why,
             fix=fix,
@@ -151,6 +186,8 @@ class FindingTracker:
             since_step=evidence.since.axis,
             seconds_to_oom=round(forecast.seconds, 1) if forecast else None,
             finishes_first=forecast.allows(run_length.steps_left) if forecast else None,
+            unit=self.unit,
+            bytes_per_unit=round(rate * steps_per_minute if self.unit == "minute" else rate),
         )
 
 

@@ -19,8 +19,6 @@ class Loop:
 
     name = "loop"
     """The stage's name in the record. A stage called `fit` trains even before its first training step."""
-    repeats = False
-    """Whether stages come one after another, so that growth between them is worth an inspection."""
     saves_together = False
     """Whether saving is a collective that needs every rank of the job."""
     is_saving = False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.detection.growth import speed_up
-from leakcb.diagnosis import post_mortem, thresholds, verdict
+from leakcb.diagnosis import post_mortem, thresholds
 from leakcb.diagnosis.hidden_peaks import HiddenPeaks
 from leakcb.diagnosis.inspector import Inspector, Result
 from leakcb.diagnosis.verdict import Suspect, Verdict
@@ -92,19 +92,6 @@ class Observer:
         time = min(self._throttle.due_time, self._progress.at.time + _LONGEST_SLEEP_SECONDS)
         return 0 if self._inspector.lines.running else step, time
 
-    def between_runs(self, at: Position) -> list[Alarm]:
-        """Call at the first step, for what earlier stages have left behind."""
-        run, news = self._run, []
-        if self._loop.repeats and run.budgets.searches.balance > run.budgets.searches.credit / 2:
-            cost = run.clock.stopwatch(_INSPECTION)
-            with run.errors.contained("diagnosis"):
-                found = run.between_runs.examine(self._loop.name, self._loop.seeds())
-                suspects = verdict.suspects(found, run.policy.ignore, self.forecaster, at.step)
-                news = run.tracker.review(suspects, at, RunLength(), lambda _: None, complete=False)
-                run.tracker.end_stage()  # no inspection within this stage can confirm or resolve these
-            run.budgets.searches.charge(cost())
-        return _alarms(news)
-
     def conclude(self, at: Position, *, walk: bool) -> list[Alarm]:
         """Judge what is still growing at the last step. Teardown resolves nothing."""
         tracker, inspector = self._run.tracker, self._inspector
@@ -132,6 +119,9 @@ class Observer:
         memory = post_mortem.memory_of(error, list(sampler.devices))
         entries, growth = self._run.tracker.standing(memory), self.forecaster.recent_growth(memory)
         grown = max([growth.size if growth else 0, *(entry.suspect.size for entry in entries)])
+        earlier = self._run.tracker.between_runs(memory)
+        if (left_behind := sum(entry.suspect.size for entry in earlier)) > grown:
+            entries, grown = earlier + entries, left_behind
         findings, device = tuple(entry.finding for entry in entries), sampler.devices.get(memory)
         result = post_mortem.examine(error, memory, at.axis, readings, findings, grown, self._loop.seeds(), device)
         return Alarm("oom", findings, memory, result.message), result

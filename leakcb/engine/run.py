@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from leakcb.cluster.channel import Channel
-from leakcb.diagnosis.between_runs import BetweenRuns
 from leakcb.engine.finding_tracker import FindingTracker
 from leakcb.engine.loop import Loop
 from leakcb.model import folders
@@ -36,13 +35,12 @@ class Run:
         *,
         writes: bool,
     ) -> None:
-        self.policy, self.clock, self.errors, self._chosen_dir, self._writes = policy, clock, errors, log_dir, writes
+        self.policy, self.clock, self.errors, self._chosen_dir, self.writes = policy, clock, errors, log_dir, writes
         self.pid = os.getpid()
         self.rank, self.ranks = loop.ranks()
         self.budgets = Budgets(clock)
         self.sampler = Sampler(policy.memory_limit, self.budgets, errors)
         self.tracker = FindingTracker(self.rank)
-        self.between_runs = BetweenRuns()
         self._opened, self._owner = False, loop.owner
 
     def open_journal(self, loop: Loop, channel: Channel | None) -> None:
@@ -57,7 +55,7 @@ class Run:
         if channel and not self._chosen_dir:
             shared = channel.first("folder", str(log_dir) if loop.knows_log_dir() else None)
             log_dir = self._usable(shared, name) if shared else log_dir
-        self.journal = Journal(log_dir, name, self.rank, self.ranks, self.clock, self.errors, writes=self._writes)
+        self.journal = Journal(log_dir, name, self.rank, self.ranks, self.clock, self.errors, writes=self.writes)
         self.actions = ActionRunner(self.policy, self.journal, self.sampler, self.clock, self.errors)
         self._opened, self._owner = True, loop.owner
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from leakcb.cluster.channel import Channel, is_connected
-from leakcb.engine import excepthook, saving
+from leakcb.engine import excepthook, saving, sweep
 from leakcb.engine.coordinated_stop import CoordinatedStop
 from leakcb.engine.loop import Loop
 from leakcb.engine.observer import Observer
@@ -45,6 +45,7 @@ class Stage:
     def __init__(self, run: Run, loop: Loop, *, alone: bool = False) -> None:
         self._run, self.loop, self.ended = run, loop, False
         self._failures, self._has_findings = 0, False
+        self._run_is_counted = False
         together = run.ranks > 1 and not alone and is_connected()
         self._channel = channel = Channel(loop.name, run.rank, run.ranks) if together else None
         try:
@@ -56,7 +57,6 @@ class Stage:
             self._stop = CoordinatedStop(self.progress, channel, run.ranks, fits=loop.name == "fit")
             place = {"log_dir": str(run.journal.log_dir), "rank": run.rank, "ranks": run.ranks}
             self.status = Status(place, self.progress, self._stop)
-            run.between_runs.count(loop.name)
             run.journal.begin_stage(loop.name)
         except BaseException:
             self._disconnect(linger=False)
@@ -92,6 +92,12 @@ class Stage:
         self.progress.end_epoch()
         self._stop.end_epoch()
 
+    def next_run(self) -> None:
+        """The loop has moved on to another model, as a script does from one fold to the next."""
+        self._run.tracker.runs_in_stage += 1
+        self._run_is_counted = False
+        self.progress.sleep_until(0, 0.0)
+
     def saved(self) -> None:
         """Finish the request that is being carried out, now that its checkpoint is written."""
         run, request, step = self._run, self._stop.request, self.progress.at.axis
@@ -114,6 +120,7 @@ class Stage:
     def explain(self, error: BaseException) -> None:
         with self._run.errors.contained("explaining the out-of-memory error"):
             at = self._mark()
+            self._blame_earlier_runs()
             alarm, result = self._observer.explain(error, at)
             self._run.journal.note("oom", at.axis, verdict=result.verdict, message=result.message)
             self._run.journal.text(result.message, at.axis)
@@ -131,6 +138,8 @@ class Stage:
             run.actions.resume()
             with run.errors.contained("watching"):
                 self._observer.close()
+                if run.writes and self.progress.steps:
+                    sweep.current().end_run(self._observer.forecaster, run.tracker.standing())
                 self._mark()
                 self._reporter.findings([], () if outcome == "oom" else self._observer.result.largest, forced=True)
                 if self.progress.steps:
@@ -161,14 +170,30 @@ class Stage:
         if first:
             self._adopt_user_code()
         alarms = self._observer.observe(at, channel.neighbours if channel else (0.0, 0.0))
+        if not self._run_is_counted:
+            alarms = [*(alarms or ()), *self._count_run()]
         if alarms is None:
             return
-        if first:
-            alarms += self._observer.between_runs(at)
         if channel:
             channel.own = self._observer.host_use()
         self._reporter.sample(forced=any(not alarm.repeated for alarm in alarms))
         self._act(alarms)
+
+    def _count_run(self, *, dying: bool = False) -> list[Alarm]:
+        run, self._run_is_counted = self._run, True
+        with run.errors.contained("diagnosis"):
+            if run.writes:
+                readings = run.sampler.read_all() if dying else {**self._observer.curves.latest, **run.sampler.read()}
+                own_stage, step = run.tracker.runs_in_stage == 1, self.progress.at.axis
+                return sweep.current().begin_run(run, self.loop, readings, step, own_stage=own_stage, dying=dying)
+        return []
+
+    def _blame_earlier_runs(self) -> None:
+        """Enter their findings for the explanation, which names them, so they raise no alarm of their own."""
+        if not self._run_is_counted:
+            self._count_run(dying=True)
+        elif self._run.writes:
+            sweep.current().review_death(self._run, self._observer.curves.latest, self.progress.at.axis)
 
     def _act(self, alarms: list[Alarm], largest: Sequence[Mapping[str, object]] = ()) -> None:
         run = self._run

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from leakcb.support import frames, user_code
+from leakcb.support import frames, shell, user_code
 
 # These globals of libraries are walked in every run. Others are found when memory grows without a holder.
 _REGISTRIES = {
@@ -49,6 +49,10 @@ class Roots:
     """For each running function of the user's, the lines that called it."""
     marks_epochs: bool = False
     """Whether the running code calls `epoch_end` somewhere."""
+    stored: set[Name] = field(default_factory=set)
+    """The variables of calls that an error has ended, which only the interpreter's copy of its traceback keeps."""
+    history: set[Name] = field(default_factory=set)
+    """The names under which IPython keeps the values of earlier cells."""
 
     def add_calls(self, calls: Iterable[frames.Call], *, main: bool) -> None:
         outer: list[tuple[str, int]] = []
@@ -91,6 +95,13 @@ def find_roots(seeds: Mapping[str, object] | None = None, error: BaseException |
     roots.add_calls(running, main=True)
     for calls in frames.other_threads_calls():
         roots.add_calls(calls, main=False)
+    ended = Roots()
+    for stored in shell.stored_errors():
+        ended.add_calls(frames.traceback_calls(stored), main=False)
+    roots.stored = {name for name, _ in ended.later} - {name for name, _ in roots.first + roots.later}
+    roots.later += ended.later
+    roots.files |= ended.files
+    roots.history = set(map(Name, shell.history_names()))
     for module_name, names in _REGISTRIES.items():
         space = user_code.namespace(sys.modules.get(module_name))
         roots.later += [(Name(f"{module_name}.{name}", library=True), space.get(name)) for name in names]

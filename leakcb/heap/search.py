@@ -92,7 +92,7 @@ class Orphans:
 def find_orphans(reached: Any) -> list[Orphans]:
     """`reached` says whether the last walk saw an object. The largest group comes first."""
     among = newest_objects()[-_MAX_SUSPECTS:]
-    garbage = _garbage(among) if among else []
+    garbage = garbage_among(among) if among else []
     reader = Reader()
     loose = [each for each in instances(among, torch.Tensor)[-_MAX_TENSORS:] if not reached(each)]
     contexts = [ctx for ctx in instances(among, torch.autograd.function.BackwardCFunction) if reader.variables(ctx)]
@@ -120,7 +120,7 @@ def _size(group: Iterable[torch.Tensor]) -> dict[str, float]:
     return sizes
 
 
-def _garbage(among: list[Any]) -> list[Any]:
+def garbage_among(among: list[Any]) -> list[Any]:
     """Trial deletion, as the collector does it, but with no finaliser run and no generation changed.
 
     A reference from outside `among` counts as one from a root, so what comes out is garbage for certain.

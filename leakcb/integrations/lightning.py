@@ -25,7 +25,7 @@ _BATCH_COUNTS = {"val": "num_val_batches", "test": "num_test_batches", "predict"
 class LightningLoop(Loop):
     """Reads one stage's progress from a Lightning Trainer, and saves through it."""
 
-    repeats = saves_together = True
+    saves_together = True
 
     def __init__(self, trainer: Any) -> None:
         self.name = str(getattr(trainer.state.fn, "value", "fit"))

@@ -23,7 +23,7 @@ _LOGGERS = ("WandbCallback", "MLflowCallback", "CometCallback", "ClearMLCallback
 class TransformersLoop(Loop):
     """Reads one stage's progress from a Hugging Face Trainer, and asks it to save."""
 
-    repeats = saves_together = True
+    saves_together = True
 
     def __init__(self, args: Any, state: Any, control: Any, *, trains: bool) -> None:
         self.name, self.trains = "fit" if trains else "evaluate", trains

@@ -27,8 +27,12 @@ class Location:
     line: int
     source: str
     hint: bool = False
+    cell: int | None = None
+    """In a notebook, the cell's number."""
 
     def __str__(self) -> str:
+        if self.cell is not None:
+            return f"Cell In[{self.cell}], line {self.line}   {self.source}"
         file = os.path.basename(self.file) if os.path.isabs(self.file) else self.file
         return f"{file}:{self.line}   {self.source}"
 
@@ -39,6 +43,9 @@ class Finding:
 
     Steps are training steps in a run that trains, and batches otherwise. `steps_to_oom` and `seconds_to_oom` are
     None when no limit is in sight; `finishes_first` is None unless the run's length is known.
+
+    The message gives growth as `bytes_per_unit` for each `unit`: a `step`, a service's `request`, a `minute` where
+    there are no steps to count, or a `run` of a sweep, for which `runs_to_oom` says how many more will fit.
     """
 
     status: Status
@@ -55,9 +62,15 @@ class Finding:
     since_step: int = 0
     seconds_to_oom: float | None = None
     finishes_first: bool | None = None
+    unit: str = "step"
+    bytes_per_unit: int = 0
+    runs_to_oom: int | None = None
 
     def __str__(self) -> str:
         return describe(self)
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(describe(self))
 
 
 @dataclass(frozen=True)
@@ -78,9 +91,9 @@ class LeakError(RuntimeError):
         self.findings = list(findings)
 
 
-def weight_order(finding: Finding) -> tuple[int, int]:
+def weight_order(finding: Finding) -> tuple[int, int, int]:
     """A sort key that puts the most serious status first, and the fastest growth first within a status."""
-    return STATUS_ORDER.index(finding.status), -finding.bytes_per_step
+    return STATUS_ORDER.index(finding.status), -finding.bytes_per_step, -finding.bytes_per_unit
 
 
 def weightiest_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -110,21 +123,32 @@ def describe(finding: Finding, *, ranks: int = 1) -> str:
 
 
 def _headline(finding: Finding) -> str:
-    leak = finding.status == "leak"
+    leak, unit = finding.status == "leak", finding.unit
     if finding.memory == "handles":
         text, end = "handle leak" if leak else "handles are piling up", "out of file descriptors"
     else:
         text, end = f"{'memory leak' if leak else 'memory is growing'} {place(finding.memory)}", "out of memory"
-        if finding.bytes_per_step:
-            text += f", +{format_bytes(finding.bytes_per_step)} per step"
-    text += f" since step {finding.since_step:,}"
+        if rate := finding.bytes_per_step if unit == "step" else finding.bytes_per_unit:
+            text += f", +{format_bytes(rate)} per {unit}"
+    if unit == "run":
+        return text if finding.runs_to_oom is None else f"{text}; {runs_outlook(finding.runs_to_oom)}"
+    if unit == "minute":
+        known = finding.seconds_to_oom is not None
+        return f"{text}; {end} in about {format_duration(finding.seconds_to_oom or 0)}" if known else text
+    text += f" since {unit} {finding.since_step:,}"
     if finding.finishes_first:
         return f"{text}; the run should finish before the limit"
     if finding.steps_to_oom is None:
         return text
     steps = int(float(f"{finding.steps_to_oom:.2g}"))
     time = "" if finding.seconds_to_oom is None else f" ({format_duration(finding.seconds_to_oom)})"
-    return f"{text}; {end} in about {steps:,} step{'s' * (steps != 1)}{time}"
+    return f"{text}; {end} in about {steps:,} {unit}{'s' * (steps != 1)}{time}"
+
+
+def runs_outlook(runs: int) -> str:
+    if not runs:
+        return "the next run will not fit"
+    return f"about {int(float(f'{runs:.2g}')):,} more run{'s' * (runs != 1)} will fit"
 
 
 def format_duration(seconds: float) -> str:
@@ -138,7 +162,7 @@ def finding_from_dict(data: Mapping[str, Any]) -> Finding:
     """The inverse of `dataclasses.asdict`. Skips fields that a later release added."""
 
     def known(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values}
+        return {each.name: values[each.name] for each in dataclasses.fields(kind) if values.get(each.name) is not None}
 
     location = Location(**known(Location, data["location"])) if data.get("location") else None
     return Finding(**{**known(Finding, data), "location": location})

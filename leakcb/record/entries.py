@@ -22,7 +22,7 @@ _KILLED = re.compile(rb'\{"type": ?"killed"')
 _BRACKETS = re.compile(rb"[][{}]")
 
 # A tuple lists alternatives, `[shape]` is a list, and a field that may be None may be absent.
-_LOCATION = ({"file": str, "line": int, "source": str, "hint": (bool, None)}, None)
+_LOCATION = ({"file": str, "line": int, "source": str, "hint": (bool, None), "cell": (int, None)}, None)
 _FINDING = {
     "status": ("growing", "leak", "resolved"),
     **dict.fromkeys(("cause", "memory", "explanation", "fix", "contents"), str),
@@ -32,7 +32,10 @@ _FINDING = {
     "steps_to_oom": (int, None),
     "seconds_to_oom": (float, None),
     "finishes_first": (bool, None),
+    "unit": (str, None),
+    **dict.fromkeys(("bytes_per_unit", "runs_to_oom"), (int, None)),
 }
+_HOLDER = {"holder": str, "device": str, "kind": str, "tensors": int, "bytes": float}
 _FIELDS: dict[str, dict[str, Any]] = {
     "start": {"format": int, "run": str, "rank": int, "ranks": int, "attempt": int, "host": str, "pid": int},
     "stage": {"name": str},
@@ -40,7 +43,10 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "epoch": {"epoch": int},
     "finding": {"id": int, "finding": _FINDING, "context": [[(int, str)]]},
     "action": {"trigger": str, "action": str, "result": str},
-    "holders": {"holders": [{"holder": str, "device": str, "kind": str, "tensors": int, "bytes": float}]},
+    "holders": {"holders": [_HOLDER]},
+    "runs": {"number": int, "memories": [{"memory": str, "limit": (float, None), "levels": [[float]]}]},
+    "unit": {"name": ("step", "request", "minute")},
+    "census": {"holders": [_HOLDER], "notes": [str]},
     "missing": {"subject": str},
     "oom": {"verdict": str, "message": str},
     "killed": {"signal": (int, None), "location": _LOCATION, "used": (float, None), "limit": (float, None)},

@@ -13,7 +13,7 @@ FORMAT = 1
 FILE_NAME = "record.jsonl"
 MAX_BYTES = 2 << 20
 # The most lines of each type that compaction keeps; the types that are not here keep `_OTHERS`.
-_KEPT = {"sample": 1500, "epoch": 500, "holders": 8}
+_KEPT = {"sample": 1500, "epoch": 500, "holders": 8, "census": 8}
 _OTHERS = 100
 
 Entry = dict[str, Any]

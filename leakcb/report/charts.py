@@ -13,6 +13,7 @@ from leakcb.record.entries import is_number, printable, read_entries
 from leakcb.record.lines import Entry
 from leakcb.report.reading import Attempt, Rank
 from leakcb.report.summary import MAX_FINDINGS
+from leakcb.report.sweeps import Sweep, is_between_runs
 
 T = TypeVar("T")
 Point = tuple[float, float]
@@ -48,6 +49,7 @@ class Chart:
     """Each change of status, as its step, the finding's number on the page, and the new status."""
     actions: list[int]
     death: Point | None
+    axis: str = "Step"
 
     @property
     def main(self) -> list[Point]:
@@ -87,6 +89,19 @@ def charts(attempt: Attempt) -> list[Chart]:
     return [chart for rank, memory in unique[:_MAX_CHARTS] if (chart := _chart(attempt, rank, memory, read))]
 
 
+def sweep_charts(sweep: Sweep) -> list[Chart]:
+    found = []
+    for memory, limit, points in sweep.curves[:_MAX_CHARTS]:
+        own = [(n, group.worst.finding) for n, (group, _) in enumerate(sweep.findings[:MAX_FINDINGS], 1)]
+        own = [(number, finding) for number, finding in own if finding.memory == memory]
+        marks = [(sweep.runs, number, str(finding.status)) for number, finding in own]
+        left = min((finding.runs_to_oom for _, finding in own if finding.runs_to_oom is not None), default=None)
+        forecast = (points[-1], (sweep.runs + left + 1.0, limit)) if limit and left is not None else None
+        curves = {"In use as the run began": thin(points, _BUCKETS)}
+        found.append(Chart(sweep.rank, memory, curves, [], limit, forecast, [], 0, marks, [], None, "Run"))
+    return found
+
+
 def thin(points: list[Point], buckets: int) -> list[Point]:
     """Keep the ends, and the lowest and highest point of each span of steps, so that no spike is lost."""
     if len(points) <= 2 * buckets:
@@ -118,7 +133,7 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], 
     findings, forecasts = [], []
     for number, group in enumerate(attempt.groups[:MAX_FINDINGS], 1):
         latest = next((latest for latest, each in zip(group.histories, group.ranks, strict=True) if each is rank), None)
-        if latest and _memory(latest.finding.memory) == memory:
+        if latest and _memory(latest.finding.memory) == memory and not is_between_runs(group):
             findings += [(step, number, status) for step, status in latest.changes]
             if limit and latest.finding.steps_to_oom is not None:
                 start = min(reversed(main), key=lambda point: abs(point[0] - latest.step))
@@ -137,6 +152,7 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], 
         sorted(findings),
         _spaced([entry["step"] for entry in entries if entry["type"] == "action"], rank.step, _MAX_ACTION_MARKS),
         (rank.step, killed.get("used") or main[-1][1]) if died else None,
+        {"request": "Request", "minute": "Sample"}.get(rank.last.get("unit", {}).get("name", ""), "Step"),
     )
 
 

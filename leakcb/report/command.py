@@ -27,6 +27,8 @@ _FINDING_FIELDS = (
     "explanation",
     "fix",
 )
+# These say nothing new of a finding whose rate is by the step.
+_UNIT_FIELDS = ("unit", "bytes_per_unit", "runs_to_oom")
 
 
 def main(arguments: list[str]) -> int:
@@ -71,7 +73,10 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
     findings = []
     for group in attempt.groups:
         fields = dataclasses.asdict(group.worst.finding)
-        findings.append({**{name: fields[name] for name in _FINDING_FIELDS}, "ranks": numbers(group.ranks)})
+        if fields["location"] and fields["location"]["cell"] is None:
+            del fields["location"]["cell"]
+        names = _FINDING_FIELDS + _UNIT_FIELDS * (fields["unit"] != "step")
+        findings.append({**{name: fields[name] for name in names}, "ranks": numbers(group.ranks)})
     return {
         "run": attempt.start["run"],
         "log_dir": str(attempt.log_dir),

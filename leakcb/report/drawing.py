@@ -56,13 +56,13 @@ def draw(chart: Chart, width: int, height: int, name: str) -> str:
 
 def _frame(axes: Axes, chart: Chart, inner: int) -> int:
     """Set up both axes; return the unit of the vertical one."""
-    steps = [step for step, _ in (*chart.main, *(chart.forecast or ()))] + [chart.rank.step]
+    steps = [step for step, _ in (*chart.main, *(chart.forecast or ()))] + [chart.rank.step] * (chart.axis != "Run")
     first, last = min(steps), max(steps)
     span = max(last - first, 1, abs(last) * 1e-6)
     axes.set_xlim(first - 0.01 * span, first + 1.02 * span)
     axes.xaxis.set_major_locator(MaxNLocator(max(4, inner // 80), integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: _step_label(step, span)))
-    axes.set_xlabel("Step")
+    axes.set_xlabel(chart.axis)
     low, high = min(chart.values), max(*chart.values, chart.limit or 0, 1)
     # From zero, a slow leak in a large process would be a flat line; zoomed in, healthy noise would look alarming.
     zoomed = chart.findings and not chart.limit and low > high / 2

@@ -10,9 +10,10 @@ from importlib import resources
 from leakcb.model.findings import describe, place
 from leakcb.model.sizes import format_bytes
 from leakcb.report import summary
-from leakcb.report.charts import Chart, charts, leading_rank
+from leakcb.report.charts import Chart, charts, leading_rank, sweep_charts
 from leakcb.report.drawing import CURVES, draw
 from leakcb.report.reading import Attempt, Group, Rank, RunData
+from leakcb.report.sweeps import own_groups, sweeps
 
 # Text in an SVG shrinks with it, so a phone gets a drawing of its own.
 _SIZES = {"wide": (860, 300), "narrow": (340, 250)}
@@ -32,14 +33,15 @@ def page(run: RunData) -> str:
     header = [_tag("p", "leakcb report", kind="brand"), _tag("h1", _capital(headline))]
     header += [_tag("p", note) for note in summary.notes(run)]
     if len(attempts) == 1:
-        body = [_tag("header", *header, *_about(attempts[0]), kind=f"card {tone}"), *_sections(attempts[0], 0)]
+        body = [_tag("header", *header, *_about(attempts[0]), kind=f"card {tone}"), *_across_runs(run)]
+        body += _sections(attempts[0], 0, run)
     else:
-        body = [_tag("header", *header, kind=f"card {tone}")]
+        body = [_tag("header", *header, kind=f"card {tone}"), *_across_runs(run)]
         for index, attempt in enumerate(attempts):
             title = _tag("h2", _capital(summary.verdict(attempt)))
             tone = _tone(attempt.verdict, in_doubt=_is_in_doubt(attempt))
             opening = _tag("header", title, *_about(attempt), kind=f"card {tone}")
-            body.append(_tag("article", opening, *_sections(attempt, index)))
+            body.append(_tag("article", opening, *_sections(attempt, index, run)))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
@@ -70,9 +72,19 @@ def _about(attempt: Attempt) -> list[_Html]:
     return [*parts, _tag("p", f"{summary.title(attempt)}, {ranks}, began {began}", kind="faint")]
 
 
-def _sections(attempt: Attempt, index: int) -> list[_Html]:
+def _across_runs(run: RunData) -> list[_Html]:
+    sections = []
+    for index, sweep in enumerate(sweeps(run)):
+        attempt = next(each for each in run.attempts if any(rank is sweep.rank for rank in each.ranks))
+        parts = [_figure(chart, attempt, f"runs{index}-{number}") for number, chart in enumerate(sweep_charts(sweep))]
+        parts += [_finding(number, *each) for number, each in enumerate(sweep.findings[: summary.MAX_FINDINGS], 1)]
+        sections.append(_tag("section", _tag("h2", f"Across {summary.count(sweep.runs, 'run')}"), *parts))
+    return sections
+
+
+def _sections(attempt: Attempt, index: int, run: RunData) -> list[_Html]:
     figures = [_figure(chart, attempt, f"{index}-{number}") for number, chart in enumerate(charts(attempt))]
-    findings = [_finding(n, group, attempt) for n, group in enumerate(attempt.groups[: summary.MAX_FINDINGS], 1)]
+    findings = [_finding(n, group, attempt) for n, group in own_groups(attempt, run)[: summary.MAX_FINDINGS]]
     if len(attempt.groups) > summary.MAX_FINDINGS:
         findings.append(_tag("p", summary.more_findings(attempt), kind="faint"))
     sections = {
@@ -117,7 +129,7 @@ def _legend(chart: Chart, attempt: Attempt) -> Iterable[tuple[str, str]]:
     if chart.limit:
         yield "limit", f"Limit, {amount(chart.limit)}"
     if chart.forecast:
-        yield "forecast", f"Forecast: runs out near step {float(f'{chart.forecast[1][0]:.3g}'):,.0f}"
+        yield "forecast", f"Forecast: runs out near {chart.axis.lower()} {float(f'{chart.forecast[1][0]:.3g}'):,.0f}"
     if chart.epochs:
         some = (
             f" ({len(chart.epochs)} of {chart.epoch_count:,} or more)" if len(chart.epochs) < chart.epoch_count else ""

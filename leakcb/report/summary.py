@@ -13,6 +13,7 @@ from leakcb.model.findings import Location, describe, format_duration
 from leakcb.model.sizes import format_bytes
 from leakcb.record.entries import printable
 from leakcb.report.reading import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
+from leakcb.report.sweeps import is_between_runs, own_groups, sweeps
 
 # These keep the summary to about a screen; the JSON form has everything.
 MAX_ATTEMPTS = 5
@@ -39,10 +40,15 @@ _CAVEATS = {
 def summary(run: RunData) -> str:
     """The whole report as text. Its length is bounded, however many ranks and attempts there are."""
     blocks = ["\n".join([f"leakcb: {headline(run)}", *(f"  {note}" for note in notes(run))])]
+    for sweep in sweeps(run):
+        blocks.append(
+            "\n".join([f"Across {count(sweep.runs, 'run')} of one process", *map("  {}".format, sweep.facts())])
+        )
+        blocks += [textwrap.indent(message(*each), "  ") for each in sweep.findings[:MAX_FINDINGS]]
     for attempt in shown(run):
         own = f": {verdict(attempt)}" if len(run.attempts) > 1 else ""
         lines = [title(attempt) + own, *(f"  {fact}" for fact in facts(attempt))]
-        parts = deaths(attempt) + [message(group, attempt) for group in attempt.groups[:MAX_FINDINGS]]
+        parts = deaths(attempt) + [message(group, attempt) for _, group in own_groups(attempt, run)[:MAX_FINDINGS]]
         if len(attempt.groups) > MAX_FINDINGS:
             parts.append(more_findings(attempt))
         blocks += ["\n".join(lines), *(textwrap.indent(part, "  ") for part in parts)]
@@ -58,6 +64,8 @@ def headline(run: RunData) -> str:
         text = f"no leak in {len(run.attempts):,} runs"
         if empty := sum(not attempt.step for attempt in run.attempts):
             text += f", of which {empty:,} recorded no step"
+        if any(sweep.findings for sweep in sweeps(run)):
+            text += ", but memory grows from run to run"
         text += _unmeasured(run.attempts)
     return f"{text}, but {count(len(run.unreadable), 'record')} could not be read" if run.unreadable else text
 
@@ -148,6 +156,8 @@ def message(group: Group, attempt: Attempt) -> str:
 
 def history(group: Group) -> str:
     latest = group.worst
+    if is_between_runs(group):
+        return f"as run {group.ranks[0].last.get('runs', {}).get('number', 1):,} began"
     text = ", ".join(f"{status} at step {step:,}" for step, status in latest.changes)
     if latest.step > latest.changes[-1][0]:
         text += f"; figures as of step {latest.step:,}"

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from leakcb.model.findings import Location
+from leakcb.support import shell
 from leakcb.support.signals import pass_on_signals
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -39,7 +40,7 @@ def parse(text: str) -> ast.Module:
 
 
 def location(file: str, line: int, *, hint: bool = False) -> Location:
-    return Location(file, line, linecache.getline(file, line).strip()[:200], hint)
+    return Location(file, line, linecache.getline(file, line).strip()[:200], hint, shell.cell_number(file))
 
 
 def remember(files: Iterable[str]) -> None:

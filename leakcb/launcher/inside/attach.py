@@ -7,11 +7,13 @@ import os
 from collections.abc import Callable
 from types import ModuleType
 
+from leakcb.engine import excepthook
 from leakcb.launcher.inside.link import Link
 from leakcb.launcher.inside.process import Process
 from leakcb.launcher.settings import Settings
 from leakcb.support import switches
 from leakcb.support.after_import import after_import
+from leakcb.support.oom_errors import is_out_of_memory
 
 _LEADER = "LEAKCB_RUN_LEADER"
 
@@ -41,7 +43,19 @@ def start() -> None:
         # Not after every fork: most go on to run another program.
         module.register_after_fork(process.link, Link.open_after_fork)
 
+    def jobs(module: ModuleType) -> None:
+        # Hydra catches a job's error and stores it, so no hook of the interpreter's would hear of it.
+        result = module.JobReturn.return_value
+
+        def store(job: object, value: object) -> None:
+            if isinstance(value, Exception) and is_out_of_memory(value):
+                excepthook.notify(value)
+            result.fset(job, value)
+
+        module.JobReturn.return_value = result.setter(store)
+
     hooks = {
+        "hydra.core.utils": jobs,
         "torch": loops,
         "multiprocessing.util": forks,
         "lightning.pytorch.trainer.connectors.callback_connector": trainers,

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from leakcb.launcher.inside import script
+from leakcb.launcher.inside.models import Models
 from leakcb.launcher.inside.process import Process
 from leakcb.support import frames, signals, torch_private, user_code
 
@@ -48,6 +49,7 @@ class Loops:
         self._updates = 0
         self._turn: set[int] = set()
         self._armed = False
+        self._models = Models()
 
     def install(self) -> None:
         # torch.compile traces through these, and finds nothing to put in a graph.
@@ -59,7 +61,7 @@ class Loops:
             # A subclass that calls `super().step()` fires each hook twice, one call inside the other.
             if not is_compiling() and self._armed:
                 self._armed = False
-                self._guarded(self._stepped, id(optimizer))
+                self._guarded(self._stepped, optimizer)
 
         iterator_class: Any = torch_private.loader_iterator_class()
         start, fetch = DataLoader.__iter__, iterator_class.__next__
@@ -107,7 +109,12 @@ class Loops:
         finally:
             _set_compiler(compiler)
 
-    def _stepped(self, optimizer: int) -> None:
+    def _stepped(self, stepping: Any) -> None:
+        optimizer = id(stepping)
+        if optimizer not in self._models.optimizers and self._models.is_next(stepping, self._updates):
+            self._turn = set()
+            if (engine := self._process.engine()) and engine.loop is engine.plain_loop:
+                engine.next_run()
         turn = self._turn
         if turn and optimizer not in turn and len(turn) < _MOST_OPTIMIZERS:
             turn.add(optimizer)

@@ -61,9 +61,9 @@ class Process:
             self._engine.disable()
 
     def fail(self, error: BaseException) -> None:
-        """Explain an out-of-memory error that comes before the first step."""
+        """Explain an out-of-memory error that comes before the first step, or between two stages."""
         out_of_memory = is_out_of_memory(error) or is_out_of_shared_memory(error)
-        if self._engine is None and out_of_memory and (engine := self.engine()):
+        if out_of_memory and (engine := self.engine()) and not engine.is_watching:
             engine.fail(error)
 
     def listen(self) -> None:

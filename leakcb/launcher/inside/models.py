@@ -1,0 +1,43 @@
+"""Tells when a plain script has moved on to another model, as from one fold or trial to the next."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+
+from leakcb.support import signals, torch_private
+
+# An optimizer that is replaced sooner is an inner loop's, as in meta-learning, or one of several that take turns.
+_LEAST_RUN_STEPS = 4
+_MOST_PARAMETERS = 64
+
+
+class Models:
+    """Knows parameters by their storages, since a weak reference to a tensor would make `swap_tensors` fail."""
+
+    def __init__(self) -> None:
+        self.optimizers: dict[int, object] = {}
+        """By id, those that have stepped and are still alive."""
+        self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._began = 0
+
+    def is_next(self, optimizer: Any, steps: int) -> bool:
+        """Call at an optimizer's first step. It begins a run if it trains none of the parameters trained so far."""
+        key, known = id(optimizer), self.optimizers
+        known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None))
+        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        storages = {}
+        for each in itertools.islice(parameters, _MOST_PARAMETERS):
+            if type(each) is torch.nn.Parameter:
+                with signals.suppress(RuntimeError), torch_private.no_torch_function():  # A sparse one has no storage.
+                    storage = each.untyped_storage()
+                    storages[id(storage)] = storage
+        is_new = bool(storages) and not any(key in self._storages for key in storages)
+        self._storages.update(storages)
+        if not is_new or steps < self._began + _LEAST_RUN_STEPS:
+            return False
+        self._began = steps
+        return True

@@ -1,0 +1,219 @@
+"""Many runs in one process: folds, trials and models that are loaded one after another."""
+
+import atexit
+import contextlib
+import functools
+import gc
+import logging
+import weakref
+
+import lightning
+import optuna
+import psutil
+import pytest
+import torch
+from launcher.support import run, write
+from runs import MIB, QUIET, record
+
+from leakcb import LeakCallback, LeakError, LeakMonitor
+from leakcb.cli import main
+
+ERRORS = []
+
+
+class Net(lightning.LightningModule):
+    def __init__(self, mib=8):
+        super().__init__()
+        self.head = torch.nn.Linear(8, 1)
+        self.register_buffer("backbone", torch.ones(mib * MIB, dtype=torch.uint8))
+
+    def training_step(self, batch, batch_idx):
+        return self.head(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+    def note(self, *_):
+        pass
+
+    @functools.cache  # noqa: B019
+    def size(self):
+        return len(self.backbone)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gc.collect()
+    gc.disable()  # In a large process a full collection is as rare as this.
+    yield
+    gc.enable()
+
+
+def fit(net):
+    callback = LeakCallback(log_dir="logs")
+    trainer = lightning.Trainer(max_epochs=1, callbacks=[callback], logger=False, **QUIET)
+    trainer.fit(net, torch.utils.data.DataLoader(torch.randn(16, 8), batch_size=4))
+    return callback.findings
+
+
+def loop(net, **options):
+    with LeakMonitor(log_dir="logs", **options) as monitor:
+        for _ in monitor.watch(range(4)):
+            net.head(torch.randn(4, 8)).sum().backward()
+    return monitor.findings
+
+
+def study(keep, trials):
+    models, heard = [], []
+
+    def objective(trial):
+        net = Net()
+        heard.append(fit(net))
+        if keep:
+            models.append(net)
+        return trial.suggest_float("rate", 0, 1)
+
+    optuna.create_study().optimize(objective, n_trials=trials)
+    return heard
+
+
+def test_an_optuna_study_that_keeps_its_models(caplog, capsys, tmp_path):
+    with caplog.at_level(logging.INFO, "leakcb"):
+        heard = study(keep=True, trials=6)
+    assert [len(each) for each in heard] == [0, 0, 0, 1, 1, 1]
+    (finding,) = heard[3]
+    assert (finding.status, finding.holder.partition("[")[0]) == ("growing", "models")
+    assert finding.location.source == "models.append(net)"
+    assert "+8.0 MiB per run; about" in str(finding) and "more runs will fit" in str(finding)
+    assert caplog.text.count("Held by") == 1
+    assert caplog.text.count("leakcb: no leak") == 3
+
+    assert main(["report", "logs", "--html", "page.html"]) == 0
+    text, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()
+    assert text.startswith("leakcb: no leak in 6 runs, but memory grows from run to run")
+    assert "Across 6 runs of one process" in text and text.count("models.append(net)") == 1
+    assert "Across 6 runs" in page and ">Run<" in page and "per run" in page
+    assert "validation" not in text + page
+
+
+def test_an_optuna_study_that_frees_its_models_is_silent():
+    assert study(keep=False, trials=7) == [[]] * 7
+
+
+def stored_error(net, kept):
+    try:
+        raise ValueError
+    except ValueError as error:
+        ERRORS.append(error)
+
+
+def hook(net, kept):
+    kept["shared"].register_forward_hook(net.note)
+
+
+def cache(net, kept):
+    net.size()
+
+
+def exit_handler(net, kept):
+    atexit.register(net.note)
+    kept["undo"].callback(lambda ref: getattr(atexit, "unre" + "gister")(ref().note), weakref.ref(net))
+
+
+def cycle(net, kept):
+    net.on_batch = net.note
+
+
+@pytest.mark.parametrize("train", [loop, fit])
+@pytest.mark.parametrize(
+    ("keeps", "holder", "line", "fix"),
+    [
+        (stored_error, "ERRORS[*]", "ERRORS.append(error)", "repr(error)"),
+        (hook, "_forward_hooks", "register_forward_hook(net.note)", ".remove()"),
+        (cache, "Net.size", "def size(self)", "size.cache_clear()"),
+        (exit_handler, "atexit", "atexit.register(net.note)", "atexit.unregister"),
+        (cycle, "Net.on_batch", "net.on_batch = net.note", "gc.collect()"),
+    ],
+)
+def test_a_model_that_nobody_meant_to_keep_is_a_leak_at_the_next_run(train, keeps, holder, line, fix):
+    def trial():
+        net = Net()
+        findings = train(net)
+        keeps(net, kept)
+        return findings
+
+    with contextlib.ExitStack() as undo:
+        kept = {"shared": torch.nn.Identity(), "undo": undo}
+        undo.callback(ERRORS.clear)
+        undo.callback(Net.size.cache_clear)
+        first, (finding,) = trial(), trial()
+    assert (first, finding.status) == ([], "leak")
+    assert holder in finding.holder and line in finding.location.source and fix in finding.fix
+    assert "of an earlier run, 8.0 MiB" in finding.contents
+
+
+@functools.cache
+def backbone():
+    return Net()
+
+
+def test_models_that_are_kept_on_purpose_and_within_a_bound_are_silent():
+    best, heard = None, []
+    for number in range(6):
+        teacher, net = backbone(), Net()
+        net.on_batch = net.note if number == 0 else None
+        heard += loop(net)
+        best = best or net
+    del teacher
+    backbone.cache_clear()
+    assert heard == []
+
+
+def test_ignore_covers_what_earlier_runs_keep():
+    models = []
+    for _ in range(5):
+        models.append(Net())
+        assert loop(models[-1], ignore=["models"]) == []
+
+
+@pytest.mark.parametrize("room", [2.5, 6.5])
+def test_oom_soon_fires_before_the_run_that_will_not_fit(room):
+    loop(Net(1))
+    memory = psutil.Process().memory_info()
+    limit, models = int(memory.rss - memory.shared + room * 40 * MIB), []
+    with pytest.raises(LeakError, match=r"models\[\*\]"):
+        for _ in range(int(room)):
+            net = Net(40)
+            loop(net, memory_limit=limit, on_oom_soon=["warn", "abort"])
+            models.append(net)
+    assert len(models) >= int(room) - 3
+
+
+SCRIPT = """
+import hydra, psutil, resource, torch
+models = []
+@hydra.main(version_base="1.3", config_path=None)
+def main(config):
+    net = torch.nn.Linear(8, 1)
+    net.register_buffer("backbone", torch.ones(10_000_000))
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    for epoch in range(2):
+        for x in torch.utils.data.DataLoader(torch.randn(80, 8), batch_size=8):
+            net(x).square().mean().backward()
+            optimizer.step()
+    if not models:
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (290 << 20), -1))
+    models.append(net)
+main()
+"""
+
+
+def test_an_unedited_hydra_multirun_that_dies_of_its_models(tmp_path):
+    write(tmp_path, SCRIPT)
+    said = run(tmp_path, "--log-dir", "logs", "train.py", "--multirun", "+trial=range(8)").stdout
+    assert said.index("per run") < said.index("is running out") < said.index("out of memory on the host")
+    assert "validation" not in said and "smaller batch" not in said
+    assert {entry["finding"]["unit"] for entry in record(tmp_path / "logs", "finding")} == {"run"}
+    death, *_ = record(tmp_path / "logs", "oom")
+    assert death["verdict"] == "leak" and "models.append(net)" in death["message"]
