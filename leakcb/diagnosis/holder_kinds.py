@@ -48,7 +48,9 @@ GRAPHS = HolderKind(
     "autograd_graph",
 )
 VIEWS = HolderKind(
-    "A slice keeps the whole storage that it was cut from.", "Keep a copy: {value}.clone().", "view_pins_storage"
+    "A slice keeps the whole storage that it was cut from.",
+    "Keep a copy: {value}.clone(). For a few numbers keep .tolist(), as small tensors can fragment the heap.",
+    "view_pins_storage",
 )
 ARRAY_VIEWS = HolderKind(
     "A slice keeps the whole array that it was cut from.", "Keep a copy: {value}.copy().", "view_pins_storage"

@@ -73,8 +73,19 @@ class Inspector:
             at = dataclasses.replace(at, readings={**at.readings, **self._own_readings(walk)})
             groups = holder_groups.gather(self._paths.update(walk, at, final=final))
             inspection = Inspection(
-                *(roots, walk, Sources(walk.files), at, run_length, self._curves, groups, self.lines, self._clock),
-                *(urgent, final, self._scale, self.history.has_run()),
+                roots,
+                walk,
+                Sources(walk.files),
+                at,
+                run_length,
+                self._curves,
+                groups,
+                self.lines,
+                self._clock,
+                urgent,
+                final,
+                self._scale,
+                self.history.has_run(),
             )
             succeeded = 0
             for detector in self._detectors:

@@ -27,10 +27,16 @@ class PlainLoop(Loop):
         self._checkpoint, self._default_log_dir = checkpoint, default_log_dir
         self._has_epochs, self._phase = False, ""
         self._left: int | None = None
+        self.in_training_pass = False
 
     def in_pass(self, phase: str, left: int | None) -> None:
         """The loop is in a pass of `phase`, with that many steps still to come. A training pass is an epoch."""
-        self._phase, self._left, self._has_epochs = phase, left, self._has_epochs or phase == "train"
+        self._phase, self._left = phase, left
+        if phase == "train":
+            self._has_epochs = self.in_training_pass = True
+
+    def end_training_pass(self) -> None:
+        self.in_training_pass = False
 
     def default_log_dir(self, run: str) -> str | Path:
         return self._default_log_dir or super().default_log_dir(run)
@@ -124,6 +130,8 @@ class _Pass(Generic[T]):
         monitor, loop, phase = self._monitor, self._loop, self._phase
         if not is_compiling():
             self._engine.open()
+            if phase == "train" and loop.in_training_pass:  # the last epoch was left by `break`
+                monitor.epoch_end()
         try:
             left = len(self._iterable)  # type: ignore[arg-type]
         except TypeError:  # a DataLoader over a stream has the method but no length
@@ -137,6 +145,7 @@ class _Pass(Generic[T]):
             loop.in_pass(phase, left)
             monitor.step(phase)
         if phase == "train":
+            loop.end_training_pass()
             monitor.epoch_end()
 
 

@@ -54,6 +54,7 @@ class Sampler:
         self._ceilings: dict[Memory, _Ceiling] = {}
         self._workers_bytes: float | None = None
         self._workers_since = 0
+        # Each throttle is given the usual seconds of one reading, and its share of the time. The shares come to 0.1%.
         throttle = functools.partial(Throttle, budgets.clock)
         self._calm_workers = throttle(3e-3, 0.0003, gap=6, thinning=2)
         self._rising_workers = throttle(3e-3, 0.0006, gap=3, thinning=16)

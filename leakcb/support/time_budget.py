@@ -36,7 +36,7 @@ class Budgets:
         self.readings = TimeBudget(clock, 0.0003, 0.3)
         self.inspections = TimeBudget(clock, 0.0008, 0.2)
         self.suspicion = TimeBudget(clock, 0.002, 3.0)
-        # Apart, so that a few slow searches of the heap do not starve the quick inspections that reach a verdict.
+        # Slow searches of the heap have a budget of their own, so that they do not starve the quick inspections.
         self.searches = TimeBudget(clock, 0.0005, 2.0)
 
     def for_readings(self, *, suspicious: bool) -> TimeBudget:

@@ -176,3 +176,13 @@ def test_an_action_may_close_its_monitor(tmp_path):
     leak(monitor, 2)
     monitor.close()
     assert [entry["outcome"] for entry in record(tmp_path, "end")] == ["finished"] * 2
+
+
+def test_an_epoch_that_is_left_by_break_still_ends(monitor):
+    kept = []
+    for _ in range(8):
+        for step in monitor.watch(range(1000)):
+            kept.append(block())
+            if step == 30:
+                break
+    assert [finding.status for finding in monitor.findings] == ["leak"]

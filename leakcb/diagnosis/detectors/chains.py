@@ -53,7 +53,7 @@ class _Chain:
 
 
 class Chains(Detector):
-    """Graphs are touched only while some memory grows, since each touched node makes them harder to free."""
+    """Reads graphs only while some memory grows, since a long chain of nodes that Python has read can crash it."""
 
     def __init__(self) -> None:
         self._known: dict[Path, _Chain] = {}
@@ -127,7 +127,11 @@ def _evidence(
     excused = not chain.reach.spent and (truncated or restarts or not chain.carries) and not outlasted
     long_enough = steps >= thresholds.CHAIN_STEPS and marked_steps >= thresholds.CHAIN_STEPS // 2
     evidence = Evidence(
-        *(frozenset([repr(path)]), "autograd_graph", rates, since, steps),
+        frozenset([repr(path)]),
+        "autograd_graph",
+        rates,
+        since,
+        steps,
         Behaviour(excuse=Excuse()) if excused else Behaviour(never_intended=True),
         significant=excused or long_enough or inspection.urgent,
         holder=tree.render(path, nodes),

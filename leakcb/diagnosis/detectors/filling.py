@@ -49,7 +49,11 @@ class Filling(Detector):
         path, left = max(filled, key=filled.__getitem__), sum(untouched.get(path, 0) for path in filled)
         nodes = top.along(path)
         yield Evidence(
-            *(frozenset([f"filling {path!r}"]), "tensor_accumulation", {HOST: size / steps}, first, steps),
+            frozenset([f"filling {path!r}"]),
+            "tensor_accumulation",
+            {HOST: size / steps},
+            first,
+            steps,
             Behaviour(excuse=Excuse(firm=True, steps=left / size * steps)),
             significant=size >= thresholds.LEAST_SIZE,
             holder=tree.render(path, nodes),

@@ -47,7 +47,11 @@ class Fragmentation(Detector):
         if size < thresholds.SLACK_SIZE or explained:
             return
         evidence = Evidence(
-            *(frozenset(["slack"]), "allocator_growth", {HOST: size / rise.steps}, rise.first.at, rise.steps),
+            frozenset(["slack"]),
+            "allocator_growth",
+            {HOST: size / rise.steps},
+            rise.first.at,
+            rise.steps,
             Behaviour(excuse=Excuse()),
             advice=_SLACK,
             trains=rise.trains,

@@ -38,7 +38,11 @@ class GraphCache(Detector):
             return
         steady = Behaviour(unbounded=True, outlived=rise.epochs >= thresholds.EPOCHS_OUTLIVED)
         yield Evidence(
-            *(key_of(MPS), "compile_cache", {MPS: rise.rate}, rise.first.at, rise.steps),
+            key_of(MPS),
+            "compile_cache",
+            {MPS: rise.rate},
+            rise.first.at,
+            rise.steps,
             steady if rise.late_share >= thresholds.STEADY else Behaviour(excuse=Excuse()),
             contents=f"{format_bytes(rise.size)} more in the driver, and none of it in tensors",
             advice=ADVICE,

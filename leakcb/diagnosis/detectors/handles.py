@@ -15,12 +15,16 @@ from leakcb.usage import code_reading, source
 # For each gauge: how to count while lines are watched, the noun, the calls that open one, and the advice.
 _KINDS = {
     HANDLES.files: (
-        *(handles.open_files, "file descriptors"),
-        *("open|mkstemp|socket|pipe|dup|NamedTemporaryFile", holder_kinds.FILES.advice),
+        handles.open_files,
+        "file descriptors",
+        "open|mkstemp|socket|pipe|dup|NamedTemporaryFile",
+        holder_kinds.FILES.advice,
     ),
     HANDLES.threads: (
-        *(threading.active_count, "threads"),
-        *("Thread|ThreadPoolExecutor|Timer|SummaryWriter", holder_kinds.THREADS.advice),
+        threading.active_count,
+        "threads",
+        "Thread|ThreadPoolExecutor|Timer|SummaryWriter",
+        holder_kinds.THREADS.advice,
     ),
 }
 # A DataLoader's pipes come and go by a few, and the line is sought well before there are enough to tell.
@@ -54,7 +58,11 @@ class Handles(Detector):
             return None
         seen_at = inspection.lines.line(gauge)
         return Evidence(
-            *(frozenset([str(gauge)]), "handles", {HANDLES: rise.rate}, rise.first.at, rise.steps),
+            frozenset([str(gauge)]),
+            "handles",
+            {HANDLES: rise.rate},
+            rise.first.at,
+            rise.steps,
             Behaviour(never_intended=True),
             location=source.location(*seen_at) if seen_at else code_reading.first_call(inspection, calls),
             contents=f"{readings.get(gauge, rise.size):,.0f} {noun}, {rise.size:,.0f} of them new",

@@ -56,13 +56,11 @@ class Holders(Detector):
         if cause == "handles":
             sizes[HANDLES] = group.change[tree.HANDLES]
         evidence = Evidence(
-            *(
-                group.keys,
-                cause,
-                {memory: each / rise.steps for memory, each in sizes.items()},
-                rise.first.at,
-                rise.steps,
-            ),
+            group.keys,
+            cause,
+            {memory: each / rise.steps for memory, each in sizes.items()},
+            rise.first.at,
+            rise.steps,
             significant=False,
             holder=group.holder(),
             alias="".join([lead.path[0].text, *lead.path[1:]]),
@@ -79,7 +77,9 @@ class Holders(Detector):
         if users and rise.replaced and not usage.joins and not is_linked_list:
             return evidence  # it is each step's own data, which gets larger as images or sequences do
         holder = Holder(
-            *(kind, usage, rise),
+            kind,
+            usage,
+            rise,
             rising_floors=sum(point.at.step > rise.first.at.step for point in lead.series.floors),
             size=size,
             items=lead.node.items / lead.node.count if lead.by_items else 0,

@@ -40,7 +40,11 @@ class Recompilation(Detector):
         # The first epoch may bring every shape there is.
         first_epoch = inspection.awaits_boundary(rise.epochs)
         yield Evidence(
-            *(frozenset(["compile"]), "compile_cache", {HOST: size / rise.steps}, rise.first.at, rise.steps),
+            frozenset(["compile"]),
+            "compile_cache",
+            {HOST: size / rise.steps},
+            rise.first.at,
+            rise.steps,
             Behaviour(excuse=Excuse()) if first_epoch else Behaviour(unbounded=True, outlived=outlived),
             location=code_reading.first_call(inspection, "compile"),
             contents=f"{rise.size:,.0f} compilations so far",

@@ -37,6 +37,8 @@ _MOST_SEARCHES = 5
 _QUIET_BEFORE_SEARCH, _QUIET_BEFORE_TELLING = 2, 4
 # A search that has found nothing is repeated only once the growth is this many times larger.
 _SEARCH_AGAIN_FACTOR = 8
+# With this many compilations the growth is the compiler's, which has its own detector.
+_COMPILATIONS = 3
 _SEARCH_SECONDS, _POLL_SECONDS = 0.4, 0.005
 
 
@@ -164,7 +166,7 @@ def _is_unexplained(inspection: Inspection, memory: Memory, rise: Rise) -> bool:
     return (
         rise.size >= least
         and inspection.curves.live_growth(memory) is not None
-        and inspection.at.change_since(rise.first.at, HOST.compilations) < 3  # the compiler has its own detector
+        and inspection.at.change_since(rise.first.at, HOST.compilations) < _COMPILATIONS
         and not any(each.unmeasured for each in holders)
         and rise.rate >= thresholds.EXPLAINED_SHARE * sum(each.rates.get(memory, 0) for each in holders)
     )

@@ -35,6 +35,8 @@ _UNEXPLAINED = Advice(
     "The workers' private memory grows, and nothing on the data set explains it.",
     "Run with num_workers=0, where leakcb can see inside.",
 )
+# Growth that nothing explains is told only well beyond what a worker copies anyway.
+_UNEXPLAINED_SIZE = 4 * thresholds.WORKER_SIZE
 # Fewer objects than this lie on too few pages to matter.
 _MANY_OBJECTS = 5000
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__")
@@ -79,21 +81,19 @@ class Workers(Detector):
             behaviour, advice = Behaviour(never_intended=True), _COPY_ON_ACCESS
         elif reason is None or reason.copied_bytes:
             reason, advice = None, _UNEXPLAINED
-            if growth.size >= 4 * thresholds.WORKER_SIZE and not inspection.awaits_boundary(epochs):
+            if growth.size >= _UNEXPLAINED_SIZE and not inspection.awaits_boundary(epochs):
                 behaviour = Behaviour()
         elif not reason.bounded and not (reason.persistent and epochs < 1):
             behaviour = Behaviour(unbounded=True, outlived=epochs >= thresholds.EPOCHS_OUTLIVED)
         self._generation, self._last = (
             curves.worker_generation,
             Evidence(
-                *(
-                    frozenset(["workers"]),
-                    "worker_growth",
-                    {WORKERS: growth.rate},
-                    since,
-                    growth.size / growth.rate,
-                    behaviour,
-                ),
+                frozenset(["workers"]),
+                "worker_growth",
+                {WORKERS: growth.rate},
+                since,
+                growth.size / growth.rate,
+                behaviour,
                 holder=reason.holder if reason else None,
                 location=reason.location if reason else None,
                 contents=f"{format_bytes(growth.size)} more private memory in the workers",
