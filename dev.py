@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Sets up a virtual environment in the checkout, then runs one job in it.
 
+python dev.py setup                only that
 python dev.py demo                 a Lightning run that leaks and is caught
 python dev.py test [PYTEST ARGS]   the test suite
 python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
@@ -105,14 +106,14 @@ def main(job: str = "", *arguments: str) -> None:
             python = environment(ROOT / ".venvs" / name, base, pins + EVERYTHING)
             run(python, *pytest, *(argument for argument in arguments if argument not in named))
         return
-    if job not in ("demo", "test", "lint"):
+    if job not in ("setup", "demo", "test", "lint"):
         sys.exit(__doc__)
     python = environment(ROOT / ".venv", sys.executable, USUAL + EVERYTHING)
     if job == "demo":
         run(python, "-m", "leakcb", "demo", *arguments)
     elif job == "test":
         run(python, *pytest, *arguments)
-    else:
+    elif job == "lint":
         run(python, "-m", "ruff", "check", ".")
         run(python, "-m", "ruff", "format", "--check", ".")
         run(python, "-m", "mypy")

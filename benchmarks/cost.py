@@ -1,6 +1,6 @@
 """What leakcb adds to a step in the steady state, and whether its own memory stays flat.
 
-    python benchmarks/cost.py [--seconds 30]
+    python benchmarks/cost.py [--seconds 30] [--only plain leak lightning memory cuda]
 
 Ten microseconds are lost in the noise of two whole runs, so this adds up the CPU time spent inside the calls
 themselves, cold caches included, and that of all other threads. The first third of each run is left out. The run
@@ -90,6 +90,20 @@ def plain_loop(step: Callable[[], object], seconds: float, width: int, *, leak: 
     return meter
 
 
+def cuda_loop(step: Callable[[], object], seconds: float) -> Meter:
+    """A few kernels, and then a wait until the millisecond is over, as for a device that is still working."""
+    model, meter = nn.Linear(128, 128).cuda(), Meter(seconds)
+    inputs, step = torch.ones(64, 128, device="cuda"), meter.timed(step)
+    while meter.goes_on():
+        until = time.perf_counter() + 1e-3
+        with torch.no_grad():
+            model(inputs).square().mean()
+        while time.perf_counter() < until:
+            pass
+        step()
+    return meter
+
+
 def lightning_fit(callbacks: list[Any], seconds: float, folder: str) -> Meter:
     """Times all of Lightning's dispatch to callbacks, since having one more costs something by itself."""
     meter = Meter(seconds)
@@ -145,26 +159,39 @@ def show(name: str, meter: Meter, base: Meter) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=30, help="the length of each run")
-    seconds = parser.parse_args().seconds
+    runs = ["plain", "leak", "lightning", "memory"]
+    parser.add_argument("--only", nargs="+", choices=[*runs, "cuda"], default=runs, help="cuda needs a device")
+    options = parser.parse_args()
+    seconds, only = options.seconds, options.only
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "pytorch_lightning", "leakcb"):
         logging.getLogger(name).setLevel(logging.ERROR)
     print(f"{'':34} {'step, us':>9} {'added, us':>9} {'share':>8} {'first third, s':>11}")
     with tempfile.TemporaryDirectory() as folder:
-        width = width_for_a_millisecond()
-        base = plain_loop(lambda: None, seconds / 3, width)
-        base.start_up *= 3
-        for name, leak in (("plain loop", False), ("plain loop with a standing leak", True)):
+        if "plain" in only or "leak" in only:
+            width = width_for_a_millisecond()
+            base = plain_loop(lambda: None, seconds / 3, width)
+            base.start_up *= 3
+        for run, name in (("plain", "plain loop"), ("leak", "plain loop with a standing leak")):
+            if run in only:
+                leak = run == "leak"
+                with LeakMonitor(log_dir=folder) as monitor:
+                    show(name, plain_loop(monitor.step, seconds * (15 if leak else 1), width, leak=leak), base)
+                assert bool(monitor.findings) == leak
+        if "cuda" in only:
+            base = cuda_loop(lambda: None, seconds)
             with LeakMonitor(log_dir=folder) as monitor:
-                show(name, plain_loop(monitor.step, seconds * (15 if leak else 1), width, leak=leak), base)
-            assert bool(monitor.findings) == leak
-        base = lightning_fit([], seconds, folder)
-        show("Lightning, an empty Callback", lightning_fit([lightning.Callback()], seconds, folder), base)
-        show("Lightning, LeakCallback", lightning_fit([LeakCallback()], seconds, folder), base)
-        show("Lightning, DeviceStatsMonitor", lightning_fit([DeviceStatsMonitor()], seconds, folder), base)
-        sizes = own_memory(folder)
-    print("live heap over a million steps, MiB from step 200,000:", *(f"{size - sizes[0]:+.2f}" for size in sizes[1:]))
+                show("plain loop on CUDA", cuda_loop(monitor.step, seconds), base)
+        if "lightning" in only:
+            base = lightning_fit([], seconds, folder)
+            show("Lightning, an empty Callback", lightning_fit([lightning.Callback()], seconds, folder), base)
+            show("Lightning, LeakCallback", lightning_fit([LeakCallback()], seconds, folder), base)
+            show("Lightning, DeviceStatsMonitor", lightning_fit([DeviceStatsMonitor()], seconds, folder), base)
+        if "memory" in only:
+            sizes = own_memory(folder)
+            changes = (f"{size - sizes[0]:+.2f}" for size in sizes[1:])
+            print("live heap over a million steps, MiB from step 200,000:", *changes)
 
 
 if __name__ == "__main__":
