@@ -55,7 +55,8 @@ class Unattributed(Detector):
         self._registries: Registries | None = None
         self._iterators: list[Name] | None = None
         """The names of the iterators that the last walk started from; None while they are not being sought."""
-        self._disturbed = False
+        self._disturbed = self._in_heap = False
+        """`_in_heap` is whether the growth has been traced to the C heap. That holds while the heap goes unread."""
         self._searches = self._quiet = 0
         self._search_again_at = 0.0
         self._orphans: search.Orphans | None = None
@@ -138,10 +139,10 @@ class Unattributed(Detector):
                 self._device_lines[memory] = cuda_stacks.largest_line(memory)
             inspection.wants_stacks |= memory.kind == "cuda" and memory not in self._device_lines
             evidence = replace(evidence, location=self._device_lines.get(memory), advice=_ON_DEVICE)
-        elif HOST.live_heap in inspection.at.readings and not inspection.walk.cut_short:
+        elif self._in_heap or (HOST.live_heap in inspection.at.readings and not inspection.walk.cut_short):
             if ready and rise.size >= thresholds.UNATTRIBUTED_SIZE * inspection.scale / 2:
                 inspection.lines.request(HEAP, malloc.live_bytes)
-            ready &= inspection.lines.settled(HEAP)
+            self._in_heap = ready = self._in_heap or (ready and inspection.lines.settled(HEAP))
             evidence = _in_native_heap(inspection, evidence, rise)
         else:
             evidence = replace(evidence, advice=UNKNOWN if HOST.live_heap in inspection.curves.latest else _UNREAD_HEAP)
