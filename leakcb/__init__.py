@@ -56,5 +56,19 @@ def __getattr__(name: str) -> Any:
     return value
 
 
+def load_ipython_extension(ipython: Any) -> None:
+    """IPython calls this on `%load_ext leakcb`."""
+    from leakcb.integrations import ipython as magics
+    from leakcb.launcher.inside import cell
+
+    magics.load(ipython, cell.watching)
+
+
+def unload_ipython_extension(ipython: Any) -> None:
+    from leakcb.integrations import ipython as magics
+
+    magics.unload(ipython)
+
+
 def __dir__() -> list[str]:
     return sorted(__all__)

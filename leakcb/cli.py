@@ -10,6 +10,7 @@ from collections.abc import Sequence
 _COMMANDS = {
     "run": ("leakcb.launcher", "watch a script without editing it"),
     "report": ("leakcb.report.command", "print the verdict of a run, or write it as a web page"),
+    "census": ("leakcb.report.census_command", "print what a running job holds right now"),
     "demo": ("leakcb.demo", "train a small Lightning model that leaks, and catch it"),
 }
 

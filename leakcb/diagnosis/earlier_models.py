@@ -219,7 +219,7 @@ def _keeper(program: Program, trail: Trail) -> Keeper:
 
 def _cycle(program: Program, garbage: list[Any], goal: object) -> Keeper:
     """A cycle is the user's fault only if a line of theirs closes it. Every Trainer is in a cycle of its own making."""
-    for owner, label in survivors.users_cycles(garbage, goal):
+    for owner, label in survivors.users_cycles(program.walk, garbage, goal) if is_a(goal, torch.nn.Module) else ():
         holder = tree.class_name(owner) + label
         if survivors.is_hook_table(label):
             where = code_reading.first_call(program, _ADDED_BY[Link.HOOK])

@@ -121,6 +121,10 @@ def _as_results(holder: Holder, inspection: Inspection) -> Reading | None:
     usage, left = holder.usage, inspection.run_length.phase_steps_left
     if holder.rise.trains or holder.rise.epochs > 1 or holder.kind not in (*_PLAIN, kinds.JOINED, kinds.METRIC):
         return None
+    # A server's requests are no pass, and neither is a stream in which a library has been gathering for a while.
+    endless = left is None and (inspection.run_length.serves or not (usage.read_whole or holder.users))
+    if endless and not usage.attended and (inspection.run_length.serves or _has_outlasted(holder, inspection)):
+        return None
     if usage.read_whole or usage.attended or not holder.users:
         return Behaviour(excuse=Excuse(firm=True, steps=left)), RESULTS
     return (Behaviour(excuse=Excuse(steps=left)), holder.kind.advice) if inspection.at.train_step else None
@@ -155,4 +159,18 @@ def _by_boundaries(holder: Holder, inspection: Inspection) -> Reading:
     if not steady:
         return Behaviour(excuse=Excuse()), advice
     epochs = thresholds.EPOCHS_OUTLIVED if always_added_to else thresholds.EPOCHS_OUTLIVED_IF_UNSURE
-    return Behaviour(unbounded=True, outlived=rise.epochs >= epochs and holder.rising_floors >= 2), advice
+    outlived = rise.epochs >= epochs and holder.rising_floors >= 2
+    outlived |= _has_outlasted(holder, inspection, sure=always_added_to)
+    return Behaviour(unbounded=True, outlived=outlived), advice
+
+
+def _has_outlasted(holder: Holder, inspection: Inspection, *, sure: bool = False) -> bool:
+    """In a run without boundaries and without a known end, such as a service, time stands in for them."""
+    at, length, rise = inspection.at, inspection.run_length, holder.rise
+    ends = length.steps_left is not None or length.phase_steps_left is not None
+    if ends or at.passes or inspection.awaits_boundary(0):
+        return False
+    seconds = rise.last.at.time - rise.first.at.time
+    if rise.trains:  # Buffers in training are meant to fill for a long time.
+        return sure and seconds >= thresholds.PATIENCE_SECONDS
+    return seconds >= (thresholds.OUTLASTED_SECONDS if sure else thresholds.OUTLASTED_SECONDS_IF_UNSURE)

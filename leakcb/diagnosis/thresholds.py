@@ -44,6 +44,9 @@ UNABATED, UNABATED_STEPS = 0.46, 200
 """A cache of kernels is a leak only with no sign at all of its shapes repeating, over this many steps."""
 EPOCHS_OUTLIVED, EPOCHS_OUTLIVED_IF_UNSURE = 2, 3
 """Boundaries that growth must outlive. The first can fall before the clearing, and unsure cases get one more."""
+OUTLASTED_SECONDS, OUTLASTED_SECONDS_IF_UNSURE = 20.0, 60.0
+"""Where there are no boundaries, growth must go on for this long. A service's warm-up is over sooner, and a cache whose
+keys repeat has begun to level off by the second."""
 PATIENCE_SECONDS, PATIENCE_SHARE = 120.0, 0.25
 """An excuse that is not firm wears off after this long, or this share of the headroom."""
 DOUBTFUL_SHARE, HOPEFUL_SHARE = 0.5, 0.9

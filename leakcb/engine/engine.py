@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from leakcb.cluster.child_findings import Relay
-from leakcb.engine import excepthook, sweep
+from leakcb.engine import excepthook, sweep, termination
 from leakcb.engine.loop import Loop
 from leakcb.engine.run import Run
 from leakcb.engine.stage import Stage, Status
@@ -20,7 +20,7 @@ from leakcb.model.folders import AnyPath
 from leakcb.policy.loading import load_policy
 from leakcb.policy.schema import Policy
 from leakcb.support import clock as clocks
-from leakcb.support import switches
+from leakcb.support import servers, switches
 from leakcb.support.internal_errors import InternalErrors
 from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
 
@@ -57,10 +57,14 @@ class Engine:
         self._relay: Relay | None = None
         self._reset()
         self._announce()
+        # A server's steps may all come from other threads, which cannot set a handler.
+        if not self._disabled and not embedded and servers.is_loaded():
+            termination.catch()
 
     def serve_trainers(self) -> None:
         """Stages will begin from a Trainer's hooks, perhaps in processes whose findings should come back here."""
         self._relay = Relay()
+        termination.release()
 
     def expect(self, loop: Loop) -> None:
         """Name the stage to open if memory runs out before any has begun."""
@@ -101,6 +105,15 @@ class Engine:
     def end_epoch(self) -> None:
         if stage := self._stage:
             stage.end_epoch()
+
+    def attend(self) -> None:
+        """Answer a request for a census while no steps come."""
+        if (lock := self._locked()).acquire(blocking=False):
+            try:
+                if self._stage and not self._advancing:
+                    self._stage.attend()
+            finally:
+                lock.release()
 
     def next_run(self) -> None:
         """Within one stage, the steps from here on train another model."""
@@ -251,6 +264,8 @@ class Engine:
     def _forget_if_ended(self) -> None:
         if self._stage and self._stage.ended:
             self._stage, self._opened_early = None, False
+            if not any(engine.is_watching for engine in list(_open_engines)):
+                termination.release()
             if self._relay and self._run:
                 with self.errors.contained("passing the findings to the parent process"):
                     self._relay.send(self._run.rank, self._run.tracker.findings)
@@ -273,3 +288,12 @@ class _NextRun:
 def _end_all() -> None:
     for engine in list(_open_engines):
         engine.end(walk=False)
+
+
+def _disable_all() -> None:
+    """The process is told to end, and the requests that it still answers must not begin another stage."""
+    for engine in list(_open_engines):
+        engine.disable()
+
+
+termination.enders.insert(0, _disable_all)

@@ -23,6 +23,8 @@ class Loop:
     """Whether saving is a collective that needs every rank of the job."""
     is_saving = False
     """Whether `save` has only asked for a checkpoint. The adapter calls `Engine.saved` once that is written."""
+    unit = "step"
+    """What a step is to the user: a `step`, a `request`, or a tick of the clock, whose rates are by the `minute`."""
     owner: Callable[[], object] | None = None
     """A weak reference to the Trainer."""
     scale = 1.0
@@ -44,6 +46,10 @@ class Loop:
     def knows_log_dir(self) -> bool:
         """False on a rank that must learn the default folder from another."""
         return True
+
+    def is_stream(self, phase: str) -> bool:
+        """Asked at the first step, on its thread: whether the steps go on until the process is told to end."""
+        return False
 
     def axis(self) -> int | None:
         """The step that the user's own logs show, if the loop has one."""

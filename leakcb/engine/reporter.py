@@ -11,7 +11,7 @@ from leakcb.detection.forecast import Forecaster
 from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
-from leakcb.model.findings import Finding, describe
+from leakcb.model.findings import Finding, describe, format_duration
 from leakcb.model.gauges import Readings
 from leakcb.policy.actions.base import Alarm
 from leakcb.record import tensorboard
@@ -37,7 +37,7 @@ class Reporter:
         self._loggers = Throttle(run.clock, _LOGGER_SECONDS, 0.0004, gap=1, thinning=300)
         self._sampled_at = self._figures_at = -math.inf
         self._largest: Sequence[Mapping[str, object]] = ()
-        self._missing = 0
+        self._missing, self._began = 0, progress.at.time
 
     def sample(self, last: Readings | None = None, *, forced: bool = False) -> None:
         """Record the latest readings, with `last` on top, if a point is due."""
@@ -102,9 +102,9 @@ class Reporter:
             text += (
                 f" on rank 0, and findings on {_counted(other_ranks, 'other rank')}," if other_ranks else " on rank 0"
             )
-        text += f" in {_counted(steps, 'step')}" + {"aborted": ", then aborted", "oom": ", then out of memory"}.get(
-            outcome, ""
-        )
+        unit = self._loop.unit
+        length = format_duration(self._progress.at.time - self._began) if unit == "minute" else _counted(steps, unit)
+        text += f" in {length}" + {"aborted": ", then aborted", "oom": ", then out of memory"}.get(outcome, "")
         if run.sampler.missing:
             text += f", though {' and '.join(run.sampler.missing)} could not be read"
         if run.errors.has_told("diagnosis", "watching"):

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from leakcb.cluster.channel import Channel, is_connected
-from leakcb.engine import excepthook, saving, sweep
+from leakcb.engine import excepthook, saving, sweep, termination
+from leakcb.engine.census_requests import CensusRequests
 from leakcb.engine.coordinated_stop import CoordinatedStop
 from leakcb.engine.loop import Loop
 from leakcb.engine.observer import Observer
@@ -18,7 +19,7 @@ from leakcb.engine.run import Run
 from leakcb.model.findings import LeakError, describe
 from leakcb.model.position import Position
 from leakcb.policy.actions.base import Alarm
-from leakcb.support import frames, user_code
+from leakcb.support import frames, servers, user_code
 from leakcb.support.time_budget import NEVER
 
 # After a failure of its own the stage rests for a second, and after this many for good.
@@ -45,7 +46,7 @@ class Stage:
     def __init__(self, run: Run, loop: Loop, *, alone: bool = False) -> None:
         self._run, self.loop, self.ended = run, loop, False
         self._failures, self._has_findings = 0, False
-        self._run_is_counted = False
+        self._run_is_counted = self._is_stream = False
         together = run.ranks > 1 and not alone and is_connected()
         self._channel = channel = Channel(loop.name, run.rank, run.ranks) if together else None
         try:
@@ -55,6 +56,7 @@ class Stage:
             self._observer = Observer(run, loop, self.progress)
             self._reporter = Reporter(run, loop, self.progress, self._observer.curves)
             self._stop = CoordinatedStop(self.progress, channel, run.ranks, fits=loop.name == "fit")
+            self._census = CensusRequests(run.journal, loop, self.progress)
             place = {"log_dir": str(run.journal.log_dir), "rank": run.rank, "ranks": run.ranks}
             self.status = Status(place, self.progress, self._stop)
             run.journal.begin_stage(loop.name)
@@ -82,11 +84,20 @@ class Stage:
                 progress.sleep_until(
                     NEVER, run.clock.now() + (_REST_SECONDS if self._failures < _MOST_FAILURES else math.inf)
                 )
+            self.attend()
         if stop.pending and not self.ended:
             progress.wake()
             self._stop_if_due()
         elif stop.request is None:
             run.actions.resume()
+
+    def attend(self) -> None:
+        """Answer whoever has asked through the log folder."""
+        if self._run.writes and not self.ended:
+            try:
+                self._census.attend(self.progress.at.axis)
+            except Exception as error:
+                self._run.errors.caught("taking a census", error)
 
     def end_epoch(self) -> None:
         self.progress.end_epoch()
@@ -169,6 +180,12 @@ class Stage:
             self._run.journal.epoch(at.axis, at.epoch)
         if first:
             self._adopt_user_code()
+        if self._run.writes and (first or (self._is_stream and at.train_step and self.loop.unit == "step")):
+            self._is_stream = self.loop.is_stream(at.phase) and first
+            (termination.catch if self._is_stream else termination.release)()
+        if self.loop.unit != self._run.tracker.unit:
+            self._run.tracker.unit = self.loop.unit
+            self._run.journal.note("unit", at.axis, name=self.loop.unit)
         alarms = self._observer.observe(at, channel.neighbours if channel else (0.0, 0.0))
         if not self._run_is_counted:
             alarms = [*(alarms or ()), *self._count_run()]
@@ -231,7 +248,8 @@ class Stage:
             *(type(seed).__module__ for seed in self.loop.seeds().values()),
             main,
         ):
-            user_code.adopt(name)
+            if not servers.is_server(name):
+                user_code.adopt(name)
 
     def _disconnect(self, *, linger: bool) -> None:
         self._run.errors.speaker.join(self._run.rank, self._run.ranks)

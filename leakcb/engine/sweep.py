@@ -20,6 +20,7 @@ from leakcb.engine.run import Run
 from leakcb.model.findings import Status, place, runs_outlook
 from leakcb.model.gauges import HOST, Memory, Readings
 from leakcb.policy.actions.base import Alarm
+from leakcb.support import frames
 from leakcb.support.clock import Clock
 from leakcb.support.time_budget import TimeBudget
 
@@ -27,7 +28,9 @@ from leakcb.support.time_budget import TimeBudget
 _SOON_RUNS = 1
 # Looking costs this much for each stage without drawing on the budget, which is for sweeps that have a fault.
 _FREE_SECONDS, _SHARE, _CREDIT_SECONDS = 0.05, 0.003, 3.0
-_MOST_LEVELS = 64
+_MOST_LEVELS, _MOST_CALLERS = 64, 32
+# After this many runs, one is inspected only if its curves rise or it lasts, and it starts with this much for readings.
+_RUNS_WATCHED_CLOSELY, _ROUTINE_SECONDS = 2, 0.015
 
 
 class Sweep:
@@ -44,6 +47,7 @@ class Sweep:
         self._told_within_runs: set[str] = set()
         self._warned: set[Memory] = set()
         self._listener: excepthook.Listener | None = None
+        self._callers: Counter[tuple[frames.Line, ...]] = Counter()
         self._first: Readings = {}
         self._needs: dict[Memory, float] = {}
         """How much more memory a run takes at its fullest than after its first step."""
@@ -61,6 +65,11 @@ class Sweep:
             levels = {each: readings.get(each.allocated, readings[each.used]) for each in memories}
             self._note_levels(run, loop.name, levels, readings, step)
             self._note_peaks(memories, readings)
+            if own_stage and self._is_routine():
+                # The half second that a run may spend at its start has been spent on this very code already.
+                budgets = run.budgets
+                budgets.inspections.charge(budgets.inspections.balance + _ROUTINE_SECONDS)
+                budgets.readings.charge(budgets.readings.balance - _ROUTINE_SECONDS)
             if dying or self._budget.balance > 0:
                 cost = Clock().stopwatch(0)
                 self._found = self._between_runs.examine(loop.name, self._counts[loop.name], seeds, levels)
@@ -90,6 +99,13 @@ class Sweep:
         same = model is not None and model is self._model()
         self._model = weakref.ref(model) if model is not None else self._model
         return name == "fit" or not same
+
+    def _is_routine(self) -> bool:
+        """Whether the same lines have begun the runs before this one, and no inspection found anything in those."""
+        lines = tuple(frames.running_lines())
+        if lines in self._callers or len(self._callers) < _MOST_CALLERS:
+            self._callers[lines] += 1
+        return self._callers[lines] > _RUNS_WATCHED_CLOSELY and not self._told_within_runs
 
     def _note_levels(self, run: Run, name: str, levels: Mapping[Memory, float], readings: Readings, step: int) -> None:
         """Each record gets the whole curve, since a sweep's runs may each have a folder of their own."""

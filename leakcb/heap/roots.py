@@ -92,6 +92,8 @@ def find_roots(seeds: Mapping[str, object] | None = None, error: BaseException |
         for name, value in sorted(named, key=lambda item: item[0].startswith("_")):
             if not (name.startswith("__") and name.endswith("__") and name.strip("_")):
                 roots.first.append((Name(prefix + name), value))
+    # A service's steps come from any thread, and a variable must get the same name whichever of them looks.
+    roots.add_calls(frames.main_thread_calls(), main=True)
     roots.add_calls(running, main=True)
     for calls in frames.other_threads_calls():
         roots.add_calls(calls, main=False)

@@ -109,6 +109,7 @@ class Survivors(Traversal):
 def own_bytes(obj: Any, others: Traversal) -> Counter[str]:
     """By memory, the tensors below `obj` that the traversal `others` has not reached."""
     rest, blocks, pending = Traversal(), {}, [obj]
+    rest.reader = others.reader
     for each in pending:
         shape = rest.reader.shape(each)
         if rest.reached(each) or others.reached(each) or is_boundary(each, shape) or len(pending) > _MAX_NEARBY:
@@ -145,22 +146,27 @@ def garbage_near(starts: list[Any], is_alive: Callable[[object], bool], *, widel
     return search.garbage_among(listed) if listed else []
 
 
-def users_cycles(garbage: list[Any], goal: object) -> Iterator[tuple[Any, str]]:
+def users_cycles(traversal: Traversal, garbage: list[Any], goal: object) -> Iterator[tuple[Any, str]]:
     """Each owner and attribute that closes a cycle which holds `goal` and passes through no framework's object."""
-    traversal, inside = Traversal(), set(map(id, garbage))
+    inside = set(map(id, garbage))
 
     def is_plain(obj: object) -> bool:
         return id(obj) in inside and (is_a(obj, _PLAIN_LINKS) or traversal.reader.shape(obj).user or _is_function(obj))
 
     shapes = ((each, traversal.reader.shape(each)) for each in garbage)
-    owners = [(each, shape) for each, shape in shapes if shape.kind is Kind.INSTANCE and (shape.user or shape.module)]
-    owners.sort(key=lambda pair: (pair[0] is not goal, not pair[1].user))
+    owners = [(each, shape) for each, shape in shapes if shape.kind is Kind.INSTANCE and (shape.user or each is goal)]
+    owners.sort(key=lambda pair: pair[0] is not goal)
     for owner, shape in owners[:_MAX_CYCLE_OWNERS]:
         if traversal.leads_to([owner], goal, _MAX_CYCLE_LENGTH, is_plain):
             for label, value in traversal.attributes(owner, shape):
                 # A child that leads back to its parent is named by its own attribute, which is the link to cut.
                 is_child = shape.module and is_a(value, torch.nn.Module) and value is not owner
-                if label and not is_child and traversal.leads_to([value], owner, _MAX_CYCLE_LENGTH, is_plain):
+                if (
+                    label
+                    and not is_child
+                    and id(value) in inside
+                    and traversal.leads_to([value], owner, _MAX_CYCLE_LENGTH, is_plain)
+                ):
                     yield owner, label
 
 

@@ -16,6 +16,7 @@ from leakcb.model import folders
 from leakcb.model.findings import Finding
 from leakcb.model.position import RunLength, check_phase
 from leakcb.policy.loading import PolicySource, load_policy
+from leakcb.support import servers
 
 T = TypeVar("T")
 
@@ -28,6 +29,19 @@ class PlainLoop(Loop):
         self._has_epochs, self._phase = False, ""
         self._left: int | None = None
         self.in_training_pass = False
+        self._serves = False
+
+    def count_in(self, unit: str, *, serves: bool) -> None:
+        self.unit, self._serves = unit, serves
+
+    def is_stream(self, phase: str) -> bool:
+        if self.unit != "step":
+            return True
+        if phase != "predict" or self._left is not None:
+            return False
+        if (serves := servers.is_serving()) or servers.is_concurrent():
+            self.count_in("request", serves=serves)
+        return True
 
     def in_pass(self, phase: str, left: int | None) -> None:
         """The loop is in a pass of `phase`, with that many steps still to come. A training pass is an epoch."""
@@ -43,7 +57,7 @@ class PlainLoop(Loop):
 
     def run_length(self, phase: str) -> RunLength:
         left = self._left if phase == self._phase else None
-        return RunLength(self._has_epochs, False, None, left if phase == "train" else None, left)
+        return RunLength(self._has_epochs, False, None, left if phase == "train" else None, left, self._serves)
 
     def can_save(self) -> bool:
         return self._checkpoint is not None

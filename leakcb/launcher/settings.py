@@ -10,6 +10,12 @@ VARIABLE = "LEAKCB_RUN"
 SOCKET_NAME = "socket"
 # The launcher's questions, one byte each. Each answer is a line of JSON.
 ASK_STATE, ASK_STACKS = b"s", b"w"
+# Each Trainer is hooked once this module of its framework has been imported.
+TRAINER_MODULES = (
+    "lightning.pytorch.trainer.connectors.callback_connector",
+    "pytorch_lightning.trainer.connectors.callback_connector",
+    "transformers.trainer_callback",
+)
 
 
 class Settings(NamedTuple):
@@ -18,7 +24,7 @@ class Settings(NamedTuple):
     default_log_dir: str
     """For plain loops: one for all ranks, whether or not they can talk to each other."""
     scratch: str
-    """A private folder, for the launcher's socket and the stack dumps."""
+    """A private folder, for the launcher's socket and the stack dumps. Empty for a cell, which has no launcher."""
 
     @classmethod
     def inherited(cls) -> Settings:

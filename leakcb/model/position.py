@@ -42,6 +42,8 @@ class RunLength:
     steps_left: float | None = None
     epoch_steps_left: float | None = None
     phase_steps_left: float | None = None
+    serves: bool = False
+    """Whether the steps are a server's requests, which never end."""
 
 
 def check_phase(phase: str) -> None:

@@ -11,6 +11,8 @@ from leakcb.record import writer
 
 FORMAT = 1
 FILE_NAME = "record.jsonl"
+CENSUS_REQUEST = "census.request"
+"""An empty file of this name beside the record asks the job for a `census` entry."""
 MAX_BYTES = 2 << 20
 # The most lines of each type that compaction keeps; the types that are not here keep `_OTHERS`.
 _KEPT = {"sample": 1500, "epoch": 500, "holders": 8, "census": 8}

@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
     try:
         run = read_run(options.log_dir)
         run = run.latest() if options.latest else run
-        _print(json.dumps(as_json(run)) if options.json else summary(run))
+        print_safely(json.dumps(as_json(run)) if options.json else summary(run))
         if options.html:
             _write_page(run, options.html)
     except RecordError as error:
@@ -90,7 +90,7 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def _print(text: str) -> None:
+def print_safely(text: str) -> None:
     """Neither a narrow encoding nor `| head` may turn the verdict into a traceback, whose exit code means a leak."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:

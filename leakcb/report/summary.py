@@ -120,6 +120,7 @@ def facts(attempt: Attempt) -> list[str]:
         last = max(ranks, key=lambda rank: rank.time)
         age = format_duration(time.time() - last.time)
         text = _ENDINGS[state].format(step=max(rank.step for rank in ranks), age=age, host=last.start["host"])
+        text = _in_unit(text, last)
         if state == "killed" and not any(rank.step for rank in ranks):
             text = "killed before any step was recorded"
         elif state == "running" and not any(rank.step for rank in ranks):
@@ -161,6 +162,7 @@ def history(group: Group) -> str:
     text = ", ".join(f"{status} at step {step:,}" for step, status in latest.changes)
     if latest.step > latest.changes[-1][0]:
         text += f"; figures as of step {latest.step:,}"
+    text = _in_unit(text, group.ranks[0])
     return f"{text} (rank {group.ranks[0].number}, the worst)" if len(numbers(group.ranks)) > 1 else text
 
 
@@ -180,6 +182,12 @@ def name_ranks(ranks: Iterable[Rank]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _in_unit(text: str, rank: Rank) -> str:
+    """A service counts requests, and a script without steps the samples that were taken by the clock."""
+    unit = rank.last.get("unit", {}).get("name", "step")
+    return text.replace(" step ", f" {'sample' if unit == 'minute' else unit} ")
 
 
 def _on(ranks: list[Rank], attempt: Attempt) -> str:

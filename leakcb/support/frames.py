@@ -58,6 +58,12 @@ def other_threads_calls() -> list[list[Call]]:
     return [[_call(frame) for frame in stack if _is_users(frame)] for stack in _other_stacks().values()]
 
 
+def main_thread_calls() -> list[Call]:
+    """The main thread's calls of the user's code, outermost first; none if that is the current thread."""
+    main = threading.main_thread().ident
+    return [] if main == get_ident() else [_call(frame) for frame in _stack(main) if _is_users(frame)]
+
+
 def other_threads_lines() -> dict[int, list[Line]]:
     """The lines that each other thread is running, outermost first."""
     return {thread: [_line(frame) for frame in stack] for thread, stack in _other_stacks().items()}

@@ -170,6 +170,16 @@ def test_models_that_are_kept_on_purpose_and_within_a_bound_are_silent():
     assert heard == []
 
 
+def test_a_leak_within_a_late_run_is_still_found():
+    for number in range(5):
+        kept = []
+        with LeakMonitor(log_dir="logs") as monitor:
+            for _ in range(300):
+                kept.append(torch.ones(50_000)[:1] if number == 4 else None)
+                monitor.step()
+    assert [(each.status, each.cause) for each in monitor.findings] == [("leak", "view_pins_storage")]
+
+
 def test_ignore_covers_what_earlier_runs_keep():
     models = []
     for _ in range(5):

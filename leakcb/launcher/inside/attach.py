@@ -10,7 +10,7 @@ from types import ModuleType
 from leakcb.engine import excepthook
 from leakcb.launcher.inside.link import Link
 from leakcb.launcher.inside.process import Process
-from leakcb.launcher.settings import Settings
+from leakcb.launcher.settings import TRAINER_MODULES, Settings
 from leakcb.support import switches
 from leakcb.support.after_import import after_import
 from leakcb.support.oom_errors import is_out_of_memory
@@ -39,6 +39,11 @@ def start() -> None:
 
         trainers.install(process, module)
 
+    def requests(module: ModuleType) -> None:
+        from leakcb.launcher.inside import requests
+
+        requests.install(process, module)
+
     def forks(module: ModuleType) -> None:
         # Not after every fork: most go on to run another program.
         module.register_after_fork(process.link, Link.open_after_fork)
@@ -58,9 +63,8 @@ def start() -> None:
         "hydra.core.utils": jobs,
         "torch": loops,
         "multiprocessing.util": forks,
-        "lightning.pytorch.trainer.connectors.callback_connector": trainers,
-        "pytorch_lightning.trainer.connectors.callback_connector": trainers,
-        "transformers.trainer_callback": trainers,
+        "uvicorn.server": requests,
+        **dict.fromkeys(TRAINER_MODULES, trainers),
     }
     for name, hook in hooks.items():
         after_import(name, functools.partial(_attach, process, hook))

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import sys
 import threading
 import time
 
+from leakcb.engine import termination
 from leakcb.launcher.inside import script
 from leakcb.launcher.inside.process import Process
 from leakcb.model.findings import LeakError
-from leakcb.support import frames
+from leakcb.support import frames, servers
 
 _TICK_SECONDS = 0.1
 _TICKS_BEFORE_START = 3
+# Waking up to find nothing to do takes a tenth of this.
+_LEAST_WORK_SECONDS = 0.0005
 # A process in one of these is loading code, or waiting for the processes that do the work.
 _IDLE = ("importlib._bootstrap", "torch.distributed.launcher", "torch.multiprocessing.spawn", "accelerate.commands")
 # The first item says whether the main thread has run an instruction since it was last asked.
@@ -25,9 +30,11 @@ class Clock(threading.Thread):
     def __init__(self, process: Process) -> None:
         super().__init__(name="leakcb-clock", daemon=True)
         self._process = process
+        self._worked: dict[int, float] = {}
 
     def start(self) -> None:
         if not _expects_steps(script.names()):
+            termination.catch()
             super().start()
 
     def run(self) -> None:
@@ -48,10 +55,31 @@ class Clock(threading.Thread):
         try:
             with process.stepping:
                 if not process.has_steps and (engine := process.engine()):
+                    if not self._has_worked():
+                        engine.attend()
+                        return True
+                    loop = process.plain_loop
+                    serves = loop.run_length(phase).serves or servers.runs_in(threading.main_thread().ident)
+                    loop.count_in("minute", serves=serves)
                     engine.step(phase)
         except LeakError as error:
             _raise_in_main_thread(error)
             return False
+        return True
+
+    def _has_worked(self) -> bool:
+        """Whether the script has done anything since the last step. In an idle spell, growth would seem to stop."""
+        if sys.platform != "linux":
+            return True
+        now = {}
+        for thread in threading.enumerate():
+            if thread is not self and thread.native_id:
+                # This is the kernel's id for a thread's CPU clock. pthreads can crash on a thread that has ended.
+                with contextlib.suppress(OSError):
+                    now[thread.native_id] = time.clock_gettime(~thread.native_id << 3 | 6)
+        if now and sum(seconds - self._worked.get(each, 0) for each, seconds in now.items()) < _LEAST_WORK_SECONDS:
+            return False
+        self._worked = now
         return True
 
 

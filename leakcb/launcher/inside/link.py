@@ -31,7 +31,7 @@ class Link:
         self._scratch, self._state = scratch, state
         self._socket: socket.socket | None = None
         self._dump: int | None = None
-        if sys.platform != "win32":
+        if sys.platform != "win32" and scratch:
             self._open(forked=False)
             os.register_at_fork(after_in_child=self._drop)
             atexit.register(self.tell, left=True)

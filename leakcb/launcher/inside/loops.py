@@ -51,7 +51,9 @@ class Loops:
         self._armed = False
         self._models = Models()
 
-    def install(self) -> None:
+    def install(self) -> Callable[[], None]:
+        """Return a function that takes the hooks off again."""
+
         # torch.compile traces through these, and finds nothing to put in a graph.
         def before_step(*_: object) -> None:
             if not is_compiling():
@@ -84,10 +86,15 @@ class Loops:
                 self._guarded(self._end_pass, iterator)
                 raise
 
-        register_optimizer_step_pre_hook(before_step)
-        register_optimizer_step_post_hook(after_step)
+        def remove() -> None:
+            for handle in handles:
+                handle.remove()
+            DataLoader.__iter__, iterator_class.__next__ = start, fetch  # type: ignore[method-assign]
+
+        handles = register_optimizer_step_pre_hook(before_step), register_optimizer_step_post_hook(after_step)
         DataLoader.__iter__, iterator_class.__next__ = __iter__, __next__  # type: ignore[method-assign,assignment]
         self._process.listen()
+        return remove
 
     def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
         """Run `work` uncompiled, on one thread at a time. Only a `LeakError` or a signal handler's error gets out."""
@@ -122,6 +129,7 @@ class Loops:
         self._turn = {optimizer}
         if not self._updates:
             _adopt_caller()
+            self._process.found_training()
         self._updates += 1
         self._step("train")
 
@@ -139,6 +147,8 @@ class Loops:
         taken = current.taken
         current.taken += 1
         if current.ignored or not taken or self._process.engine() is None:
+            return
+        if self._process.plain_loop.unit == "request":  # The pass is a part of one request.
             return
         updates = self._updates - current.first_update
         if taken == 1 and not self._updates and torch.is_grad_enabled():

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from leakcb.engine import excepthook
+from leakcb.engine import excepthook, termination
 from leakcb.launcher.inside.link import Link
 from leakcb.launcher.settings import Settings
 from leakcb.support import switches
@@ -34,11 +34,12 @@ class Process:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.errors = InternalErrors()
-        self.off = self._making = self.has_steps = False
+        self.off = self._making = self.has_steps = self.trains = False
         self._forget()
         self.link = Link(settings.scratch, self._state)
         switches.observers.append(self._hear)
-        if sys.platform != "win32":
+        termination.enders.append(self._terminated)
+        if sys.platform != "win32" and settings.scratch:
             os.register_at_fork(after_in_child=self._forget)
 
     def engine(self) -> Engine | None:
@@ -53,7 +54,24 @@ class Process:
 
     def found_steps(self) -> None:
         """An optimizer, a DataLoader or a Trainer gives steps, so sampling by time is not needed."""
+        if not self.has_steps and self._engine:
+            self.plain_loop.count_in("step", serves=False)
         self.has_steps = True
+
+    def found_training(self) -> None:
+        if not self.trains:
+            self.trains = True
+            self.found_steps()
+            termination.release()
+            if self._engine:
+                self.plain_loop.count_in("step", serves=False)
+
+    def close(self) -> None:
+        """For hooks that are taken off before the process ends."""
+        self.turn_off()
+        switches.observers.remove(self._hear)
+        termination.enders.remove(self._terminated)
+        atexit.unregister(self.turn_off)
 
     def turn_off(self) -> None:
         self.off = True
@@ -69,6 +87,12 @@ class Process:
     def listen(self) -> None:
         excepthook.listen(self)
 
+    def _terminated(self) -> None:
+        """With its verdict given, the launcher has no kill to report."""
+        self.turn_off()
+        if self._latest is not None:
+            self.link.tell(left=True)
+
     def _make(self) -> Engine:
         from multiprocessing.util import Finalize
 
@@ -82,7 +106,8 @@ class Process:
         log_dir = None if settings.log_dir is None else folders.absolute(settings.log_dir)
         engine = Engine(load_policy(settings.policy), log_dir, self.plain_loop)
         atexit.register(self.turn_off)
-        Finalize(None, self.turn_off, exitpriority=100)  # a forked process runs no atexit functions
+        if settings.scratch:
+            Finalize(None, self.turn_off, exitpriority=100)  # a forked process runs no atexit functions
         return engine
 
     def _forget(self) -> None:
@@ -104,6 +129,6 @@ class Process:
     def _state(self) -> dict[str, Any]:
         """Runs on the link's thread too, so it only reads."""
         if (latest := self._latest) is None:
-            return {}
-        state = latest.as_dict()
+            return {"delays_sigterm": termination.replaces_default()}
+        state = {**latest.as_dict(), "delays_sigterm": termination.replaces_default()}
         return {**state, "aborted": self._aborted or (state["aborted"] and self._ours)}

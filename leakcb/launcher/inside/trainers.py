@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -20,17 +21,19 @@ class LauncherCallback(TrainerHooks):
         return self._engine is engine
 
 
-def install(process: Process, module: ModuleType) -> None:
+def install(process: Process, module: ModuleType) -> Callable[[], None]:
+    """Return a function that takes the hooks off again."""
+    undo = contextlib.ExitStack()
     if module.__name__.startswith("transformers"):
         for name in ("on_train_begin", "on_prediction_step"):  # no event marks the start of an evaluation
-            _before(module.CallbackHandler, name, lambda handler: _add(process, handler))
+            _before(undo, module.CallbackHandler, name, lambda handler: _add(process, handler))
     else:
-        _before(
-            module._CallbackConnector, "_attach_model_callbacks", lambda connector: _add(process, connector.trainer)
-        )
+        connector = module._CallbackConnector
+        _before(undo, connector, "_attach_model_callbacks", lambda each: _add(process, each.trainer))
+    return undo.close
 
 
-def _before(owner: type, name: str, hook: Callable[[Any], None]) -> None:
+def _before(undo: contextlib.ExitStack, owner: type, name: str, hook: Callable[[Any], None]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -39,10 +42,11 @@ def _before(owner: type, name: str, hook: Callable[[Any], None]) -> None:
         return original(self, *args, **kwargs)
 
     setattr(owner, name, hooked)
+    undo.callback(setattr, owner, name, original)
 
 
 def _add(process: Process, owner: Any) -> None:
-    process.found_steps()
+    process.found_training()
     with process.errors.contained("attaching to the Trainer"), process.stepping:
         ours = [each for each in owner.callbacks if isinstance(each, LauncherCallback)]
         theirs = [each for each in owner.callbacks if not isinstance(each, LauncherCallback)]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +29,8 @@ class SignalForwarder:
 
     def __enter__(self) -> SignalForwarder:
         self._received: deque[int] = deque()
+        self.terminated_at = math.inf
+        """When SIGTERM first came."""
         self._witness = _start_witness()
         numbers = [getattr(signal, name) for name in _FORWARDED]
         # What nohup ignores, the script must inherit as ignored.
@@ -57,6 +61,8 @@ class SignalForwarder:
 
     def _receive(self, number: int, _: Any) -> None:
         self._received.append(number)
+        if number == signal.SIGTERM:
+            self.terminated_at = min(self.terminated_at, time.monotonic())
 
 
 def _start_witness() -> subprocess.Popen[bytes] | None:

@@ -1,0 +1,61 @@
+"""Counts each request that uvicorn has answered as a step."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+from leakcb.engine import termination
+from leakcb.launcher.inside.process import Process
+from leakcb.model.findings import LeakError
+from leakcb.support import console
+
+
+def install(process: Process, module: ModuleType) -> None:
+    serve, on_tick = module.Server.serve, module.Server.on_tick
+
+    @functools.wraps(serve)
+    async def serving(server: Any, *args: Any, **kwargs: Any) -> Any:
+        with process.errors.contained("attaching to uvicorn"):
+            process.has_steps = True
+            server.server_state.__class__ = _counting(process, server)
+        return await serve(server, *args, **kwargs)
+
+    @functools.wraps(on_tick)
+    async def ticking(server: Any, *args: Any, **kwargs: Any) -> Any:
+        # The engine is made before the first request, which would otherwise wait for it.
+        with process.errors.contained("watching the server"):
+            if _is_watched(process) and (engine := process.engine()):
+                if not engine.is_watching:
+                    process.plain_loop.count_in("request", serves=True)
+                    termination.catch()
+                    engine.open()
+                engine.attend()
+        return await on_tick(server, *args, **kwargs)
+
+    module.Server.serve, module.Server.on_tick = serving, ticking
+
+
+def _is_watched(process: Process) -> bool:
+    """A server in a job that trains is a dashboard."""
+    return not process.off and not process.trains and "torch" in sys.modules
+
+
+def _counting(process: Process, server: Any) -> type:
+    """Each of uvicorn's protocols adds to `total_requests` once it has sent a response."""
+
+    def count(state: Any, total: int) -> None:
+        vars(state)["total_requests"] = total
+        if _is_watched(process) and (engine := process.engine()) and engine.loop in (None, engine.plain_loop):
+            process.plain_loop.count_in("request", serves=True)
+            try:
+                engine.step("predict")
+            except LeakError as error:  # Raised here, it would only fail one request.
+                console.warn(f"leakcb: {error}")
+                process.turn_off()
+                server.should_exit = True
+
+    counter = property(lambda state: vars(state)["total_requests"], count)
+    return type("ServerState", (type(server.server_state),), {"total_requests": counter})

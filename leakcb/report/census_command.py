@@ -1,0 +1,127 @@
+"""`leakcb census`: what a running job holds, asked for through its log folder."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import sys
+import time
+from pathlib import Path
+
+from leakcb.model.findings import format_duration
+from leakcb.model.folders import AnyPath, is_url
+from leakcb.model.sizes import format_bytes
+from leakcb.record import lines
+from leakcb.record.entries import printable
+from leakcb.report import summary
+from leakcb.report.command import print_safely
+from leakcb.report.reading import Rank, RecordError, RunData, read_run
+
+# A job looks into an object store only twice a minute.
+_TIMEOUT_SECONDS, _REMOTE_TIMEOUT_SECONDS = 20.0, 90.0
+_POLL_SECONDS = 0.25
+# A run that ended this recently may be one of a sweep, whose next is about to begin.
+_BETWEEN_RUNS_SECONDS = 3.0
+_SHOWN_ROWS = 25
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="leakcb census",
+        description="Print what a watched job holds right now, for each rank.",
+        epilog="Exits with 0 if every rank answered, and with 2 if the job has ended or did not answer in time.",
+    )
+    parser.add_argument("log_dir", metavar="LOG_DIR", help="the job's log folder; a path or an fsspec URL")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        help=f"how long to wait; by default {_TIMEOUT_SECONDS:.0f}, or {_REMOTE_TIMEOUT_SECONDS:.0f} for a URL",
+    )
+    options = parser.parse_args(arguments)
+    if (timeout := options.timeout) is None:
+        timeout = _REMOTE_TIMEOUT_SECONDS if is_url(options.log_dir) else _TIMEOUT_SECONDS
+    if not 0 < timeout < math.inf:
+        parser.error(f"--timeout is {timeout:g}; pass a number of seconds above 0")
+    try:
+        run, answered, silent = _ask(options.log_dir, timeout)
+    except RecordError as error:
+        print(f"leakcb: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        reason = printable(error.strerror or error)
+        problem = f"cannot leave a request in {printable(options.log_dir)} ({reason})"
+        print(f"leakcb: {problem}; ask as a user who may write there", file=sys.stderr)
+        return 2
+    blocks = [_table(rank, rank.last["census"], "holds") for rank in answered]
+    if silent:
+        blocks.append(
+            f"leakcb: {summary.name_ranks(silent)} did not answer within {format_duration(timeout)}. A job answers at "
+            "its next step, so it may be idle, stuck or in a long step; --timeout waits longer."
+        )
+    elif not answered:
+        silent = run.attempts[-1].ranks
+        blocks.append(f"leakcb: the job has ended. {'. '.join(summary.facts(run.attempts[-1]))}.")
+    print_safely("\n\n".join(blocks + [_last_holders(rank) for rank in silent]))
+    return 2 if silent else 0
+
+
+def _ask(log_dir: str, timeout: float) -> tuple[RunData, list[Rank], list[Rank]]:
+    """The records, the ranks that have answered, and those that are running and have not."""
+    deadline = time.monotonic() + timeout
+    before: dict[AnyPath, lines.Entry | None] = {}
+    try:
+        while True:
+            began, run = time.monotonic(), read_run(log_dir)
+            ranks = [rank for attempt in run.attempts for rank in attempt.ranks]
+            answered = [each for each in ranks if each.path in before and each.last.get("census") != before[each.path]]
+            done = {rank.path for rank in answered}
+            # A record from another host that has long been silent may be a dead job's, so only the latest counts.
+            running = [rank for rank in ranks if rank.state == "running"]
+            running += [rank for rank in run.attempts[-1].ranks if rank.state == "unknown"]
+            silent = [rank for rank in running if rank.path not in done]
+            pausing = not answered and any(0 <= time.time() - rank.time < _BETWEEN_RUNS_SECONDS for rank in ranks)
+            if not (silent or pausing) or began >= deadline:
+                return run, answered, silent
+            for rank in silent:
+                if rank.path not in before:
+                    before[rank.path] = rank.last.get("census")
+                    _leave_request(rank.path.parent / lines.CENSUS_REQUEST)
+            time.sleep(max(_POLL_SECONDS, time.monotonic() - began))
+    finally:
+        for path in before:
+            with contextlib.suppress(OSError):
+                (path.parent / lines.CENSUS_REQUEST).unlink(missing_ok=True)
+
+
+def _leave_request(path: AnyPath) -> None:
+    """It is created and never opened, so that a link in its place leads nowhere."""
+    if isinstance(path, Path):
+        with contextlib.suppress(FileExistsError):
+            path.touch(exist_ok=False)
+    else:
+        path.create(b"")
+
+
+def _last_holders(rank: Rank) -> str:
+    entries = [rank.last[kind] for kind in ("holders", "census") if kind in rank.last]
+    if not entries:
+        return f"The record of rank {rank.number} names no holders."
+    return _table(rank, max(entries, key=lambda entry: entry["time"]), "last recorded these holders")
+
+
+def _table(rank: Rank, entry: lines.Entry, verb: str) -> str:
+    holders = sorted(entry["holders"], key=lambda each: -each["bytes"])
+    rows = [(each["holder"], each["device"], each["kind"], each["tensors"], each["bytes"]) for each in holders]
+    shown, rest = rows[:_SHOWN_ROWS], rows[_SHOWN_ROWS:]
+    for label, group in ((f"({len(rest)} more holders)", rest), ("total", rows)):
+        for device in dict.fromkeys(row[1] for row in group):
+            own = [row for row in group if row[1] == device]
+            shown.append((label, device, "", sum(row[3] for row in own), sum(row[4] for row in own)))
+    cells = [("holder", "device", "kind", "tensors", "size")]
+    cells += [(*row[:3], f"{row[3]:,}", format_bytes(row[4])) for row in shown] or [("total", "", "", "0", "0 B")]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    table = ["  ".join(f"{cell:{'<<<>>'[i]}{widths[i]}}" for i, cell in enumerate(row)) for row in cells]
+    who = f"rank {rank.number} (pid {rank.start['pid']} on {rank.start['host']})"
+    return "\n  ".join([f"At step {entry['step']:,}, {who} {verb}:", *table, *entry.get("notes", ())])
