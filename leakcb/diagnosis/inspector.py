@@ -22,7 +22,7 @@ from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HOST, Readings
 from leakcb.model.position import Position, RunLength
 from leakcb.probes.devices.history import History
-from leakcb.support import torch_private
+from leakcb.support import frames, torch_private
 from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import InternalErrors
 from leakcb.usage.line_finder import LineFinder
@@ -65,7 +65,7 @@ class Inspector:
     def look(
         self, at: Position, run_length: RunLength, seeds: Mapping[str, object], *, urgent: bool, final: bool
     ) -> Result:
-        with self._errors.contained("diagnosis"), paused():
+        with self._errors.contained("diagnosis"), frames.untraced(), paused():
             roots = find_roots(seeds)
             roots.later += [root for detector in self._detectors for root in detector.more_roots()]
             walk = Walk(roots, pages=any(detector.needs_pages(self._forecaster) for detector in self._detectors))

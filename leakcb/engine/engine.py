@@ -15,7 +15,7 @@ from leakcb.engine import excepthook, sweep, termination
 from leakcb.engine.loop import Loop
 from leakcb.engine.run import Run
 from leakcb.engine.stage import Stage, Status
-from leakcb.model.findings import Finding
+from leakcb.model.findings import Finding, LeakError
 from leakcb.model.folders import AnyPath
 from leakcb.policy.loading import load_policy
 from leakcb.policy.schema import Policy
@@ -41,6 +41,8 @@ class Engine:
     _run: Run | None
     _expected: Loop | None
     _disabled: bool
+    _aborted: tuple[int, str, list[Finding]] | None
+    """The thread that the policy has stopped, and what it was told."""
 
     def __init__(
         self,
@@ -73,15 +75,17 @@ class Engine:
     def open(self) -> None:
         """Begin the plain loop before its first step, so that a kill within that step leaves a record."""
         with self._locked():
-            if self._run is None and self._relay is None:
+            if self._stage is None and self._relay is None:
+                first = self._run is None
                 self.begin(self.plain_loop)
-                self._opened_early = True
+                self._opened_early = first
 
     def begin(self, loop: Loop, *, alone: bool = False) -> None:
         """Open a stage. `alone` is for one that the other ranks may not be opening."""
         with self._locked():
             if self._disabled:
                 return
+            self._aborted = None
             self._discard_if_unused()
             # A Trainer's stage that is still open was left by an error that someone caught.
             self._end("finished" if self.loop is self.plain_loop else "error")
@@ -193,7 +197,7 @@ class Engine:
         self._pid, self._lock, self._advancing = os.getpid(), threading.RLock(), False
         self._clock, self.errors = self._given_clock or clocks.default(), InternalErrors()
         self._disabled = switches.is_disabled() and not self._embedded
-        self._run = self._stage = self._expected = None
+        self._run = self._stage = self._expected = self._aborted = None
         self._opened_early, self._explained_at = False, -math.inf
 
     def _locked(self) -> threading.RLock:
@@ -210,6 +214,9 @@ class Engine:
         if self._disabled:
             return
         with self._locked():
+            # An abort stops every thread. Only the one that has caught it may begin again with a step.
+            if self._aborted and self._aborted[0] != threading.get_ident():
+                raise LeakError(*self._aborted[1:])
             if self._stage is None:
                 self.begin(self.plain_loop)
         if self._stage:
@@ -230,6 +237,9 @@ class Engine:
             self._opened_early, self._advancing = False, True
             try:
                 stage.advance()
+            except LeakError as error:
+                self._aborted = (threading.get_ident(), str(error), error.findings)
+                raise
             finally:
                 self._advancing = False
                 self._forget_if_ended()

@@ -42,7 +42,7 @@ class Observer:
         self.curves = Curves(loop.scale)
         self.forecaster = Forecaster(self.curves)
         self.result = Result(progress.at, [], complete=True)
-        """The latest inspection that was complete."""
+        """The latest inspection that has found something or was complete."""
         stacks = any(run.policy.lists(trigger, "snapshot") for trigger in run.policy.actions)
         self._inspector = Inspector(
             self.curves, run.policy.ignore, run.clock, run.errors, scale=loop.scale, stacks=stacks
@@ -96,19 +96,19 @@ class Observer:
         """Judge what is still growing at the last step. Teardown resolves nothing."""
         tracker, inspector = self._run.tracker, self._inspector
         self._poll_lines(at.step, stop=True)
-        leaks = [each for each in inspector.judge_at_end(self.result) if each.verdict is Verdict.LEAK]
-        told = {
-            key for entry in tracker.standing() if entry.finding.status == "leak" for key in entry.suspect.evidence.keys
-        }
-        leaks = [each for each in leaks if not each.evidence.keys & told]
-        unsettled, leaks = self.result.pending or leaks, [each for each in leaks if self._still_grows(each, at)]
-        if walk and unsettled and (last := self._examine(at, {}, final=True)).complete:
+        told = [entry.suspect.evidence.keys for entry in tracker.standing() if entry.finding.status == "leak"]
+
+        def new_leaks(result: Result) -> list[Suspect]:
+            leaks = (each for each in inspector.judge_at_end(result) if each.verdict is Verdict.LEAK)
+            return [each for each in leaks if not any(keys & each.evidence.keys for keys in told)]
+
+        candidates = new_leaks(self.result)
+        leaks = [each for each in candidates if self._still_grows(each, at)]
+        if walk and (candidates or self.result.pending):
+            last = self._examine(at, {}, final=True)
             # A function that has returned took its variables with it. For those, the inspection before stands.
-            leaks = [each for each in leaks if not last.could_see(each.evidence)]
-            leaks += [
-                each for each in inspector.judge_at_end(last) if each.evidence.root and not each.evidence.keys & told
-            ]
-        leaks = [each for each in leaks if each.verdict is Verdict.LEAK]
+            unseen = [each for each in leaks if not (last.complete and last.could_see(each.evidence))]
+            leaks = unseen + [each for each in new_leaks(last) if each.evidence.root]
         return _alarms(tracker.review(leaks, at, RunLength(), self._forecast, complete=False))
 
     def explain(self, error: BaseException, at: Position) -> tuple[Alarm, post_mortem.PostMortem]:
@@ -145,7 +145,7 @@ class Observer:
         searching = result.search_seconds if budgets.searches.balance > 0 else 0
         budgets.searches.charge(searching)
         budget.charge(cost() - searching)
-        self.result = result if result.complete else self.result
+        self.result = result if result.complete or result.suspects else self.result
         news = tracker.review(result.suspects, at, self._run_length(), self._forecast, complete=result.complete)
         self._schedule.inspected(result, doubtful=tracker.doubtful and result.complete)
         self._inspector.lines.begin(at.step, allowed=budgets.suspicion.balance > 0)
@@ -177,7 +177,7 @@ class Observer:
                 fatal = limits.is_fatal(memory, forecast, self.result.suspects, at, run_length)
             if not fatal:
                 continue
-            if not tracker.standing(memory) and memory != HANDLES:
+            if not tracker.standing(memory):
                 culprit = limits.culprit(memory, self.result.suspects, at)
                 alarms += _alarms(tracker.enter(culprit, "growing", at, run_length, forecast))
             if entries := tracker.retell(memory, at, run_length, forecast):

@@ -82,9 +82,11 @@ class Reporter:
         if figures and largest and (forced or largest is not self._largest):
             self._figures_at, self._largest = at.time, largest
             journal.note("holders", at.axis, holders=list(largest))
-        for subject in run.sampler.missing[self._missing :]:
-            journal.note("missing", at.axis, subject=subject)
-        self._missing = len(run.sampler.missing)
+        failed = ["some growth"] if run.errors.has_told("diagnosis", "watching") else []
+        for subject in (*run.sampler.missing, *failed):
+            if subject not in self._missing:
+                self._missing.add(subject)
+                journal.note("missing", at.axis, subject=subject)
 
     def last_line(self, outcome: str, other_ranks: int) -> None:
         """`other_ranks` is how many of the others have findings."""

@@ -74,17 +74,17 @@ class Stage:
         """The work of a step at which some is due. Only the policy's `LeakError` gets out."""
         run, progress, stop = self._run, self.progress, self._stop
         progress.wake(False)
-        if progress.steps <= 1 or stop.pending or excepthook.has_room():
+        if self._failures < _MOST_FAILURES and (progress.steps <= 1 or stop.pending or excepthook.has_room()):
             try:
                 self._observe()
                 progress.sleep_until(*self._observer.next_due())
             except Exception as error:
                 run.errors.caught("watching", error)
                 self._failures += not isinstance(error, MemoryError)
-                progress.sleep_until(
-                    NEVER, run.clock.now() + (_REST_SECONDS if self._failures < _MOST_FAILURES else math.inf)
-                )
+                progress.sleep_until(NEVER, run.clock.now() + _REST_SECONDS)
             self.attend()
+        elif self._failures >= _MOST_FAILURES:
+            progress.sleep_until(NEVER, math.inf)
         if stop.pending and not self.ended:
             progress.wake()
             self._stop_if_due()

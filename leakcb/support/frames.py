@@ -8,6 +8,7 @@ another thread. So variables are read here one at a time, and tracing goes aroun
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -171,7 +172,7 @@ class Tracer:
         _tracers.add(self)
         if sys.version_info < (3, 12):
             _HOOK.tracer = self
-            _set_trace(ctypes.cast(ctypes.pythonapi.PySequence_DelSlice, ctypes.c_void_p), _HOOK)
+            self.listen(True)
         else:
             for tool in _SPARE_TOOLS:
                 try:
@@ -183,9 +184,21 @@ class Tracer:
                     sys.monitoring.register_callback(tool, event, functools.partial(self._on_event, kind))
                 for frame in filter(_is_users, _stack()):
                     self._follow(frame.f_code)
-                sys.monitoring.set_events(tool, sum(_MONITORED) - _IN_USERS_CODE)
+                self.listen(True)
                 return
             self.stop()
+
+    def listen(self, on: bool) -> None:
+        """Turn the events on or off, unless this is another thread or another trace function has taken over."""
+        if self._listener is None or get_ident() != self._thread:
+            return
+        if sys.version_info >= (3, 12):
+            for tool in self._tools:
+                sys.monitoring.set_events(tool, sum(_MONITORED) - _IN_USERS_CODE if on else 0)
+        elif on and sys.gettrace() is None:
+            _set_trace(ctypes.cast(ctypes.pythonapi.PySequence_DelSlice, ctypes.c_void_p), _HOOK)
+        elif not on and sys.gettrace() is _HOOK:
+            sys.settrace(None)
 
     def stop(self) -> None:
         """May be called again, and from any thread."""
@@ -222,6 +235,8 @@ class Tracer:
             if not user_code.is_user_file(frame.f_code.co_filename):
                 if kind == _CALL:
                     listener.on_call(frame.f_code)
+                    if sys.version_info < (3, 12) and not frame.f_code.co_flags & _CO_RESUMABLE:
+                        frame.f_trace_lines = False  # A library's lines would use up the time for nothing.
             elif os.getpid() != self._pid:  # A forked worker inherits the tracer.
                 self.stop()
             elif kind == _CALL:
@@ -239,6 +254,19 @@ class Tracer:
             self._followed[id(code)] = code
             for tool in self._tools:
                 sys.monitoring.set_local_events(tool, code, _IN_USERS_CODE)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For leakcb's own heavy work, which a running tracer would make ten times slower."""
+    tracers = [tracer for tracer in _tracers.copy() if tracer.active]
+    try:
+        for tracer in tracers:
+            tracer.listen(False)
+        yield
+    finally:
+        for tracer in tracers:
+            tracer.listen(True)
 
 
 class _Hook(threading.local):

@@ -7,8 +7,9 @@ import random
 from leakcb.support.clock import Clock
 
 NEVER = 1 << 62
-# Work that runs ahead of its share takes at most this part of the budget per step, so costly work thins out first.
-_SHARE_OF_BALANCE = 0.004
+# Work that runs ahead of its share takes at most this part of a full budget per step, so costly work thins out first.
+# The part shrinks as the budget empties, so that a slow machine reads less often and does not go blind.
+_SHARE_OF_BALANCE = 0.003
 # Private, so that the user's random state is untouched.
 _random = random.Random(0)
 
@@ -66,7 +67,7 @@ class Throttle:
         balance = budget.balance
         if balance <= 0:
             return NEVER
-        affordable = round(self.cost * self._jitter / (balance * _SHARE_OF_BALANCE))
+        affordable = round(self.cost * self._jitter / (balance * _SHARE_OF_BALANCE * balance / budget.credit))
         return self._last_step + max(self._steps_apart, affordable)
 
     def is_due(self, step: int, budget: TimeBudget) -> bool:

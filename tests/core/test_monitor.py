@@ -112,7 +112,7 @@ def test_abort_comes_last_and_leaves_a_checkpoint_and_a_snapshot(tmp_path):
     (file,) = (tmp_path / "rank0/snapshots").iterdir()
     snapshot = json.loads(file.read_text())
     assert snapshot["findings"][0]["status"] == "leak"
-    assert snapshot["curves"][-1]["values"][HOST.used] > 0
+    assert snapshot["curves"][-1]["values"]["host/used"] > 0
     held = next(row for row in snapshot["tensors"] if row["holder"] == "kept[*] in leak()")
     assert held["bytes"] == snapshot["step"] * 65536
     assert record(tmp_path, "end")[-1]["outcome"] == "aborted"

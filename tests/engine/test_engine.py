@@ -128,6 +128,7 @@ def test_an_inspection_that_fails_resolves_nothing(tmp_path, monkeypatch, caplog
         leak(monitor, 60, kept)
     assert [finding.status for finding in monitor.findings if finding.holder] == ["leak"]
     assert "part of leakcb's own work failed" in caplog.messages[-1]
+    assert [entry["subject"] for entry in record(tmp_path, "missing")] == ["some growth"]
 
 
 @pytest.mark.contained_failure
@@ -186,3 +187,12 @@ def test_an_epoch_that_is_left_by_break_still_ends(monitor):
             if step == 30:
                 break
     assert [finding.status for finding in monitor.findings] == ["leak"]
+
+
+def test_an_abort_stops_every_thread(tmp_path):
+    monitor = LeakMonitor(log_dir=tmp_path, on_leak=["abort"])
+    with pytest.raises(LeakError):
+        leak(monitor)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(LeakError, match="kept"):
+        pool.submit(monitor.step).result()
+    assert [entry["outcome"] for entry in record(tmp_path, "end")] == ["aborted"]
