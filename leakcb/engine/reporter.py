@@ -37,7 +37,8 @@ class Reporter:
         self._loggers = Throttle(run.clock, _LOGGER_SECONDS, 0.0004, gap=1, thinning=300)
         self._sampled_at = self._figures_at = -math.inf
         self._largest: Sequence[Mapping[str, object]] = ()
-        self._missing, self._began = 0, progress.at.time
+        self._missing: set[str] = set()
+        self._began = progress.at.time
 
     def sample(self, last: Readings | None = None, *, forced: bool = False) -> None:
         """Record the latest readings, with `last` on top, if a point is due."""
