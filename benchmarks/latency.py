@@ -51,7 +51,8 @@ def seconds_for(connection: http.client.HTTPConnection, path: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--requests", type=int, default=4000)
+    parser.add_argument("--warm-up", type=int, default=2000, help="requests that count only toward the longest")
     parser.add_argument("--leaky", action="store_true")
     options = parser.parse_args()
     route = "embed" if options.leaky else "embed_cached"
@@ -60,13 +61,14 @@ def main() -> None:
         servers = {name: start(stack, prefix) for name, prefix in COMMANDS.items()}
         for connection in servers.values():  # This waits until the server is up.
             seconds_for(connection, f"/{route}/0")
-        for item in range(1, options.requests + 1):
+        for item in range(1, options.warm_up + options.requests + 1):
             for name in random.sample(list(servers), len(servers)):
                 times[name].append(1000 * seconds_for(servers[name], f"/{route}/{item}"))
-    base = statistics.median(times["unwatched"])
+    base = statistics.median(times["unwatched"][options.warm_up :])
     print(f"{'':16} {'median':>9} {'added':>7} {'99th':>9} {'longest':>9}")
     for name, each in times.items():
-        median, rare = statistics.median(each), statistics.quantiles(each, n=100)[-1]
+        steady = each[options.warm_up :]
+        median, rare = statistics.median(steady), statistics.quantiles(steady, n=100)[-1]
         print(f"{name:16} {median:6.3f} ms {median / base - 1:+7.1%} {rare:6.2f} ms {max(each):6.0f} ms")
 
 

@@ -26,6 +26,8 @@ from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
 
 # A batch-size finder runs out of memory on purpose, many times over, within a stage's first steps.
 _TRIAL_STEPS, _TRIAL_SECONDS = 5, 30.0
+# A short burst of requests may be all that a test sends, so these are looked at as they come.
+_PROMPT_STEPS = 256
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -38,6 +40,7 @@ class Engine:
     """
 
     _stage: Stage | None = None
+    _is_behind = False
     _run: Run | None
     _expected: Loop | None
     _disabled: bool
@@ -109,6 +112,20 @@ class Engine:
     def end_epoch(self) -> None:
         if stage := self._stage:
             stage.end_epoch()
+
+    def count(self, phase: str) -> None:
+        """As `step`, but past the first few hundred the work that falls due is left for `catch_up`."""
+        stage = self._stage
+        if stage is None or stage.progress.steps < _PROMPT_STEPS:
+            self.step(phase)
+        elif stage.progress.count(phase):
+            self._is_behind = True
+
+    def catch_up(self) -> None:
+        """Do the work that `count` has left. Raises `LeakError` if the policy stops the run."""
+        if self._is_behind and (stage := self._stage):
+            self._is_behind = False
+            self._advance(stage, stage.progress.phase)
 
     def attend(self) -> None:
         """Answer a request for a census while no steps come."""

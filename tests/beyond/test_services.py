@@ -86,7 +86,9 @@ def command(capsys, *arguments):
 
 
 def test_a_leaking_service_is_told_while_it_runs_and_fails_its_soak_test(serve, tmp_path, capsys):
-    server, requests = serve(*RUN, "--log-dir", "logs", "-m", "uvicorn", "service:app"), 0
+    server, requests = serve(*RUN, "--log-dir", "logs", "-m", "uvicorn", "service:app"), 300
+    for item in range(requests):
+        server.get(f"/embed/{item}")
     while "memory leak" not in server.output:
         server.get(f"/embed/{(requests := requests + 1)}")
         time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Counts each request that uvicorn has answered as a step."""
+"""Counts each request that uvicorn has answered as a step, and does the work in its timer, off the requests' path."""
 
 from __future__ import annotations
 
@@ -32,10 +32,21 @@ def install(process: Process, module: ModuleType) -> None:
                     process.plain_loop.count_in("request", serves=True)
                     termination.catch()
                     engine.open()
+                try:
+                    engine.catch_up()
+                except LeakError as error:
+                    _stop(process, server, error)
                 engine.attend()
         return await on_tick(server, *args, **kwargs)
 
     module.Server.serve, module.Server.on_tick = serving, ticking
+
+
+def _stop(process: Process, server: Any, error: LeakError) -> None:
+    """If the error were raised, it would only fail one request."""
+    console.warn(f"leakcb: {error}")
+    process.turn_off()
+    server.should_exit = True
 
 
 def _is_watched(process: Process) -> bool:
@@ -45,17 +56,20 @@ def _is_watched(process: Process) -> bool:
 
 def _counting(process: Process, server: Any) -> type:
     """Each of uvicorn's protocols adds to `total_requests` once it has sent a response."""
+    engine = None
 
     def count(state: Any, total: int) -> None:
+        nonlocal engine
         vars(state)["total_requests"] = total
-        if _is_watched(process) and (engine := process.engine()) and engine.loop in (None, engine.plain_loop):
-            process.plain_loop.count_in("request", serves=True)
+        if engine is None:
+            engine = process.engine() if _is_watched(process) else None
+            if engine is not None:
+                process.plain_loop.count_in("request", serves=True)
+        if engine is not None and not process.trains:
             try:
-                engine.step("predict")
-            except LeakError as error:  # Raised here, it would only fail one request.
-                console.warn(f"leakcb: {error}")
-                process.turn_off()
-                server.should_exit = True
+                engine.count("predict")
+            except LeakError as error:
+                _stop(process, server, error)
 
     counter = property(lambda state: vars(state)["total_requests"], count)
     return type("ServerState", (type(server.server_state),), {"total_requests": counter})
