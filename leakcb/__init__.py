@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from leakcb.heap.why_alive import why_alive
     from leakcb.integrations.callback import LeakCallback
     from leakcb.integrations.monitor import LeakMonitor
+    from leakcb.integrations.peak import peak
     from leakcb.integrations.testing import assert_no_leak
     from leakcb.model.findings import Event, Finding, LeakError
 
@@ -28,6 +29,7 @@ __all__ = [
     "chunked_apply",
     "chunked_backward",
     "iter_rows",
+    "peak",
     "release",
     "why_alive",
 ]
@@ -43,6 +45,7 @@ _HOMES = {
     "chunked_apply": "chunking",
     "chunked_backward": "chunking",
     "iter_rows": "chunking",
+    "peak": "integrations.peak",
     "release": "chunking",
     "why_alive": "heap.why_alive",
 }

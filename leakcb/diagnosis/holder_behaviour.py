@@ -9,6 +9,7 @@ from leakcb.diagnosis import holder_kinds as kinds
 from leakcb.diagnosis import thresholds
 from leakcb.diagnosis.inspection import Inspection
 from leakcb.model.evidence import Advice, Behaviour, Excuse
+from leakcb.support import frames
 from leakcb.usage.holder_usage import HolderUsage
 
 NO_GRAD = Advice(
@@ -20,6 +21,10 @@ BOUNDED = Advice(
 )
 RESULTS = Advice(
     "The results are gathered in memory, and may not all fit.", "Write them out as they come, or keep less of each."
+)
+_PREDICTIONS = Advice(
+    "The Trainer gathers every batch's outputs for compute_metrics.",
+    "Keep less of each with preprocess_logits_for_metrics, or gather on the host with eval_accumulation_steps.",
 )
 _UNTIL_CLEARED = Advice(
     "{name} fills until it is cleared, and that has not happened yet.",
@@ -126,7 +131,8 @@ def _as_results(holder: Holder, inspection: Inspection) -> Reading | None:
     if endless and not usage.attended and (inspection.run_length.serves or _has_outlasted(holder, inspection)):
         return None
     if usage.read_whole or usage.attended or not holder.users:
-        return Behaviour(excuse=Excuse(firm=True, steps=left)), RESULTS
+        is_trainers = not holder.users and "transformers.trainer" in frames.running_modules()
+        return Behaviour(excuse=Excuse(firm=True, steps=left)), _PREDICTIONS if is_trainers else RESULTS
     return (Behaviour(excuse=Excuse(steps=left)), holder.kind.advice) if inspection.at.train_step else None
 
 

@@ -27,6 +27,8 @@ _SHARED_MEMORY = Advice(
 _RELIEF = 0.03
 # Where others have filled the memory, any creep would look fatal. So growth must be this share of what is in use.
 _OWN_SHARE = 0.02
+# A pass that will gather too much is told once it has taken this share of the room, which rules out a warm-up.
+_GATHERED_SHARE = 0.05
 # A holder is blamed for fatal growth if it has this share of it.
 _BLAMED_SHARE = 1 / 4
 
@@ -69,6 +71,11 @@ class LimitAlarms:
             return False
         if Verdict.LEAK in verdicts:
             return True
+        if at.phase != "train" and forecast.allows(run_length.phase_steps_left) is False:
+            # The pass's length is known, so results that nothing bounds or clears are sure not to fit.
+            unbounded = any(_lasts_the_pass(each, at, run_length) for each in suspects)
+            if unbounded and forecast.share_taken >= _GATHERED_SHARE:
+                return True
         if False in fits or Verdict.GROWING in verdicts:
             return forecast.imminent or forecast.share_taken >= thresholds.DOUBTFUL_SHARE
         own = self._growth(memory).size >= max(1.0, _OWN_SHARE * self._curves.latest.get(memory.used, 0))
@@ -94,3 +101,11 @@ class LimitAlarms:
         return (
             self._forecaster.footprint_growth(memory) or self._curves.worker_growth() or Growth(0, self._curves.step, 0)
         )
+
+
+def _lasts_the_pass(suspect: Suspect, at: Position, run_length: RunLength) -> bool:
+    """Whether the holder is known to grow until this pass ends."""
+    behaviour, left = suspect.evidence.behaviour, run_length.phase_steps_left or 0
+    if behaviour.excuse is None or behaviour.excuse.steps is None:
+        return behaviour.unbounded
+    return behaviour.excuse.steps >= left

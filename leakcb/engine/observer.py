@@ -10,6 +10,8 @@ from leakcb.detection.growth import speed_up
 from leakcb.diagnosis import post_mortem, thresholds
 from leakcb.diagnosis.hidden_peaks import HiddenPeaks
 from leakcb.diagnosis.inspector import Inspector, Result
+from leakcb.diagnosis.oom.batches import BatchShapes
+from leakcb.diagnosis.oom.first_step import FirstStep
 from leakcb.diagnosis.verdict import Suspect, Verdict
 from leakcb.engine.finding_tracker import Entry
 from leakcb.engine.limit_alarms import LimitAlarms
@@ -49,6 +51,8 @@ class Observer:
         )
         self._hidden_peaks = HiddenPeaks(run.sampler, self._inspector.history)
         self._limits = LimitAlarms(self.curves, run.policy.pressure_at)
+        self._batches = BatchShapes()
+        self._first_step: FirstStep | None = FirstStep(run.sampler.device_peaks())
         self._schedule = Schedule(run.budgets, loop.inspect_every)
         self._throttle = Throttle(run.clock, _SAMPLE, 0.0008, gap=1, thinning=128)
         self._neighbours_rate, self._stirring, self._latest_sample = 0.0, False, NEVER
@@ -67,6 +71,7 @@ class Observer:
         cost = run.clock.stopwatch(_SAMPLE)
         readings.update(run.sampler.read(neighbours[0]))
         self.curves.add(at, readings)
+        self._note_batch(at)
         self._neighbours_rate, self._stirring = neighbours[1], self.curves.is_stirring()
         schedule.notice(at, self.curves)
         alarms, forecasts = list(self._limits.pressure()), self._limits.forecasts(self._neighbours_rate)
@@ -76,7 +81,9 @@ class Observer:
         self._hidden_peaks.update(self.curves)
         if (surging and schedule.take_urgent()) or schedule.is_due(at):
             alarms += self._inspect(at, readings, urgent=surging and forecaster.surging())
-        alarms += self._oom_soon(at, {memory: each for memory, each in forecasts.items() if each.soon})
+        in_pass = None if at.phase == "train" or not forecasts else self._run_length().phase_steps_left
+        soon = {memory: each for memory, each in forecasts.items() if each.soon or each.allows(in_pass) is False}
+        alarms += self._oom_soon(at, soon) + self._first_step_alarms(at)
         gaps = (
             [1]
             if closely or self._hidden_peaks.running
@@ -123,7 +130,9 @@ class Observer:
         if (left_behind := sum(entry.suspect.size for entry in earlier)) > grown:
             entries, grown = earlier + entries, left_behind
         findings, device = tuple(entry.finding for entry in entries), sampler.devices.get(memory)
-        result = post_mortem.examine(error, memory, at.axis, readings, findings, grown, self._loop.seeds(), device)
+        peak = self.curves.latest.get(memory.high_water, 0)
+        past = post_mortem.Past(findings, grown, at.phase, at.train_step, peak, self._batches)
+        result = post_mortem.examine(error, memory, at.axis, readings, past, self._loop.seeds(), device)
         return Alarm("oom", findings, memory, result.message), result
 
     def host_use(self) -> tuple[float, float]:
@@ -137,6 +146,20 @@ class Observer:
             self._hidden_peaks.finish(self.curves)
         finally:
             self._inspector.close()
+
+    def _first_step_alarms(self, at: Position) -> list[Alarm]:
+        alarms = []
+        if at.phase == "train" and (first_step := self._first_step):
+            self._first_step = None
+            with self._run.errors.contained("sizing the optimizer's state"):
+                warnings = first_step.check(self.curves.latest, self.curves.memories(), self._loop.seeds)
+                alarms = [Alarm("oom_soon", (), memory, message) for memory, message in warnings]
+        return alarms
+
+    def _note_batch(self, at: Position) -> None:
+        if self._batches.is_due(at.step, at.phase):
+            with self._run.errors.contained("noting the batch's shape"):
+                self._batches.note(at.step, at.phase)
 
     def _inspect(self, at: Position, fresh: Readings, *, urgent: bool) -> list[Alarm]:
         budgets, tracker, budget = self._run.budgets, self._run.tracker, self._schedule.budget
@@ -201,11 +224,11 @@ class Observer:
         """In batches of all phases."""
         progress = self._progress
         length = self._loop.run_length("train" if progress.train_steps else progress.phase)
-        return replace(
-            length,
-            steps_left=length.steps_left and length.steps_left * progress.steps_per_train_step,
-            phase_steps_left=self._loop.run_length(progress.phase).phase_steps_left,
-        )
+        in_pass = self._loop.run_length(progress.phase).phase_steps_left
+        left = length.steps_left and length.steps_left * progress.steps_per_train_step
+        # The validation that follows the last training step is still to run.
+        left = None if left is None else max(left, in_pass or 0)
+        return replace(length, steps_left=left, phase_steps_left=in_pass)
 
     def _still_grows(self, suspect: Suspect, at: Position) -> bool:
         """By the gauges since the last inspection, unless too little time has passed for them to show it."""

@@ -133,7 +133,7 @@ class Stage:
             at = self._mark()
             self._blame_earlier_runs()
             alarm, result = self._observer.explain(error, at)
-            self._run.journal.note("oom", at.axis, verdict=result.verdict, message=result.message)
+            self._run.journal.note("oom", at.axis, **result.entry())
             self._run.journal.text(result.message, at.axis)
             self._act([alarm], [vars(row) for row in result.census.rows[:_LARGEST_HOLDERS]])
 

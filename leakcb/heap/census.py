@@ -15,6 +15,7 @@ from leakcb.heap.roots import Name, find_roots
 from leakcb.heap.tree import Node, Path
 from leakcb.heap.walk import Walk, paused
 from leakcb.model.sizes import format_bytes
+from leakcb.support import torch_private
 
 _SHOWN_ROWS = 25
 # A record lists only the largest holders, and skips the paths below this share of all tensor memory.
@@ -24,6 +25,7 @@ _THOROUGH: dict[str, Any] = {"samples": 5000, "effort": 80_000, "seconds": 0.5}
 _QUICK: dict[str, Any] = {"seconds": 0.2}
 # The graphs share out a number of nodes that stays within `graphs.MAX_TOUCHED`.
 _GRAPH_NODES, _MIN_NODES_PER_GRAPH, _MAX_GRAPHS = 1200, 40, 50
+_GRAPHS_PER_PATH = 64
 _MAX_LOOSE = 30_000
 _NOWHERE = "(no variable found)"
 
@@ -54,7 +56,7 @@ class Census:
         if not isinstance(before, Census):
             return NotImplemented
         gone = (Row(row.holder, row.device, row.kind, -row.tensors, -row.bytes) for row in before.rows)
-        return Census(_summed([*self.rows, *gone]), tuple(dict.fromkeys(self.notes + before.notes)))
+        return Census(summed([*self.rows, *gone]), tuple(dict.fromkeys(self.notes + before.notes)))
 
     def __repr__(self) -> str:
         table = self._table()
@@ -73,8 +75,8 @@ class Census:
     def _table(self) -> list[tuple[str, ...]]:
         shown, rest = list(self.rows[:_SHOWN_ROWS]), self.rows[_SHOWN_ROWS:]
         if rest:
-            shown += _summed(Row(f"({len(rest)} more holders)", row.device, "", row.tensors, row.bytes) for row in rest)
-        shown += _summed(Row("total", row.device, "", row.tensors, row.bytes) for row in self.rows)
+            shown += summed(Row(f"({len(rest)} more holders)", row.device, "", row.tensors, row.bytes) for row in rest)
+        shown += summed(Row("total", row.device, "", row.tensors, row.bytes) for row in self.rows)
         cells = [(row.holder, row.device, row.kind, f"{row.tensors:,}", format_bytes(row.bytes)) for row in shown]
         return [("holder", "device", "kind", "tensors", "size"), *(cells or [("total", "", "", "0", "0 B")])]
 
@@ -92,47 +94,70 @@ def take_census(
 ) -> Census:
     with paused():
         roots = find_roots(seeds, error)
-        walk = Walk(roots, **(_THOROUGH if thorough else _QUICK))
+        walk = _CensusWalk(roots, **(_THOROUGH if thorough else _QUICK))
         notes = []
         if walk.sampled_tensors:
             notes.append("Large containers were sampled, so their sizes are estimates.")
         if walk.cut_short:
             notes.append("The walk was cut short, so some holders are missing.")
-        if not _add_graphs(walk):
+        complete, sampled = _add_graphs(walk)
+        if not complete:
             notes.append("Graphs were followed only in part, so they hold more than is shown.")
         if thorough and not notes:
-            _add_loose(walk)
-        return Census(_summed(_rows(walk)), tuple(notes))
+            _add_loose(walk, in_graphs=not sampled)
+        if sampled:
+            notes.append("Some graphs stand for the others in their list, so their size is an estimate.")
+        return Census(summed(_rows(walk)), tuple(notes))
 
 
 def largest_holders(walk: Walk, in_graphs: list[tuple[str, str, float]]) -> list[dict[str, object]]:
     """`in_graphs` has the holder, device and bytes of graphs that are known to grow; a walk does not follow those."""
     rows = [Row(holder, device, tree.GRAPH, 0, round(size)) for holder, device, size in in_graphs]
     rows += _rows(walk, least=tree.data_bytes(walk.top.total) * _MIN_RECORDED_SHARE)
-    return [asdict(row) for row in _summed(rows)[:_RECORDED_ROWS]]
+    return [asdict(row) for row in summed(rows)[:_RECORDED_ROWS]]
 
 
-def _add_graphs(walk: Walk) -> bool:
-    holders = [node for _, node in walk.top.descendants() if node.graph is not None]
-    complete = len(holders) <= _MAX_GRAPHS
+class _CensusWalk(Walk):
+    """Keeps several of each path's graphs, since one alone does not show what they share."""
+
+    def _count_tensor(self, tensor: torch.Tensor, node: Node, role: str) -> None:
+        super()._count_tensor(tensor, node, role)
+        if node.graph is tensor and len(node.graphs) < _GRAPHS_PER_PATH:
+            node.graphs += (tensor,)
+
+
+def _add_graphs(walk: Walk) -> tuple[bool, bool]:
+    """Return whether each graph that was begun was followed to its end, and whether some stand for others."""
+    holders = [node for _, node in walk.top.descendants() if node.graphs]
+    complete, sampled, follower = len(holders) <= _MAX_GRAPHS, False, graphs.Follower()
     for node in holders[:_MAX_GRAPHS]:
-        assert node.graph is not None
-        held, whole = graphs.held_by(node.graph, max(_MIN_NODES_PER_GRAPH, _GRAPH_NODES // len(holders)))
-        own = Node()
-        for tensor in held:
-            for block in tensors.blocks(tensor):
-                walk.count_block(block, own, tree.GRAPH)
-        # One graph stands for all that share its path.
-        node.absorb(own, node.own[tree.GRAPHS])
-        complete &= whole
-    return complete
+        left = max(_MIN_NODES_PER_GRAPH, _GRAPH_NODES // len(holders))
+        first, rest, done, most = Node(), Node(), 0, 0
+        for head in node.graphs:
+            if done > 1 and left < most:
+                break
+            operations, whole = follower.follow(head, max(left, _MIN_NODES_PER_GRAPH))
+            for tensor in (tensor for operation in operations for tensor in operation.saved):
+                for block in tensors.blocks(tensor):
+                    walk.count_block(block, rest if done else first, tree.GRAPH)
+            left, most = left - len(operations), max(most, len(operations) if done else 0)
+            done, complete = done + 1, complete and whole
+        # What the graphs share has been counted with the first, so only the others stand for those not followed.
+        count = node.own[tree.GRAPHS]
+        node.absorb(first, 1)
+        node.absorb(rest, (count - 1) / max(1, done - 1))
+        sampled |= done < round(count)
+    return complete, sampled
 
 
-def _add_loose(walk: Walk) -> None:
-    """Add the tensors in garbage cycles, in libraries' globals, or that only native code holds."""
+def _add_loose(walk: Walk, *, in_graphs: bool) -> None:
+    """Add the tensors in garbage cycles, in libraries' globals, or that only native code holds.
+
+    Without `in_graphs`, those that a graph may have saved are left out, since an estimate has them already.
+    """
     node = walk.top.children[Name(_NOWHERE)] = Node()
     for tensor in search.instances(search.newest_objects(), torch.Tensor)[-_MAX_LOOSE:]:
-        if not walk.reached(tensor):
+        if not walk.reached(tensor) and (in_graphs or torch_private.tensor_use_count(tensor) == 1):
             for block in tensors.blocks(tensor):
                 walk.count_block(block, node, tree.TENSORS)
 
@@ -153,7 +178,7 @@ def _rows(walk: Walk, least: float = 0) -> Iterator[Row]:
         pending += [((*path, label), [*nodes, child]) for label, child in large]
 
 
-def _summed(rows: Iterable[Row]) -> tuple[Row, ...]:
+def summed(rows: Iterable[Row]) -> tuple[Row, ...]:
     sums: dict[tuple[str, str, str], tuple[int, int]] = {}
     for row in rows:
         count, size = sums.get(key := (row.holder, row.device, row.kind), (0, 0))

@@ -9,9 +9,9 @@ from __future__ import annotations
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,8 @@ from leakcb.heap.objects import Reader, is_a
 from leakcb.support import torch_private
 
 MAX_TOUCHED = 2000
+# Once memory has run out, the failed step's graph is worth more of the margin.
+_MORE_AFTER_AN_ERROR = 2400
 # Walks leave this part of the budget to `mark`, which needs one node at a time.
 _KEPT_FOR_MARKS = 400
 # A walk touches so many nodes to tell whether a graph is old, to follow it back, and to check one step of it.
@@ -55,8 +57,9 @@ class Reach:
 class _GraphWalk:
     """Visits the oldest known node first, which leads straight down a chain."""
 
-    def __init__(self, tensor: torch.Tensor, allowance: int) -> None:
-        self._allowance = min(allowance, MAX_TOUCHED - _KEPT_FOR_MARKS - _Lease.touched)
+    def __init__(self, tensor: torch.Tensor, allowance: int, *, more: int = 0, skipped: Container[int] = ()) -> None:
+        self._allowance = min(allowance, MAX_TOUCHED + more - _KEPT_FOR_MARKS - _Lease.touched)
+        self._skipped = skipped
         self._heap: list[tuple[int, int, Any]] = []
         self._seen: dict[int, Any] = {}
         self._order = itertools.count()
@@ -93,7 +96,7 @@ class _GraphWalk:
         return self._allowance > 0 and not self._heap
 
     def _push(self, node: Any) -> None:
-        if node is None or id(node) in self._seen:
+        if node is None or id(node) in self._seen or id(node) in self._skipped:
             return
         self._seen[id(node)] = node
         number = torch_private.sequence_number(node)
@@ -141,11 +144,55 @@ def is_spent(tensor: torch.Tensor) -> bool:
 
 def held_by(tensor: torch.Tensor, most: int) -> tuple[list[torch.Tensor], bool]:
     """The tensors that the graph keeps, and whether that is all of them."""
-    held: list[Any] = []
-    reader = Reader()
-    with _GraphWalk(tensor, most) as walk:
-        for _, node in walk.nodes(most):
-            held += torch_private.saved_tensors(node) or ()
-            held += dict.values(reader.variables(node))  # A custom function may keep tensors on its ctx.
-        complete = walk.complete
-    return [each for each in held if is_a(each, torch.Tensor)], complete
+    operations, complete = Follower().follow(tensor, most)
+    return [each for operation in operations for each in operation.saved], complete
+
+
+def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The parameters that a graph keeps alive, even after backward, as far as the budget shows."""
+    return [leaf for operation in Follower().follow(tensor)[0] for leaf in operation.leaves]
+
+
+class Operation(NamedTuple):
+    """One node of a graph."""
+
+    number: int
+    """Rises in the order in which one thread ran its operations."""
+    name: str
+    saved: list[torch.Tensor]
+    leaves: list[torch.Tensor]
+    """The inputs that gradients are gathered for, such as parameters."""
+    inputs: list[int]
+    """The numbers of the operations that made its other inputs."""
+    packed: bool
+    """Whether a hook has put something else in a saved tensor's place, as checkpointing does."""
+
+
+class Follower:
+    """Goes through graphs that may share nodes, and gives each node once. Drop it before the graphs are freed."""
+
+    def __init__(self, *, after_error: bool = False) -> None:
+        self._more = _MORE_AFTER_AN_ERROR if after_error else 0
+        self._reader = Reader()
+        self._done: dict[int, Any] = {}
+
+    def follow(self, tensor: torch.Tensor, most: int = MAX_TOUCHED * 2) -> tuple[list[Operation], bool]:
+        """The operations that no earlier call gave, and whether that is all of them."""
+        with _GraphWalk(tensor, most, more=self._more, skipped=self._done) as walk:
+            nodes = list(walk.nodes(most))
+            self._done.update({id(node): node for _, node in nodes})
+            return [self._operation(number, node) for number, node in nodes], walk.complete
+
+    def _operation(self, number: int, node: Any) -> Operation:
+        entries = torch_private.saved_tensors(node) or []
+        # A custom function may keep tensors on its ctx.
+        saved = [each for each in (*entries, *dict.values(self._reader.variables(node))) if is_a(each, torch.Tensor)]
+        parents = [(torch_private.sequence_number(each), each) for each, _ in node.next_functions if each is not None]
+        return Operation(
+            number,
+            type(node).__name__,
+            saved,
+            [each.variable for order, each in parents if order >= _ACCUMULATOR and hasattr(each, "variable")],
+            [order for order, _ in parents if order < _ACCUMULATOR],
+            any(each is not None and not is_a(each, torch.Tensor) for each in entries),
+        )

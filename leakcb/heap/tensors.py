@@ -98,6 +98,19 @@ def has_graph(tensor: torch.Tensor) -> bool:
         return False
 
 
+def requires_grad(tensor: torch.Tensor) -> bool:
+    return bool(_T.requires_grad.__get__(tensor))
+
+
+def layout(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
+    """The shape, which is empty for a tensor that has no single one, and the bytes of an element."""
+    try:
+        return tuple(size for size in _T.size(tensor) if type(size) is int), _T.element_size(tensor)
+    except RuntimeError as error:  # A nested tensor has no shape.
+        pass_on_signals(error)
+        return (), 1
+
+
 def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
     base = torch_private.view_base(tensor)
     return tensor if base is None else base

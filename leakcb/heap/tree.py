@@ -40,7 +40,7 @@ _DEVICE_BLOCK_BYTES = 512
 class Node:
     """The objects at one path. It refers to some of them, so it must not outlive the pause in which it was made."""
 
-    __slots__ = ("aliases", "children", "count", "example", "graph", "items", "own", "owner", "total")
+    __slots__ = ("aliases", "children", "count", "example", "graph", "graphs", "items", "own", "owner", "total")
 
     def __init__(self, example: Any = None, owner: Any = None) -> None:
         self.children: dict[Any, Node] = {}
@@ -51,6 +51,8 @@ class Node:
         self.total: Tally = {}
         self.example, self.owner = example, owner
         self.graph: torch.Tensor | None = None
+        self.graphs: tuple[torch.Tensor, ...] = ()
+        """Several of the tensors with a graph, where a census has asked for them."""
         self.aliases: list[tuple[Any, Any]] = []
         """Other names of the object: a `Name`, or a label with its owner."""
 
@@ -64,6 +66,7 @@ class Node:
         self.items += other.items * weight
         if self.graph is None:
             self.graph = other.graph
+        self.graphs += other.graphs
         for key, amount in other.own.items():
             self.add(key, amount * weight)
         for label, child in other.children.items():

@@ -11,11 +11,11 @@ DEVICE_KINDS = ("cuda", "xpu", "mps")
 class Quantity:
     """Something that can be read from a memory. `drawn` ones get a curve; all but `count`s are in bytes."""
 
-    def __init__(self, *, drawn: bool = False, count: bool = False) -> None:
-        self.drawn, self.count = drawn, count
+    def __init__(self, *, drawn: bool = False, count: bool = False, name: str = "") -> None:
+        self.drawn, self.count, self.name = drawn, count, name
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+        self.name = self.name or name
 
     @overload
     def __get__(self, memory: Gauge | None, owner: type) -> Quantity: ...
@@ -50,7 +50,7 @@ class Memory(str):
     limit = Quantity(drawn=True)
     free = Quantity()
     growth_per_step = Quantity(drawn=True)
-    high_water = Quantity()
+    high_water = Quantity(drawn=True, name="peak")
     """The most that has been in use at once."""
     walked = Quantity()
     """What an inspection found in the user's variables."""

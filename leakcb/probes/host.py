@@ -20,6 +20,7 @@ class Resident:
         self._statm: int | None = None
         self._close: weakref.finalize[..., Resident]
         self._pinned = self._pinned_as_shared = 0
+        self._inherited_mark: int | None = None
 
     def __call__(self, pinned: int = 0) -> Readings:
         """`pinned` is the size of CUDA's pinned host memory."""
@@ -30,8 +31,6 @@ class Resident:
             import psutil
 
             return {HOST.used: psutil.Process().memory_info().rss}
-        import resource
-
         if self._statm is None or not self._close.alive:  # a collection closes it just before the last reading
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
             self._close = weakref.finalize(self, os.close, self._statm)
@@ -39,14 +38,24 @@ class Resident:
         _, resident, shared, _, _, data, _ = (int(n) * mmap.PAGESIZE for n in os.pread(self._statm, 128, 0).split())
         if pinned != self._pinned:
             # The driver's pinned pages count as shared. Those that torch registers itself are anonymous already.
-            self._pinned, self._pinned_as_shared = pinned, min(pinned, _shared_memory_bytes(shared))
+            self._pinned, self._pinned_as_shared = pinned, min(pinned, _status_bytes(b"RssShmem", shared))
         droppable = shared - self._pinned_as_shared
         return {
             HOST.used: resident - droppable,
             HOST.mapped_files: droppable,
             HOST.address_space: data,
-            HOST.high_water: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            HOST.high_water: self._high_water(),
         }
+
+    def _high_water(self) -> int:
+        """The cheap figure starts from that of the process which launched this one, and is true once that is passed."""
+        import resource
+
+        mark = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if self._inherited_mark in (None, mark):
+            own = _status_bytes(b"VmHWM", mark)
+            self._inherited_mark, mark = mark if own < mark else 0, own
+        return mark
 
     def close(self) -> None:
         if self._statm is not None:
@@ -54,6 +63,6 @@ class Resident:
             self._close()
 
 
-def _shared_memory_bytes(at_most: int) -> int:
-    found = re.search(rb"RssShmem:\s*(\d+)", Path("/proc/self/status").read_bytes())
-    return int(found[1]) * 1024 if found else at_most
+def _status_bytes(field: bytes, default: int) -> int:
+    found = re.search(field + rb":\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return int(found[1]) * 1024 if found else default

@@ -13,6 +13,7 @@ from leakcb.model.gauges import HOST, SHARED_MEMORY, WORKERS, Gauge, Memory, Rea
 from leakcb.probes import devices, handles, host, limits, malloc, workers
 from leakcb.probes.devices import cuda
 from leakcb.probes.missing import MissingReading
+from leakcb.support import signals
 from leakcb.support.internal_errors import InternalErrors
 from leakcb.support.signals import pass_on_signals
 from leakcb.support.time_budget import Budgets, Throttle
@@ -113,6 +114,14 @@ class Sampler:
         """Every gauge, whatever it costs."""
         slow = [self._try(probe.subject, probe.read) or {} for probe in self._slow]
         return {gauge: value for readings in (*slow, self.read()) for gauge, value in readings.items()}
+
+    def device_peaks(self) -> dict[Memory, float]:
+        """The high-water marks of the devices that are in use, read without a word if one cannot be."""
+        peaks = {}
+        for kind in devices.KINDS.values():
+            with signals.suppress(Exception):
+                peaks.update({each.memory: each.read().get(each.memory.high_water, 0) for each in kind.in_use()})
+        return peaks
 
     def level_reader(self, memory: Memory) -> Callable[[], float]:
         """A function that another thread may call to read how much of a memory is in use."""

@@ -48,7 +48,12 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "unit": {"name": ("step", "request", "minute")},
     "census": {"holders": [_HOLDER], "notes": [str]},
     "missing": {"subject": str},
-    "oom": {"verdict": str, "message": str},
+    "oom": {
+        **dict.fromkeys(("verdict", "message"), str),
+        **dict.fromkeys(("cause", "memory"), (str, None)),
+        "asked": (int, None),
+        "parts": ([{"name": str, "kind": str, "bytes": int}], None),
+    },
     "killed": {"signal": (int, None), "location": _LOCATION, "used": (float, None), "limit": (float, None)},
     "end": {"outcome": str},
 }

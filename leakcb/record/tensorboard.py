@@ -21,7 +21,7 @@ from leakcb.model.sizes import MIB
 _CHARTS = {
     "Host (MiB)": r"memory/(host/(used|live_heap|mapped_files|pinned)|workers/private)$",
     "Devices (MiB)": r"memory/[^/]+/(allocated|reserved|driver)$",
-    "Against the limit (MiB)": r"memory/[^/]+/(used|allocated|limit)$",
+    "Against the limit (MiB)": r"memory/[^/]+/(used|allocated|peak|limit)$",
     "Growth (MiB per step)": r"memory/[^/]+/growth_per_step$",
     "Handles": r"memory/handles/.+",
 }

@@ -50,6 +50,8 @@ class Chart:
     actions: list[int]
     death: Point | None
     axis: str = "Step"
+    peak: Sequence[Point] = ()
+    """The high-water mark, which sees what the samples between steps do not."""
 
     @property
     def main(self) -> list[Point]:
@@ -57,7 +59,9 @@ class Chart:
 
     @property
     def values(self) -> list[float]:
-        curves = (*self.curves.values(), *self.others, [self.death] if self.death else [])
+        # A high peak would flatten the slope of a finding, so there it may lie above the drawing.
+        peak = () if self.findings else self.peak
+        curves = (*self.curves.values(), *self.others, peak, [self.death] if self.death else [])
         return [value for curve in curves for _, value in curve]
 
     def views(self) -> list[Chart]:
@@ -69,7 +73,7 @@ class Chart:
             return [self]
         near = dataclasses.replace(self, forecast=None, limit=None)
         label = next(iter(self.curves))
-        bare = dataclasses.replace(self, others=[], epochs=[], findings=[], actions=[])
+        bare = dataclasses.replace(self, others=[], epochs=[], findings=[], actions=[], peak=())
         return [near, dataclasses.replace(bare, curves={label: thin(self.main, _OTHER_BUCKETS)})]
 
 
@@ -153,6 +157,7 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], 
         _spaced([entry["step"] for entry in entries if entry["type"] == "action"], rank.step, _MAX_ACTION_MARKS),
         (rank.step, killed.get("used") or main[-1][1]) if died else None,
         {"request": "Request", "minute": "Sample"}.get(rank.last.get("unit", {}).get("name", ""), "Step"),
+        thin(_curve(entries, f"{memory}/peak"), _OTHER_BUCKETS),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from leakcb.record.entries import printable
 from leakcb.report.reading import Attempt, RecordError, RunData, numbers, read_run
-from leakcb.report.summary import summary
+from leakcb.report.summary import first_out_of_memory, summary
 
 JSON_FORMAT = 1
 # The fields are listed so that a new field of `Finding` does not become public here by accident.
@@ -27,6 +27,7 @@ _FINDING_FIELDS = (
     "explanation",
     "fix",
 )
+_OOM_FIELDS = ("step", "verdict", "cause", "memory", "message", "asked", "parts")
 # These say nothing new of a finding whose rate is by the step.
 _UNIT_FIELDS = ("unit", "bytes_per_unit", "runs_to_oom")
 
@@ -87,7 +88,13 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
         "ranks_read": len(numbers(attempt.ranks)),
         "findings": findings,
         "missing": attempt.missing,
+        **_oom_json(attempt),
     }
+
+
+def _oom_json(attempt: Attempt) -> dict[str, Any]:
+    rank = first_out_of_memory(attempt)
+    return {"oom": {"rank": rank.number, **{name: rank.last["oom"][name] for name in _OOM_FIELDS}}} if rank else {}
 
 
 def print_safely(text: str) -> None:

@@ -85,6 +85,8 @@ def _lines(axes: Axes, chart: Chart, unit: int) -> None:
         plot(points, "other", linewidth=1)
     for colour, points in reversed(list(zip(CURVES, chart.curves.values(), strict=False))):
         plot(points, colour, linewidth=2 if colour == "first" else 1.4, marker="o" if len(points) == 1 else "")
+    if chart.peak:
+        plot(chart.peak, "faint", linewidth=1.2, linestyle=(0, (5, 2)), marker="_" if len(chart.peak) == 1 else "")
     if chart.limit:
         axes.axhline(chart.limit / unit, color=_COLOURS["leak"], linewidth=1.4)
     if chart.forecast:

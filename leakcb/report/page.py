@@ -9,6 +9,7 @@ from importlib import resources
 
 from leakcb.model.findings import describe, place
 from leakcb.model.sizes import format_bytes
+from leakcb.record.lines import Entry
 from leakcb.report import summary
 from leakcb.report.charts import Chart, charts, leading_rank, sweep_charts
 from leakcb.report.drawing import CURVES, draw
@@ -18,7 +19,12 @@ from leakcb.report.sweeps import own_groups, sweeps
 # Text in an SVG shrinks with it, so a phone gets a drawing of its own.
 _SIZES = {"wide": (860, 300), "narrow": (340, 250)}
 _DISTANT_VIEW_HEIGHT = 180
-_MAX_ROWS = 12
+_MAX_ROWS, _MAX_PARTS = 12, 24
+_PART_COLOURS = {
+    "optimizer state": "optimizer",
+    **{kind: kind for kind in ("parameters", "gradients", "activations", "temporaries", "cache", "outside", "free")},
+    "asked": "asked",
+}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -88,12 +94,33 @@ def _sections(attempt: Attempt, index: int, run: RunData) -> list[_Html]:
     if len(attempt.groups) > summary.MAX_FINDINGS:
         findings.append(_tag("p", summary.more_findings(attempt), kind="faint"))
     sections = {
+        "When memory ran out": _breakdown(attempt),
         "Curves": figures or [_tag("p", "No memory reading was recorded.", kind="faint")],
         "Findings": findings,
         "Actions": _actions(attempt),
         "Largest holders": _holders(leading_rank(attempt), attempt),
     }
     return [_tag("section", _tag("h2", title), *parts) for title, parts in sections.items() if parts]
+
+
+def _breakdown(attempt: Attempt) -> list[_Html]:
+    """One bar for the whole memory, and a list that gives the same in words."""
+    rank = summary.first_out_of_memory(attempt)
+    entry = rank.last["oom"] if rank else {}
+    parts = [part for part in (entry.get("parts") or ())[:_MAX_PARTS] if part["bytes"] > 0]
+    if not rank or not parts:
+        return []
+    asked: Entry = {"name": "asked for, which did not fit", "kind": "asked", "bytes": max(0, entry["asked"] or 0)}
+    total, bars, keys = sum(part["bytes"] for part in parts), [], []
+    # A request many times the memory would squeeze the rest out of sight.
+    whole = total + min(asked["bytes"], total)
+    for part in (*parts, *[asked][: bool(asked["bytes"])]):
+        colour = _PART_COLOURS.get(part["kind"], "variables")
+        bars.append(_Html(f'<i class="{colour}" style="width:{min(part["bytes"], total) / whole:.2%}"></i>'))
+        keys.append(_tag("li", _tag("i", kind=colour), _tag("b", format_bytes(part["bytes"])), part["name"]))
+    on = f", rank {rank.number}" if attempt.start["ranks"] > 1 else ""
+    title = _tag("h3", f"The {format_bytes(total)} {place(entry['memory'] or 'host')}{on}")
+    return [_tag("figure", title, _tag("div", *bars, kind="stack"), _tag("ul", *keys), kind="card parts")]
 
 
 def _figure(chart: Chart, attempt: Attempt, name: str) -> _Html:
@@ -118,7 +145,9 @@ def _legend(chart: Chart, attempt: Attempt) -> Iterable[tuple[str, str]]:
         return f"{value:,.0f}" if chart.memory == "handles" else format_bytes(value)
 
     for colour, (label, points) in zip(CURVES, chart.curves.items(), strict=False):
-        yield colour, f"{label}, peak {amount(max(value for _, value in points))}"
+        yield colour, f"{label}, up to {amount(max(value for _, value in points))}"
+    if chart.peak:
+        yield "peak", f"Peak, {amount(max(value for _, value in chart.peak))}"
     if chart.others:
         some = (
             f" ({len(chart.others)} of {len(attempt.ranks) - 1:,})"

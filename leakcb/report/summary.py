@@ -133,12 +133,18 @@ def facts(attempt: Attempt) -> list[str]:
     return [line[0].upper() + line[1:] for line in lines]
 
 
+def first_out_of_memory(attempt: Attempt) -> Rank | None:
+    failed = (rank for rank in attempt.ranks if "oom" in rank.last)
+    return min(failed, key=lambda rank: rank.last["oom"]["time"], default=None)
+
+
 def deaths(attempt: Attempt) -> list[str]:
     """The post-mortems: one for each kind of death, from the first rank that died of it."""
     kinds: dict[tuple[object, ...], list[Rank]] = {}
-    for kind, detail in (("oom", "verdict"), ("killed", "signal")):
+    for kind, detail in (("oom", "cause"), ("killed", "signal")):
         for rank in sorted((each for each in attempt.ranks if kind in each.last), key=lambda x: x.last[kind]["time"]):
-            kinds.setdefault((kind, rank.last[kind][detail], bool(rank.last[kind].get("location"))), []).append(rank)
+            last = rank.last[kind]
+            kinds.setdefault((kind, last[detail] or last.get("verdict"), bool(last.get("location"))), []).append(rank)
     texts = []
     for key, ranks in itertools.islice(kinds.items(), MAX_FINDINGS):
         texts.append(_on(ranks, attempt) + (ranks[0].last["oom"]["message"] if key[0] == "oom" else _killed(ranks[0])))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import heapq
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -254,6 +255,56 @@ def start_allocation_profile() -> Callable[[], list[tuple[int, int]]] | None:
         return [(e.cpu_memory_usage(), e.cuda_memory_usage()) for e in events if e.kind() == "memory_alloc"]
 
     return stop
+
+
+ProfileEvent = tuple[str, int, int, int]
+"""A range's name, or "" at its end; its handle; and for an allocation or a free, the change in host and CUDA bytes."""
+
+
+@_or_else(None)
+def start_event_profile() -> Callable[[], list[ProfileEvent]] | None:
+    """Like `start_allocation_profile`, with the ranges too, and with all threads' events in the order of time."""
+    if torch.autograd._profiler_enabled():
+        return None
+    api, disable = torch._C._profiler, torch.autograd._disable_profiler_legacy
+    config = api.ProfilerConfig(api.ProfilerState.CPU, False, True, False, False, False, api._ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+
+    def stop() -> list[ProfileEvent]:
+        threads = disable()
+        events: list[Any] = threads[0] if len(threads) == 1 else list(heapq.merge(*threads, key=_event_time))
+        return [
+            (e.name(), handle, 0, 0) if (handle := e.handle()) else ("", 0, e.cpu_memory_usage(), e.cuda_memory_usage())
+            for e in events
+        ]
+
+    return stop
+
+
+def _event_time(event: Any) -> float:
+    return float(event.start_us())
+
+
+def around_compilations(before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
+    """Call these around each compilation, until the function that is returned is called. Never imports the compiler."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler is None:
+        return lambda: None
+    handler.register_start_callback(before)
+    handler.register_end_callback(after)
+
+    def remove() -> None:
+        # `torch.compiler.reset()` empties these lists.
+        for callbacks, own in ((handler.start_callbacks, before), (handler.end_callbacks, after)):
+            callbacks[:] = [each for each in callbacks if each is not own]
+
+    return remove
+
+
+def mark_profile(name: str) -> None:
+    """Put an empty range into the running profile."""
+    with getattr(torch._C._profiler, "_RecordFunctionFast", torch.autograd.profiler.record_function)(name):
+        pass
 
 
 def observing_operators(observe: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[Any]:

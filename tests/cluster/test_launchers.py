@@ -114,5 +114,5 @@ def test_the_parent_gets_the_findings_of_its_ranks(launch, tmp_path, strategy, p
 def test_a_forked_rank_explains_its_own_out_of_memory_error(launch, tmp_path):
     outcome = launch(fit_in_children, "ddp_fork", "warn", "step 7")
     assert "can't allocate memory" in outcome.value[1]
-    assert re.search(r"leakcb \[rank \d\]: out of memory on the host at step 7: one step was too big", outcome.output)
+    assert re.search(r"leakcb \[rank \d\]: out of memory on the host at step 7: one tensor", outcome.output)
     assert {entry["verdict"] for entry in records(tmp_path, "oom")} == {"step_too_big"}

@@ -68,7 +68,7 @@ def test_the_error_of_every_back_end_is_explained_and_unchanged(launch):
     assert outcome.value == ["oom"] * 6
     places = [line.split(" at step")[0].removeprefix("leakcb: out of memory on ") for line in explanations(outcome)]
     assert places == ["the host"] * 3 + ["cuda:1", "xpu:0", "mps"]
-    assert len(re.findall(r"Largest  weights.*   8.0 MiB", outcome.output)) == 3
+    assert len(re.findall(r"Memory   .*weights 8.0 MiB", outcome.output)) == 3
     assert outcome.output.count("more was asked for") == 4
     assert not outcome.warnings
 
@@ -79,8 +79,8 @@ def test_the_error_of_every_back_end_is_explained_and_unchanged(launch):
 def test_a_devices_readings_decide_the_verdict(allocated, grown, verdict):
     gauges = {"used": allocated, "allocated": allocated, "reserved": 8, "free": 0.1}
     readings = {getattr(Memory("cuda:1"), name): size * (1 << 30) for name, size in gauges.items()}
-    error = RuntimeError(CUDA)
-    assert post_mortem.examine(error, Memory("cuda:1"), 9, readings, (), grown * (1 << 30), {}, None).verdict == verdict
+    error, past = RuntimeError(CUDA.partition(" has a total")[0]), post_mortem.Past(grown=grown * (1 << 30))
+    assert post_mortem.examine(error, Memory("cuda:1"), 9, readings, past, {}, None).verdict == verdict
 
 
 def leak_to_death(kind):
@@ -185,7 +185,7 @@ def fail_in_a_notebook():
 def test_ipython_explains_it(launch):
     outcome = launch(fail_in_a_notebook)
     assert (outcome.value, len(explanations(outcome))) == (0, 1)
-    assert "Largest  big   8.0 MiB" in outcome.output
+    assert "big 8.0 MiB" in outcome.output
 
 
 def retry(framework):
@@ -239,3 +239,103 @@ def test_lightnings_batch_size_finder_is_left_alone(launch, tmp_path):
     assert (outcome.value, explanations(outcome), outcome.warnings) == ([True, 100], [], [])
     assert "no leak in 100 steps" in outcome.output
     assert len(records(tmp_path, "start")) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "words"),
+    [
+        (
+            "CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0 has a total capacity of 79.15 GiB of which 500.00 "
+            "MiB is free. Process 41 has 60.00 GiB memory in use. Including non-PyTorch memory, this process has 18.66 "
+            "GiB memory in use. Of the allocated memory 18.00 GiB is allocated by PyTorch, and 100.00 MiB is reserved "
+            "by PyTorch but unallocated.",
+            "outside_torch",
+            "other processes hold 60.0 GiB of the 79.2 GiB",
+        ),
+        (
+            "CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0 has a total capacity of 79.15 GiB of which 500.00 "
+            "MiB is free. Including non-PyTorch memory, this process has 78.66 GiB memory in use. Of the allocated "
+            "memory 18.00 GiB is allocated by PyTorch, and 100.00 MiB is reserved by PyTorch but unallocated.",
+            "outside_torch",
+            "which library in this process",
+        ),
+        (
+            "XPU out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 16.00 GiB of which 1.00 GiB "
+            "is free. Of the allocated memory 9.00 GiB is allocated by PyTorch, and 5.50 GiB is reserved by PyTorch "
+            "but unallocated.",
+            "fragmentation",
+            "6.5 GiB is free, but in pieces",
+        ),
+        (
+            "MPS backend out of memory (MPS allocated: 2.00 GB, other allocations: 1.00 MB, max allowed: 18.13 GB). "
+            "Tried to allocate 20.00 GB on private pool.",
+            "large_tensor",
+            "of 18.1 GiB; 20.0 GiB more was asked for",
+        ),
+        ("CUDA error: out of memory", "unknown", "the cause is not clear"),
+    ],
+)
+def test_an_errors_text_gives_the_figures(text, cause, words):
+    error = RuntimeError(text)
+    result = post_mortem.examine(error, post_mortem.memory_of(error, []), 0, {}, post_mortem.Past(), {}, None)
+    assert (result.cause, words in result.message) == (cause, True), result.message
+    assert ("Fix" in result.message) == (cause != "unknown")
+
+
+def deep_network(repaired):
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()) for _ in range(40)))
+    model(torch.ones(2 if repaired else 16, 20_000, 8)).sum().backward()
+
+
+def wide_network(repaired):
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(28)))
+    optimizer = (torch.optim.Adafactor if repaired else torch.optim.AdamW)(model.parameters())
+    model(torch.ones(1, 1024)).sum().backward()
+    optimizer.step()
+
+
+def all_pairs(repaired):
+    points = torch.ones(15_000, 2)
+    return [(rows @ points.T).amax(1) for rows in points.split(1500)] if repaired else points @ points.T
+
+
+def arrays_gathered(repaired):
+    outputs = []
+    for _ in range(40):
+        output = numpy.ones((1000, 2000))
+        outputs.append(output.mean() if repaired else output)
+    return outputs
+
+
+def table_left_over(repaired):
+    table = torch.ones(60 * MIB)
+    mean = table.mean()
+    if repaired:
+        del table
+    for _ in range(2):
+        torch.ones(40 * MIB).sub_(mean)
+
+
+def on_a_small_host(job, repaired):
+    trained(1)
+    torch.optim.Adafactor(Net().parameters())
+    with LeakMonitor():
+        limit_address_space(350 * MIB)
+        globals()[job](repaired)
+
+
+@pytest.mark.parametrize(
+    ("job", "cause", "words"),
+    [
+        ("deep_network", "activations", "model[*]"),
+        ("wide_network", "model_state", "Adafactor"),
+        ("all_pairs", "large_tensor", "(15000, 15000)"),
+        ("arrays_gathered", "gathered_results", "outputs[*]"),
+        ("table_left_over", "unused_tensor", "del table"),
+    ],
+)
+def test_the_causes_are_told_apart_on_the_host(launch, tmp_path, job, cause, words):
+    assert not explanations(launch(on_a_small_host, job, True))
+    outcome = launch(on_a_small_host, job, False)
+    (entry,) = records(tmp_path, "oom")
+    assert (entry["cause"], words in entry["message"]) == (cause, True), outcome.output

@@ -155,7 +155,7 @@ def test_only_the_device_in_use_is_read_and_drawn(kind, monkeypatch, tmp_path):
             monitor.step()
     drawn = events(tmp_path)
     last = {tag: drawn.Scalars(tag)[-1].value for tag in drawn.Tags()["scalars"] if kind in tag}
-    expected = {"allocated": 1024, "reserved": 2048, "limit": 16384, "retries": 3, "growth_per_step": 0}
+    expected = {"peak": 1024, "allocated": 1024, "reserved": 2048, "limit": 16384, "retries": 3, "growth_per_step": 0}
     assert last == {f"memory/{kind}_1/{what}": value for what, value in expected.items()}
     assert allocator.touched == {1}
     assert kind != "cuda" or drawn.Scalars("memory/host/pinned")[-1].value == 64

@@ -54,6 +54,7 @@ def write(log_dir, *entries, rank=0, attempt=1, **start):
 def hostile(log_dir):
     """Every text field holds markup, terminal escapes and a line break."""
     text = dict.fromkeys(("holder", "contents", "explanation", "fix", "cause"), HOSTILE)
+    part = {"name": HOSTILE, "kind": HOSTILE, "bytes": MIB}
     row = {"holder": HOSTILE, "device": HOSTILE, "kind": HOSTILE, "tensors": 1, "bytes": MIB}
     return write(
         log_dir,
@@ -62,7 +63,7 @@ def hostile(log_dir):
         finding(30, number=2, memory=HOSTILE, holder="x" * 5000),
         entry("action", 20, trigger=HOSTILE, action=HOSTILE, result=HOSTILE),
         entry("holders", 20, holders=[row]),
-        entry("oom", 50, verdict=HOSTILE, message=HOSTILE.replace("\n", "")),
+        entry("oom", 50, verdict=HOSTILE, message=HOSTILE.replace("\n", ""), memory=HOSTILE, parts=[part]),
         killed(50, location={"file": HOSTILE, "line": 1, "source": HOSTILE}),
         run=HOSTILE,
         host=HOSTILE,

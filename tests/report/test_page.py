@@ -114,9 +114,9 @@ def test_a_distant_limit_gets_a_view_of_its_own(tmp_path):
         ([], "No memory reading"),
         ([killed(0)], "for item in big:"),
         ([sample(0), killed(0)], "Killed"),
-        ([sample(1, **{"host/used": float("nan"), "host/limit": "x"}), sample(2)], "In use, peak 502 MiB"),
+        ([sample(1, **{"host/used": float("nan"), "host/limit": "x"}), sample(2)], "In use, up to 502 MiB"),
         ([sample(10**25, 1e29), sample(-5, -1), finding(3, steps_to_oom=-4)], "Forecast"),
-        ([sample(1, **{"handles/files": 70}), finding(1, memory="handles")], "Open files, peak 70"),
+        ([sample(1, **{"handles/files": 70}), finding(1, memory="handles")], "Open files, up to 70"),
     ],
 )
 def test_sparse_and_odd_records_make_a_page(tmp_path, entries, expected):
@@ -133,7 +133,7 @@ def test_several_runs_are_shown_the_leaking_one_first(tmp_path):
 def test_a_leak_in_shared_memory_is_drawn_against_its_limit(tmp_path):
     samples = [sample(step, **{"shm/used": step * MIB, "shm/limit": 64 * MIB}) for step in range(1, 41)]
     write(tmp_path, *samples, finding(40, memory="shm", steps_to_oom=24), end(40))
-    parts = ["Memory in /dev/shm", "In use, peak 40", "Limit, 64", "runs out near step 64", "Memory leak in /dev/shm"]
+    parts = ["Memory in /dev/shm", "In use, up to 40", "Limit, 64", "runs out near step 64", "Memory leak in /dev/shm"]
     assert re.search(".*".join(map(re.escape, parts)), Page(tmp_path).text, re.DOTALL)
 
 
@@ -149,3 +149,17 @@ def test_a_verdict_that_may_have_missed_a_leak_does_not_look_clean(tmp_path, ent
     parsed = Page(tmp_path)
     assert headline in parsed.text
     assert ("class", "card growing") in parsed.attributes
+
+
+def test_the_page_draws_where_the_memory_was_and_the_true_peak(tmp_path):
+    parts = [
+        {"name": "optimizer state", "kind": "optimizer state", "bytes": 3 * GIB},
+        {"name": "saved[*]", "kind": "variables", "bytes": GIB},
+    ]
+    failed = entry("oom", 3, verdict="step_too_big", message="", cause="unused_tensor", memory="cuda:0", parts=parts)
+    write(tmp_path, sample(1), sample(2, **{"host/peak": 994 * MIB}), {**failed, "asked": GIB}, end(3, "oom"))
+    shown = Page(tmp_path)
+    assert [value for name, value in shown.attributes if str(value).startswith("width:")] == [
+        f"width:{share:.2%}" for share in (0.6, 0.2, 0.2)
+    ]
+    assert all(text in shown.text for text in ("The 4.0 GiB on cuda:0", "saved[*]", "asked for", "Peak, 994 MiB"))

@@ -10,6 +10,8 @@ import torch
 from leakcb.model.gauges import Memory, Readings
 from leakcb.probes.limits import Room
 
+STEADY_SHAPES = "Keep tensor shapes steady, by padding or bucketing the inputs."
+
 
 class Device(abc.ABC):
     """One device. A module of this package names its subclass `DEVICE`."""
@@ -42,4 +44,4 @@ class Device(abc.ABC):
 
     def fragmentation_fix(self) -> str:
         """What to do when enough memory was free, but in pieces."""
-        return "Keep tensor shapes steady, by padding or bucketing the inputs."
+        return STEADY_SHAPES

@@ -1,0 +1,124 @@
+"""Gives each tensor that a graph has saved to the module that saved it, with no hook having watched the step.
+
+An operation that takes a parameter belongs to the parameter's module. One that takes none ran between two that do,
+and so belongs to the innermost module that contains both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from leakcb.heap import graphs, tree
+from leakcb.heap.graphs import Operation
+from leakcb.heap.inventory import ACTIVATIONS, Held, Inventory, ModuleEntry, Trail
+
+# Of the graphs that one list keeps, this many are followed, and stand for the rest.
+_GRAPHS_PER_HOLDER = 12
+_NO_MODULE = "outside any module"
+
+
+@dataclass
+class Graphs:
+    """What the graphs that were followed show."""
+
+    complete: bool = True
+    checkpointed: bool = False
+    unused: list[Held] = field(default_factory=list)
+    """Saved by operations that no optimizer's parameter comes before, as in a teacher that was not frozen."""
+    kept: dict[str, int] = field(default_factory=dict)
+    """How many graphs each holder keeps, for those that are not the running step's."""
+
+    @property
+    def hold_more(self) -> bool:
+        """Whether they keep tensors that were not found. Checkpointing keeps its inputs where no node shows them."""
+        return self.checkpointed or not self.complete
+
+
+class Attributor:
+    """`running` is the innermost module that was being called."""
+
+    def __init__(self, inventory: Inventory, running: ModuleEntry | None, *, after_error: bool) -> None:
+        self._inventory, self._running = inventory, running
+        self._follower = graphs.Follower(after_error=after_error)
+        self.graphs = Graphs()
+
+    def add_step(self, heads: Sequence[tuple[torch.Tensor, Trail]]) -> None:
+        """The running step's graph, whose memory goes by module."""
+        operations = sorted((each for head, _ in heads for each in self._follow(head)), key=lambda each: each.number)
+        needed = self._needed(operations)
+        for operation, module in zip(operations, self._modules(operations), strict=True):
+            for tensor in operation.saved:
+                for held, new in self._inventory.count(tensor, heads[0][1]._replace(path="", depth=0), ACTIVATIONS):
+                    held.saved_by = held.saved_by or operation.name
+                    if new or (held.kind == tree.TENSORS and (held.has_graph or held.trail.library)):
+                        held.kind, held.module = ACTIVATIONS, module
+                        held.holder = module.layer.path if module else _NO_MODULE
+                        if not needed[operation.number]:
+                            self.graphs.unused.append(held)
+
+    def add_kept(self, heads: Sequence[tuple[torch.Tensor, Trail]]) -> None:
+        """Graphs that a list, an attribute or an idle variable keeps, whose memory goes to that holder."""
+        groups: dict[str, list[tuple[torch.Tensor, Trail]]] = {}
+        for head, trail in heads:
+            groups.setdefault(trail.path, []).append((head, trail))
+        for group in groups.values():
+            count, followed = round(sum(trail.weight for _, trail in group)), group[-_GRAPHS_PER_HOLDER:]
+            # What the graphs share goes to the first one, so only the others are scaled up.
+            weight = (count - 1) / max(1, len(followed) - 1)
+            for index, (head, trail) in enumerate(followed):
+                for tensor in (tensor for operation in self._follow(head) for tensor in operation.saved):
+                    for held, new in self._inventory.count(tensor, trail._replace(weight=1), tree.GRAPH):
+                        held.size = round(held.size * weight) if new and index else held.size
+                        if new:
+                            self.graphs.kept[held.holder] = count
+
+    def _follow(self, head: torch.Tensor) -> list[Operation]:
+        operations, complete = self._follower.follow(head)
+        self.graphs.complete &= complete
+        self.graphs.checkpointed |= any(each.packed or "Checkpoint" in each.name for each in operations)
+        return operations
+
+    def _owner(self, operation: Operation) -> ModuleEntry | None:
+        # A frozen weight is no leaf, but is saved.
+        found = (held for tensor in (*operation.leaves, *operation.saved) for held in self._inventory.of(tensor))
+        return next((held.module for held in found if held.kind == tree.PARAMETERS and held.module), None)
+
+    def _modules(self, operations: list[Operation]) -> list[ModuleEntry | None]:
+        owners = [self._owner(each) for each in operations]
+        following, after = [], self._running
+        for owner in reversed(owners):
+            following.append(after := owner or after)
+        modules, before = [], None
+        for owner, after in zip(owners, reversed(following), strict=True):
+            before = owner or before
+            modules.append(owner or _containing(before, after))
+        return modules
+
+    def _needed(self, operations: list[Operation]) -> dict[int, bool]:
+        """By number, whether a gradient that someone wants passes through the operation."""
+        inventory = self._inventory
+        groups = (group for each in inventory.optimizers for group in vars(each).get("param_groups", ()))
+        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        # An optimizer may work on copies of the parameters, as with float32 masters, and then tells nothing.
+        known = any(id(p) in trained for each in inventory.modules.values() for p in _parameters(each.module))
+        needed: dict[int, bool] = {}
+        for operation in operations:
+            wanted = any(id(leaf) in trained or type(leaf) is not torch.nn.Parameter for leaf in operation.leaves)
+            needed[operation.number] = not known or wanted or any(needed.get(each, True) for each in operation.inputs)
+        return needed
+
+
+def _parameters(module: torch.nn.Module) -> list[object]:
+    return list(vars(module).get("_parameters", {}).values())
+
+
+def _containing(before: ModuleEntry | None, after: ModuleEntry | None) -> ModuleEntry | None:
+    """Two like layers count as one, so what lies between them belongs to the earlier."""
+    if before is None or after is None:
+        # What follows a model's last layer is its output and the loss.
+        return before.lineage()[0] if before else after
+    shared = [mine for mine, other in zip(before.lineage(), after.lineage(), strict=False) if mine.path == other.path]
+    return shared[-1] if shared and before.lineage()[0] is after.lineage()[0] else before.lineage()[0]

@@ -1,0 +1,76 @@
+"""Sees at the end of the first step that the optimizer's state will not fit.
+
+An optimizer makes its state in its first update. So either that is still to come, as with gradient accumulation, or
+the first step has run without the state, and the second will be the first to need room for both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from leakcb.diagnosis.oom import model_state, repairs
+from leakcb.diagnosis.oom.calls import Calls
+from leakcb.diagnosis.oom.survey import Survey
+from leakcb.heap.walk import paused
+from leakcb.model.findings import place
+from leakcb.model.gauges import HOST, Memory, Readings
+from leakcb.model.sizes import format_bytes
+
+_SURVEY_SECONDS = 0.15
+# State and scratch take at most four times the parameters, so they fit if the first step took less than this share.
+_WORTH_A_LOOK = 0.3
+# A peak this many times what the update can have needed was that of forward or backward.
+_ABOVE_THE_UPDATE = 1.05
+
+
+class FirstStep:
+    """`peaks` are the devices' high-water marks before the stage began."""
+
+    def __init__(self, peaks: Mapping[Memory, float]) -> None:
+        self._peaks = peaks
+
+    def check(
+        self, readings: Readings, memories: Sequence[Memory], seeds: Callable[[], Mapping[str, object]]
+    ) -> list[tuple[Memory, str]]:
+        """A warning for each memory that will run out."""
+        rooms = {each: _room(each, readings) for each in memories if each.free in readings}
+        rooms = {each: room for each, room in rooms.items() if room and _highest(each, readings) > _WORTH_A_LOOK * room}
+        if not rooms:
+            return []
+        with paused():
+            return list(
+                self._warnings(rooms, readings, Survey(Calls(None), seeds(), None, _SURVEY_SECONDS, in_depth=False))
+            )
+
+    def _warnings(self, rooms: dict[Memory, int], readings: Readings, survey: Survey) -> Iterator[tuple[Memory, str]]:
+        for memory, room in rooms.items():
+            state = model_state.measure(survey.inventory, memory, trains=True)
+            now = readings.get(memory.allocated, readings[memory.used])
+            # A mark that has not moved is from before training, and so may be the host's, which counts mapped files.
+            peak = readings.get(memory.high_water, 0) if memory.is_device else 0
+            peak = peak if peak > self._peaks.get(memory, 0) else 0
+            at_update = now + state.needed - state.present
+            if not state.optimizer or state.updates not in (0, 1) or (state.updates == 0 and not state.has_gradients):
+                continue
+            if state.updates == 0 and at_update > room:
+                when, needed = "at the optimizer's first update", at_update
+            elif peak + state.optimizer > room and (state.updates == 0 or peak > _ABOVE_THE_UPDATE * at_update):
+                when, needed = "in the first step after the optimizer's update", peak + state.optimizer
+            else:
+                continue
+            headline = (
+                f"memory {place(memory)} will run out {when}: with {format_bytes(state.optimizer)} of optimizer state "
+                f"({state.optimizer_name}) it needs {format_bytes(needed)}, and there is room for {format_bytes(room)}"
+            )
+            fixes = repairs.for_state(state, room, survey.calls.framework, memory, scratch=needed == at_update)
+            rows = (f"  {'' if index else 'Fix':8} {fix}" for index, fix in enumerate(fixes))
+            yield memory, "\n".join([headline, *rows])
+
+
+def _room(memory: Memory, readings: Readings) -> int:
+    is_for_tensors = memory.is_device or memory == HOST
+    return round(readings[memory.used] + readings[memory.free]) if is_for_tensors else 0
+
+
+def _highest(memory: Memory, readings: Readings) -> float:
+    return max(readings[memory.used], readings.get(memory.high_water, 0) if memory.is_device else 0)

@@ -1,0 +1,1 @@
+"""What fills the memory at the peak of one call."""
