@@ -28,6 +28,8 @@ from leakcb.support.time_budget import TimeBudget
 _SOON_RUNS = 1
 # Looking costs this much for each stage without drawing on the budget, which is for sweeps that have a fault.
 _FREE_SECONDS, _SHARE, _CREDIT_SECONDS = 0.05, 0.003, 3.0
+# Under a limit on address space, any new thread may take this much for its stack and its own heap.
+_THREAD_BYTES = 72 << 20
 _MOST_LEVELS, _MOST_CALLERS = 64, 32
 # After this many runs, one is inspected only if its curves rise or it lasts, and it starts with this much for readings.
 _RUNS_WATCHED_CLOSELY, _ROUTINE_SECONDS = 2, 0.015
@@ -139,7 +141,8 @@ class Sweep:
         for suspect, growth in sorted(suspects, key=lambda pair: (pair[0].verdict, -pair[0].rate)):
             memory, keys = suspect.memory, suspect.evidence.keys
             rate = sum(each.evidence.rates.get(memory, 0) for each, _ in suspects)
-            room = max(0.0, readings[memory.free] - self._needs.get(memory, 0)) if memory.free in readings else None
+            need = self._needs.get(memory, 0) + _THREAD_BYTES * readings.get(memory.limits_address_space, 0)
+            room = max(0.0, readings[memory.free] - need) if memory.free in readings else None
             left = 0 if dying else None if room is None else int(room / rate)
             matters = suspect.size >= thresholds.NOTABLE_RUN_SHARE * readings.get(memory.used, 0)
             status = verdict.status_between_runs(suspect, fatal=matters and left is not None and left <= _SOON_RUNS)

@@ -213,7 +213,7 @@ def main(config):
             net(x).square().mean().backward()
             optimizer.step()
     if not models:
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (290 << 20), -1))
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (250 << 20), -1))
     models.append(net)
 main()
 """
@@ -221,7 +221,9 @@ main()
 
 def test_an_unedited_hydra_multirun_that_dies_of_its_models(tmp_path):
     write(tmp_path, SCRIPT)
-    said = run(tmp_path, "--log-dir", "logs", "train.py", "--multirun", "+trial=range(8)").stdout
+    # With a heap for each thread, the address space would rise in steps that depend on timing.
+    arguments = ("--log-dir", "logs", "train.py", "--multirun", "+trial=range(9)")
+    said = run(tmp_path, *arguments, env={"MALLOC_ARENA_MAX": "1"}).stdout
     assert said.index("per run") < said.index("is running out") < said.index("out of memory on the host")
     assert "validation" not in said and "smaller batch" not in said
     assert {entry["finding"]["unit"] for entry in record(tmp_path / "logs", "finding")} == {"run"}
