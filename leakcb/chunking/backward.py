@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leakcb.chunking.batch import Batch
+from leakcb.chunking.batch import Batch, checked_dim, checked_kwargs
+from leakcb.chunking.checks.watching import Watcher
 from leakcb.chunking.loop import Job, add_note, run
-from leakcb.chunking.modules import modules_behind, named_module, warn_of_batch_norm
+from leakcb.chunking.modules import named_module, with_fields
 from leakcb.chunking.sizing import Sizer
 from leakcb.chunking.upstream import Upstream
 
@@ -54,13 +55,12 @@ def chunked_backward(
     if not torch.is_grad_enabled():
         raise RuntimeError("gradients are off; call chunked_backward outside no_grad and inference_mode")
     sizer = Sizer(chunk_size, max_memory)
-    batch = Batch(inputs, kwargs, dim, device)
-    modules = modules_behind(loss_fn, module, *inputs, *(kwargs or {}).values())
-    if sizer.next_rows(batch.rows) < batch.rows:
-        warn_of_batch_norm(modules)
-    job = _Backward(loss_fn, batch, sizer, modules, _Weights(batch, weight, chunk_size), backward or Tensor.backward)
-    if not job.wrappers and hasattr(module, "no_sync"):
-        job.wrappers = [module]  # type: ignore[list-item]
+    batch = Batch(inputs, checked_kwargs(kwargs), [checked_dim(dim)], device)
+    watcher = Watcher(module, loss_fn, *batch.others())
+    if hasattr(module, "no_sync") and module not in watcher.wrappers:
+        watcher.wrappers.append(module)  # type: ignore[arg-type]
+    weights = _Weights(batch, weight, chunk_size)
+    job = _Backward(with_fields(loss_fn, inputs), batch, sizer, watcher, weights, backward or Tensor.backward)
     run(job, progress)
     return job.result()
 
@@ -105,11 +105,11 @@ class _Backward(Job):
         fn: Callable[..., Any],
         batch: Batch,
         sizer: Sizer,
-        modules: list[nn.Module],
+        watcher: Watcher,
         weights: _Weights,
         backward: Callable[[Tensor], object],
     ) -> None:
-        super().__init__(fn, batch, sizer, modules)
+        super().__init__(fn, batch, sizer, watcher)
         self._weights, self._backward = weights, backward
         self._upstream = Upstream(batch)
         self._share = self._shares = 0.0
@@ -126,9 +126,12 @@ class _Backward(Job):
     def compute(self, start: int, stop: int) -> Tensor:
         last = not self._weights.total or self._weights.none_after(stop)
         with contextlib.ExitStack() as stack:
-            for wrapper in [] if last else self.wrappers:
+            for wrapper in [] if last else self.watcher.wrappers:
                 stack.enter_context(wrapper.no_sync())
-            loss = self.batch.call(self.fn, *self._upstream.arguments(start, stop, last))
+            self.watcher.on_wrapper = None if last else lambda wrapper: stack.enter_context(wrapper.no_sync())
+            with self._upstream.arguments(start, stop, last) as (chunk, shared):
+                loss = self.watched(lambda: self.batch.call(self.fn, chunk, shared), chunk, stop - start)
+            del chunk[:], shared[:]  # Backward can then free what only it still needs.
             if not isinstance(loss, Tensor):
                 raise TypeError(f"loss_fn returned a {type(loss).__name__}; return the mean loss as a tensor")
             if loss.numel() != 1:

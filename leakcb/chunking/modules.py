@@ -1,24 +1,18 @@
-"""What splitting means for the modules behind a function: their modes, BatchNorm, DDP and autocast."""
+"""What splitting means for the modules behind a function: their arguments and modes, DDP and autocast."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import types
-import warnings
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from leakcb.chunking.nesting import Nest
-
-# This is enough to get from a partial through a method and its closure to the module.
-_MAX_HOPS = 4
 
 
 def named_module(fn: Any, module: nn.Module | None) -> nn.Module | None:
@@ -32,37 +26,43 @@ def named_module(fn: Any, module: nn.Module | None) -> nn.Module | None:
     return next((m for m in (module, fn, getattr(fn, "__self__", None)) if isinstance(m, nn.Module)), None)
 
 
-def modules_behind(*roots: Any) -> list[nn.Module]:
-    """Every module and submodule that `roots` refer to by name, as a lambda refers to its model.
+def with_fields(fn: Callable[..., Any], inputs: tuple[Any, ...], *, from_loader: bool = False) -> Callable[..., Any]:
+    """`fn`, or a function that hands it a lone input's fields one by one where it plainly takes them so."""
+    if len(inputs) != 1 or not isinstance(value := inputs[0], (Mapping, list, tuple) if from_loader else Mapping):
+        return fn
+    target = _forward_of(fn)
+    try:
+        parameters = inspect.signature(target).parameters
+    except (TypeError, ValueError):  # Many builtins have no signature.
+        return fn
+    positional = (each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    required = sum(each.default is each.empty for each in positional)
+    if not isinstance(value, Mapping):
+        takes_fields = required == len(value) and (required > 1 or isinstance(fn, nn.Module))
+        return (lambda batch, **kwargs: fn(*batch, **kwargs)) if takes_fields else fn
+    named = sum(key in parameters for key in value)
+    # One key may share its name with the parameter that takes the whole dict, so that alone proves nothing.
+    is_model = _is_hugging_faces(target) and (named or not required)
+    if not (named > 1 or is_model or (named and _is_hugging_faces(type(value)))):
+        return fn
+    # A cache of keys and values cannot be joined, and would take more memory than the rest of the output.
+    defaults = {"use_cache": False} if "use_cache" in parameters and _is_hugging_faces(target) else {}
+    return lambda batch, **kwargs: fn(**{**defaults, **batch, **kwargs})
 
-    A global forward hook would see more, but `torch.compile` would trace it into the user's graphs.
-    """
-    found: dict[int, nn.Module] = {}
-    seen: set[int] = set()
-    level = list(roots)
-    for _ in range(_MAX_HOPS):
-        fresh = {id(item): item for item in level if id(item) not in seen}
-        seen.update(fresh)
-        for item in fresh.values():
-            if issubclass(type(item), nn.Module):
-                found.update((id(module), module) for module in item.modules())
-        level = [referent for item in fresh.values() for referent in _referents(item)]
-    return list(found.values())
+
+def _forward_of(fn: Any) -> Any:
+    """The function whose parameters are those of `fn`."""
+    while isinstance(fn, nn.Module):
+        is_compiler = type(fn).__module__.startswith("torch._dynamo")
+        is_wrapper = is_compiler or isinstance(fn, DistributedDataParallel | nn.DataParallel)
+        fn = next(fn.children()) if is_wrapper else fn.forward
+    return fn
 
 
-def _referents(item: Any) -> list[Any]:
-    # Types are compared directly, since `isinstance` would wake lazy proxies.
-    kind = type(item)
-    if kind is functools.partial:
-        return [item.func, *item.args, *item.keywords.values()]
-    if kind is types.MethodType:
-        return [item.__self__, item.__func__]
-    if kind is not types.FunctionType:
-        if issubclass(kind, nn.Module | types.ModuleType | type) or not kind.__dictoffset__:
-            return []
-        return [value for value in list(vars(item).values()) if issubclass(type(value), nn.Module)]
-    named = map(item.__globals__.get, item.__code__.co_names)
-    return [*(item.__defaults__ or ()), *named, *gc.get_referents(*item.__closure__ or ())]
+def _is_hugging_faces(item: Any) -> bool:
+    while isinstance(item, functools.partial):
+        item = _forward_of(item.func)
+    return str(getattr(item, "__module__", "")).startswith("transformers.")
 
 
 @contextlib.contextmanager
@@ -79,22 +79,6 @@ def evaluating(module: nn.Module) -> Iterator[None]:
                 submodule.train(training)
         for submodule, training in modes:
             submodule.training = training
-
-
-def warn_of_batch_norm(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
-        if isinstance(module, _BatchNorm) and (module.training or not module.track_running_stats):
-            remedy = "Put it in eval mode, or use" if module.track_running_stats else "Use"
-            warnings.warn(
-                f"{type(module).__name__} takes its statistics from each chunk, as BatchNorm does in training mode, "
-                f"so results differ from the unsplit call. {remedy} LayerNorm or GroupNorm.",
-                stacklevel=3,
-            )
-            return
-
-
-def ddp_among(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
-    return [module for module in modules if isinstance(module, DistributedDataParallel)]
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-_Builder = Callable[[Iterator[Tensor]], Any]
+_Builder = Callable[[Iterator[Tensor], Mapping[str, Any]], Any]
 
 
 class Nest:
@@ -24,20 +24,20 @@ class Nest:
         self.others: dict[str, Any] = {}
         self._build = self._walk(value, "")
 
-    def rebuild(self, tensors: Iterable[Tensor]) -> Any:
-        """A copy of the containers that holds `tensors`, in the order of `self.tensors`."""
-        return self._build(iter(tensors))
+    def rebuild(self, tensors: Iterable[Tensor], others: Mapping[str, Any] | None = None) -> Any:
+        """A copy of the containers that holds `tensors`, in the order of `self.tensors`, and any new `others`."""
+        return self._build(iter(tensors), others or {})
 
     def _walk(self, value: Any, path: str) -> _Builder:
         if isinstance(value, Tensor):
             self.tensors[path] = value
-            return next
+            return lambda tensors, _: next(tensors)
         if not _holds_tensor(value):
             self.others[path] = value
-            return lambda _: value
+            return lambda _, others: others.get(path, value)
         label = "{}[{!r}]" if isinstance(value, Mapping | list | tuple) else "{}.{}"
         builders = {key: self._walk(child, label.format(path, key)) for key, child in _children(value)}
-        return lambda tensors: _like(value, {key: build(tensors) for key, build in builders.items()})
+        return lambda tensors, others: _like(value, {key: build(tensors, others) for key, build in builders.items()})
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:

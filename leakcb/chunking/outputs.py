@@ -1,37 +1,66 @@
-"""Checks that the chunks' outputs, and a given `out`, fit together."""
+"""Checks that the chunks' outputs fit together, and holds the output that they are gathered in."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leakcb.chunking.batch import Batch
+from leakcb.chunking.checks.aliasing import overlap
 from leakcb.chunking.nesting import Nest
+from leakcb.model.sizes import MIB, format_bytes
+from leakcb.probes.limits import host_available_bytes
+from leakcb.support.oom_errors import is_out_of_memory
+
+Shapes = dict[str, tuple[int, ...]]
+
+# Reading the free memory costs more than a small output could, so only a larger one is checked against it.
+_CHECKED_OUTPUT_BYTES = 64 * MIB
 
 
 class Layout:
-    """What the first chunk returned, which every other chunk must match."""
+    """What the first chunk returned, which every other chunk must match in all but its lengths along `dims`."""
 
-    def __init__(self, first: Nest, rows: int, batch: Batch) -> None:
-        self._batch = batch
-        self._others = first.others
+    def __init__(self, first: Nest, dims: Sequence[int]) -> None:
+        self._dims, self._others = dims, first.others
         for path, value in first.others.items():
             if not _is_constant(value) or (not path and value is not None):
                 raise TypeError(
                     f"output{path} is a {type(value).__name__}, which cannot be joined across chunks; return tensors, "
                     "or leave it out (for a Hugging Face cache, pass use_cache=False to the model)"
                 )
-        self.shapes = {path: self._whole_shape(path, tensor, rows) for path, tensor in first.tensors.items()}
-        self._dtypes = {path: tensor.dtype for path, tensor in first.tensors.items()}
+        _check_dense(first)
+        self._shapes = {path: tuple(tensor.shape) for path, tensor in first.tensors.items()}
+        self.dtypes = {path: tensor.dtype for path, tensor in first.tensors.items()}
+
+    def shape(self, path: str, lengths: Sequence[int]) -> tuple[int, ...]:
+        """The shape of an output that has these lengths along `dims`."""
+        shape = list(self._shapes[path])
+        for dim, length in zip(self._dims, lengths, strict=True):
+            shape[dim] = length
+        return tuple(shape)
+
+    def shapes(self, rows: int) -> Shapes:
+        return {path: self.shape(path, [rows]) for path in self._shapes}
 
     def check(self, chunk: Nest, rows: int) -> None:
-        if chunk.tensors.keys() != self.shapes.keys() or chunk.others.keys() != self._others.keys():
+        self.check_structure(chunk)
+        check_rows(chunk, self._dims[0], rows)
+        for path, tensor in chunk.tensors.items():
+            if tensor.shape != (expected := self.shape(path, [rows])):
+                raise ValueError(
+                    f"the shape of output{path} differs between chunks: {tuple(tensor.shape)} where the first chunk "
+                    f"implies {expected}; pad every chunk's output to one shape, or pool over the length that varies"
+                )
+
+    def check_structure(self, chunk: Nest) -> None:
+        if chunk.tensors.keys() != self._shapes.keys() or chunk.others.keys() != self._others.keys():
             raise ValueError(
-                f"the output's structure differs between chunks: first {_listing(*self.shapes, *self._others)}, "
+                f"the output's structure differs between chunks: first {_listing(*self._shapes, *self._others)}, "
                 f"now {_listing(*chunk.tensors, *chunk.others)}; return the same fields for every chunk"
             )
         for path, value in chunk.others.items():
@@ -40,74 +69,89 @@ class Layout:
                     f"output{path} differs between chunks: first {self._others[path]!r}, now {value!r}; "
                     "return it as a tensor with one entry a row"
                 )
+        _check_dense(chunk)
         for path, tensor in chunk.tensors.items():
-            if self._whole_shape(path, tensor, rows) != self.shapes[path]:
-                expected = _with_rows(self.shapes[path], self._batch.dim, rows)
+            if tensor.dtype != self.dtypes[path]:
                 raise ValueError(
-                    f"the shape of output{path} differs between chunks: {tuple(tensor.shape)} where the first chunk "
-                    f"implies {expected}; pad every chunk's output to one shape"
-                )
-            if tensor.dtype != self._dtypes[path]:
-                raise ValueError(
-                    f"the dtype of output{path} differs between chunks: first {self._dtypes[path]}, "
+                    f"the dtype of output{path} differs between chunks: first {self.dtypes[path]}, "
                     f"now {tensor.dtype}; cast it to one"
                 )
 
-    def check_out(self, out: Nest) -> None:
-        if out.tensors.keys() != self.shapes.keys():
+
+class Buffer:
+    """The whole output: the caller's `out`, or one that is made once its shapes are known."""
+
+    def __init__(self, out: Any) -> None:
+        self.value, self.tensors = out, Nest(out).tensors
+        self.is_given = out is not None
+        if self.is_given and not self.tensors:
+            raise TypeError(f"out is a {type(out).__name__} with no tensor; wrap an array in torch.from_numpy")
+
+    def prepare(self, first: Nest, shapes: Shapes, home: torch.device | None, *, replaces: bool = False) -> int:
+        """Check the caller's `out`, or make one on `home`. Return the bytes that this took on the host.
+
+        One that `replaces` other memory as it is filled need not fit beside it.
+        """
+        if self.is_given:
+            self._check(first, shapes)
+            return 0
+        wanted = [(shapes[path], like.dtype, home or like.device) for path, like in first.tensors.items()]
+        sizes = [(math.prod(shape) * dtype.itemsize, device.type) for shape, dtype, device in wanted]
+        host_bytes = sum(size for size, kind in sizes if kind == "cpu")
+        try:
+            # Linux would grant the allocation, and kill the process once the rows are written.
+            checked = host_bytes > _CHECKED_OUTPUT_BYTES and not replaces
+            if checked and host_bytes > (available := host_available_bytes()):
+                raise MemoryError(f"{format_bytes(available)} of host memory is available")
+            with torch.inference_mode(False):  # Autograd would reject an inference tensor later.
+                tensors = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in wanted]
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise torch.cuda.OutOfMemoryError(
+                f"the whole output, {format_bytes(sum(size for size, _ in sizes))}, does not fit; pass a memory-mapped "
+                "tensor as out, or keep the inputs on the host and pass device"
+            ) from error
+        self.value, self.tensors = first.rebuild(tensors), dict(zip(first.tensors, tensors, strict=True))
+        return host_bytes
+
+    def apart(self, chunk: Nest) -> dict[str, Tensor]:
+        """A chunk's outputs. A view of `out` is copied: it could be overwritten first, as when two inputs swap."""
+        targets = self.tensors.values() if self.is_given else ()
+        return {
+            path: value.clone() if any(overlap(value, target) for target in targets) else value
+            for path, value in chunk.tensors.items()
+        }
+
+    def _check(self, first: Nest, shapes: Shapes) -> None:
+        if self.tensors.keys() != shapes.keys():
             raise ValueError(
-                f"the function returns {_listing(*self.shapes)}, but out has {_listing(*out.tensors, name='out')}; "
+                f"the function returns {_listing(*shapes)}, but out has {_listing(*self.tensors, name='out')}; "
                 "nest out in the same way"
             )
-        for path, tensor in out.tensors.items():
-            if tensor.shape != self.shapes[path]:
-                raise ValueError(f"out{path} has shape {tuple(tensor.shape)}; the output needs {self.shapes[path]}")
-            if not torch.can_cast(self._dtypes[path], tensor.dtype):
-                raise ValueError(f"out{path} is {tensor.dtype}, which cannot hold the output's {self._dtypes[path]}")
+        for path, tensor in self.tensors.items():
+            if tensor.shape != shapes[path]:
+                raise ValueError(f"out{path} has shape {tuple(tensor.shape)}; the output needs {shapes[path]}")
+            if not torch.can_cast(dtype := first.tensors[path].dtype, tensor.dtype):
+                raise ValueError(f"out{path} is {tensor.dtype}, which cannot hold the output's {dtype}")
 
-    def _whole_shape(self, path: str, tensor: Tensor, rows: int) -> tuple[int, ...]:
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"output{path} is sparse or nested, and cannot be joined; return a dense tensor")
-        dim = self._batch.dim
+
+def check_rows(chunk: Nest, dim: int, rows: int) -> None:
+    for path, tensor in chunk.tensors.items():
         if not -tensor.ndim <= dim < tensor.ndim or tensor.size(dim) != rows:
             hint = "give squeeze() a dim, and " if rows == 1 else ""
             raise ValueError(
                 f"output{path} has shape {tuple(tensor.shape)} for a chunk of {rows} rows, so it lacks the batch "
                 f"dimension at dim {dim}; {hint}return one entry a row, or use chunked_backward for a loss"
             )
-        return _with_rows(tuple(tensor.shape), dim, self._batch.rows)
 
 
-def check_overlap(out: Nest, batch: Batch) -> None:
-    """Refuse an `out` whose early rows are memory that later chunks still read."""
-    for path, target in out.tensors.items():
-        if not target.numel() or not -target.ndim <= batch.dim < target.ndim:
-            continue
-        if any(shares_storage(target, tensor) and tensor.data_ptr() == target.data_ptr() for tensor in batch.shared):
-            raise ValueError(f"out{path} is also in kwargs, so later chunks would read updated rows; pass a clone")
-        for name, tensor in zip(batch.names, batch.tensors, strict=True):
-            if shares_storage(target, tensor) and _rows_cross(target, tensor, batch.dim):
-                raise ValueError(f"out{path} overlaps other rows of {name}, which it would overwrite; pass a clone")
-
-
-def shares_storage(a: Tensor, b: Tensor) -> bool:
-    return a.layout == b.layout == torch.strided and a.untyped_storage() is b.untyped_storage()
-
-
-def _rows_cross(a: Tensor, b: Tensor, dim: int) -> bool:
-    def extent(tensor: Tensor) -> int:
-        steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return (steps + 1) * tensor.element_size()
-
-    offset = b.data_ptr() - a.data_ptr()
-    if a.size(dim) < 2 or not b.numel() or offset >= extent(a) or -offset >= extent(b):
-        return False
-    step = a.stride(dim) * a.element_size()
-    if step != b.stride(dim) * b.element_size():
-        return True
-    # Rows cross if the two are whole rows apart, as x[1:] and x[:-1] are.
-    # Other offsets select different columns of the same rows.
-    return step <= abs(offset) < step * a.size(dim)
+def _check_dense(chunk: Nest) -> None:
+    for path, tensor in chunk.tensors.items():
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"output{path} is sparse or nested, and cannot be joined; return a dense tensor")
+        if tensor.is_quantized:
+            raise TypeError(f"output{path} is quantized, and cannot be joined; return its dequantize()")
 
 
 def _is_constant(value: Any) -> bool:
@@ -117,10 +161,6 @@ def _is_constant(value: Any) -> bool:
         # A list that holds anything but None may well have one entry for each row.
         return all(item is None for item in value)
     return value is None or isinstance(value, str | int | float | enum.Enum)
-
-
-def _with_rows(shape: tuple[int, ...], dim: int, rows: int) -> tuple[int, ...]:
-    return tuple(rows if axis == dim % len(shape) else size for axis, size in enumerate(shape))
 
 
 def _listing(*paths: str, name: str = "output") -> str:

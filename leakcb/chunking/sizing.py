@@ -8,6 +8,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -20,13 +21,13 @@ log = logging.getLogger("leakcb.chunking")
 
 # A chunk's tensors get this share of the budget. The rest is for the allocator's fragmentation, which on
 # glibc has reached twice the tensors' own size.
-_SHARE = 1 / 3
+SHARE = 1 / 3
 # Kernels change with size, so a measurement is not trusted further than this.
-_MAX_GROWTH = 16
+MAX_GROWTH = 16
 # Measuring stops once it would make the next chunk larger by less than this factor.
 _MIN_GROWTH = 1.1
 # On the host, chunks beyond both of these are no faster, so free memory alone is no reason to take them.
-_AMPLE_HOST_BYTES, _AMPLE_ROWS = 64 * MIB, 32
+AMPLE_HOST_BYTES, _AMPLE_ROWS = 64 * MIB, 32
 
 
 class Sizer:
@@ -35,17 +36,17 @@ class Sizer:
     Measured chunks are real work: no row is computed twice.
     """
 
-    def __init__(self, chunk_size: int | None, max_memory: int | str | None) -> None:
-        self._max_rows = None if chunk_size is None else _checked_rows(chunk_size)
-        self._max_bytes = None if max_memory is None else _checked_bytes(max_memory)
-        self._automatic = self._measuring = chunk_size is None or max_memory is not None
-        self._measured_before = False
+    def __init__(self, chunk_size: Any, max_memory: int | str | None) -> None:
+        self._max_rows = None if chunk_size is None else checked_rows(chunk_size)
+        self.max_bytes = None if max_memory is None else _checked_bytes(max_memory)
+        self.is_automatic = self.is_measuring = chunk_size is None or max_memory is not None
+        self._measured: tuple[int, ...] = ()
         # The first chunk has two rows where that is safe, since squeeze() and BatchNorm break on one.
         self._rows = 1 if max_memory is not None else self._max_rows or 2
-        self._free_bytes = {torch.device("cpu"): host_available_bytes()} if self._measuring else {}
+        self._free_bytes = {torch.device("cpu"): host_available_bytes()} if self.is_measuring else {}
 
     def next_rows(self, remaining: int) -> int:
-        if self._automatic and remaining == self._rows + 1:  # Do not leave a last chunk of one row.
+        if self.is_automatic and remaining == self._rows + 1:  # Do not leave a last chunk of one row.
             if self._rows > 2:
                 return self._rows - 1
             if self._rows == 2 and self._max_rows is None:
@@ -56,45 +57,54 @@ class Sizer:
         self._rows = self._max_rows = failed_rows // 2
         return self._rows
 
+    def rows_grew(self, factor: float) -> None:
+        """Rows now have `factor` times the elements, so what was measured holds no more."""
+        if self.max_bytes:
+            # Attention takes the square of a sequence's length.
+            self._rows, self.is_measuring, self._measured = max(1, int(self._rows / factor**2)), True, ()
+
+    def budget_bytes(self, device: torch.device) -> int:
+        if device not in self._free_bytes:
+            self._free_bytes[device] = _device_free_bytes(device)
+        return min(self._free_bytes[device], self.max_bytes or sys.maxsize)
+
     def reserve(self, host_bytes: int) -> None:
         """Count memory that is allocated but not yet touched, and so still looks free."""
-        if self._measuring:
+        if self.is_automatic:
             self._free_bytes[torch.device("cpu")] -= host_bytes
 
     @contextlib.contextmanager
     def measure(self, rows: int, devices: set[torch.device], *, keeps_all: bool) -> Iterator[None]:
         """Size later chunks by the one in this block. With `keeps_all`, count as if it freed nothing."""
-        if not self._measuring:
+        # A loader's batches may all be smaller than the budget allows, and one that is no larger shows nothing new.
+        if not self.is_measuring or (len(self._measured) > 1 and rows <= max(self._measured)):
             yield
             return
         with record_allocations(devices) as changes:
             yield
-        peaks = _peaks(changes, keeps_all)
-        if self._max_bytes and rows == 1 and (peak := max(peaks.values(), default=0)) > self._max_bytes:
+        peaks = peak_bytes(changes, keeps_all)
+        if self.max_bytes and rows == 1 and (peak := max(peaks.values(), default=0)) > self.max_bytes:
             raise ValueError(
-                f"one row takes {format_bytes(peak)}, and max_memory is {format_bytes(self._max_bytes)}; "
+                f"one row takes {format_bytes(peak)}, and max_memory is {format_bytes(self.max_bytes)}; "
                 "raise max_memory, or split along another dim"
             )
-        fitting = [self._rows_that_fit(device, peak / rows) for device, peak in peaks.items() if peak]
-        self._rows = max(1, min(rows * _MAX_GROWTH, self._max_rows or rows * _MAX_GROWTH, *fitting))
+        fitting = [self._rows_that_fit(device, peak / rows) for device, peak in peaks.items() if peak and rows]
+        self._rows = max(1, min(rows * MAX_GROWTH, self._max_rows or rows * MAX_GROWTH, *fitting))
         # The first chunk also pays for what is set up once, so the second is always measured too.
-        self._measuring = self._rows > _MIN_GROWTH * rows or not self._measured_before
-        self._measured_before = True
-        if not self._measuring:
+        self.is_measuring = self._rows > _MIN_GROWTH * rows or not self._measured
+        self._measured += (rows,)
+        if not self.is_measuring:
             log.info("leakcb: chose chunk_size=%d", self._rows)
 
     def _rows_that_fit(self, device: torch.device, row_bytes: float) -> int:
         # `row_bytes` includes a share of the fixed costs, so this errs on the small side.
-        if device not in self._free_bytes:
-            self._free_bytes[device] = _device_free_bytes(device)
-        free_bytes = self._free_bytes[device]
-        if self._max_bytes:
-            return math.ceil(min(self._max_bytes, free_bytes) * _SHARE / row_bytes)
-        rows = math.ceil(free_bytes * _SHARE / row_bytes)
-        return min(rows, max(_AMPLE_ROWS, int(_AMPLE_HOST_BYTES / row_bytes))) if device.type == "cpu" else rows
+        rows = math.ceil(self.budget_bytes(device) * SHARE / row_bytes)
+        if self.max_bytes or device.type != "cpu":
+            return rows
+        return min(rows, max(_AMPLE_ROWS, int(AMPLE_HOST_BYTES / row_bytes)))
 
 
-def _peaks(changes: Changes, keeps_all: bool) -> dict[torch.device, int]:
+def peak_bytes(changes: Changes, keeps_all: bool) -> dict[torch.device, int]:
     live: dict[torch.device, int] = {}
     peaks: dict[torch.device, int] = {}
     for device, change in changes:
@@ -113,7 +123,7 @@ def _device_free_bytes(device: torch.device) -> int:
     return room.free
 
 
-def _checked_rows(chunk_size: int) -> int:
+def checked_rows(chunk_size: Any) -> int:
     if isinstance(chunk_size, bool) or not hasattr(chunk_size, "__index__"):
         raise TypeError(f"chunk_size is {chunk_size!r}; pass a whole number of rows, or a size as max_memory")
     if chunk_size < 1:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from leakcb.chunking.batch import Batch
+from leakcb.chunking.checks.lineage import Lineage
 
 
 class Upstream:
@@ -26,12 +28,15 @@ class Upstream:
             if tensor.grad_fn or (tensor.requires_grad and self.is_split(index))
         }
         self.reached: set[int] = set()
+        self.in_forward = False
+        self._lineage = Lineage(self._sources, batch.all_names(), len(self._sources))
 
     def is_split(self, index: int) -> bool:
         return index < len(self.batch.tensors)
 
-    def arguments(self, start: int, stop: int, last: bool) -> tuple[list[Tensor], list[Tensor]]:
-        """A chunk's split tensors and its shared ones."""
+    @contextlib.contextmanager
+    def arguments(self, start: int, stop: int, last: bool) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """A chunk's split tensors and its shared ones, for a call of the function in this block."""
         tensors = [*self.batch.cut(start, stop), *self.batch.shared]
         if self.sums:
             sources = [self._sources[index] for index in self.sums]
@@ -39,7 +44,12 @@ class Upstream:
                 sources = [source.detach().requires_grad_() for source in sources]
             for index, tensor in zip(self.sums, _GatherGradients.apply(self, start, stop, last, *sources), strict=True):
                 tensors[index] = tensor
-        return tensors[: len(self.batch.tensors)], tensors[len(self.batch.tensors) :]
+        with self._lineage.guarding(tensors) as tensors:
+            self.in_forward = True
+            try:
+                yield tensors[: len(self.batch.tensors)], tensors[len(self.batch.tensors) :]
+            finally:
+                self.in_forward = False
 
     def finish(self) -> None:
         """Send on what is left if the last chunk used none of the inputs."""
@@ -64,6 +74,11 @@ class _GatherGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         upstream: Upstream = ctx.upstream
+        if upstream.in_forward:
+            raise RuntimeError(
+                "loss_fn differentiates through the graph that made its inputs, which a chunk does not have; "
+                "compute those inputs inside loss_fn"
+            )
         for (index, total), grad in zip(upstream.sums.items(), grads, strict=True):
             if grad is not None:
                 (total.narrow(*ctx.window) if upstream.is_split(index) else total).add_(grad)

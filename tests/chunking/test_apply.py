@@ -253,7 +253,7 @@ def test_outputs_that_cannot_be_joined_are_refused(fn, error, message, grad):
         ((X.numpy(),), {}, ValueError, "no tensor to split"),
         ((X.to_sparse(),), {}, TypeError, r"inputs\[0\] is sparse"),
         ((X,), {"dim": 2}, ValueError, "no dim 2"),
-        ((X,), {"dim": (0, 1)}, TypeError, "pass one int"),
+        ((X,), {"dim": 0.5}, TypeError, "pass one int"),
         ((X,), {"chunk_size": 0}, ValueError, "chunk_size is 0"),
         ((X,), {"chunk_size": 2.5}, TypeError, "chunk_size is 2.5"),
         ((X,), {"max_memory": "lots"}, ValueError, "max_memory: 'lots' is not a size"),

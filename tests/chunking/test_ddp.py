@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -39,6 +40,9 @@ WAYS = {
         lambda c, m, models: masked_mean(models[0], c, m), x, mask, [ddp], chunk_size=3, weight=count, module=ddp
     ),
     "module found": lambda ddp, x, mask: chunked_backward(lambda c, m: masked_mean(ddp, c, m), x, mask, weight=count),
+    "module met": lambda ddp, x, mask: chunked_backward(
+        lambda c, m, find: masked_mean(find(), c, m), x, mask, weakref.ref(ddp), chunk_size=3, weight=count
+    ),
     "recomputed": lambda ddp, x, mask: masked_mean(
         lambda c: chunked_apply(ddp, c, chunk_size=3, grad=True), x, mask
     ).backward(),

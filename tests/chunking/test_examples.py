@@ -10,6 +10,8 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     "point_cloud.py": r"still in training mode: True\nsame as unsplit: True",
     "language_model.py --tiny": r"by tokens: .* error 0\.00%\n.*by rows: .* error [1-9]\d+\.",
+    "large_image.py": r"upscaled to \(1, 3, 600, 800\)\nsame as unsplit: True\n.*at least overlap=4",
+    "data_set.py": r"embedded 5,000 rows.*\nsame as the model on its own: True",
     "lazy_rows.py": r"first spike at 12,345",
     "early_release.py": r"(?s)still needed by.*corner.*freed 64 MiB\nthis tensor was freed",
 }

@@ -48,6 +48,7 @@ def error(actual, expected):
 
 
 @both_ways
+@pytest.mark.filterwarnings("ignore:kwargs.*as long as the inputs")
 @settings(max_examples=40, deadline=None, database=None)
 @given(rows=st.integers(1, 12), chunk_size=st.none() | st.integers(1, 13), dim=st.sampled_from([0, 1, -2]))
 def test_gradients_equal_the_unsplit_ones_when_inputs_have_a_graph(way, rows, chunk_size, dim):

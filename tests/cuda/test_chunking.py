@@ -7,6 +7,7 @@ from device import GIB, MIB, allow, block, leave_free
 from results import output
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from leakcb import chunked_apply, chunked_backward, iter_rows, release
 
@@ -138,6 +139,69 @@ def test_a_differentiable_result_fits_through_its_backward(bound):
     assert torch.cuda.memory_allocated() < GIB / 4
     losses.mean().backward()
     assert head.weight.grad.shape == head.weight.shape
+
+
+def wide_tile(windows):
+    """A function that needs 16 KiB for each pixel, and notes the sides of each tile that it finished."""
+
+    def fn(tile):
+        result = tile.repeat(1, 4096, 1, 1)[:, :1] + 1
+        windows.append(tuple(tile.shape[2:]))
+        return result
+
+    return fn
+
+
+@BOUNDS
+def test_tiles_are_sized_to_fit(bound):
+    bound(2)
+    windows, image = [], torch.ones(1, 1, 1000, 1500, device="cuda")
+    result = chunked_apply(wide_tile(windows), image, dim=(2, 3), overlap=8)
+    assert (result.shape, result.device.type) == (image.shape, "cuda")
+    assert max(height * width for height, width in windows) > 100 * 100
+    assert "out of memory" not in output()
+
+
+@BOUNDS
+def test_a_tile_that_does_not_fit_is_halved(bound):
+    bound(1.5)
+    windows, image = [], torch.ones(1, 1, 1024, 1024, device="cuda")
+    chunked_apply(wide_tile(windows), image, dim=(2, 3), overlap=8, chunk_size=512, verify=True)
+    assert max(windows) == (272, 272)
+    assert "out of memory on a tile" in output()
+
+
+def test_tiles_of_a_volume_on_the_host_keep_to_max_memory():
+    model = nn.Sequential(nn.Conv3d(1, 32, 3, 2, 1), nn.ReLU(), nn.Conv3d(32, 2, 3, padding=1)).cuda()
+    model(torch.ones(1, 1, 4, 4, 4, device="cuda"))  # This makes the workspaces, which no tile size can avoid.
+    before, volume = torch.cuda.memory_allocated(), torch.ones(1, 1, 150, 201, 200)
+    result = chunked_apply(model, volume, dim=(2, 3, 4), overlap=4, device="cuda", max_memory="256MiB")
+    assert (result.shape, result.device.type) == ((1, 2, 75, 101, 100), "cpu")
+    assert 16 * MIB < torch.cuda.max_memory_allocated() - before <= 256 * MIB
+
+
+@BOUNDS
+def test_a_loaders_batch_that_does_not_fit_is_halved(bound):
+    bound(1.5)
+    wide = Wide()
+    result = chunked_apply(wide, DataLoader(torch.ones(4500), batch_size=2048), device="cuda")
+    assert (result.shape, result.device.type, wide.sizes) == ((4500,), "cpu", [1024] * 4 + [404])
+    assert "out of memory" in output()
+
+
+@ALLOCATORS
+def test_a_loaders_batches_keep_to_max_memory(backend):
+    assert torch.cuda.get_allocator_backend() == backend
+    wide = Wide()
+    chunked_apply(wide, DataLoader(torch.ones(4500), batch_size=2048), device="cuda", max_memory="256MiB", verify=True)
+    assert 32 * MIB < torch.cuda.max_memory_allocated() <= 256 * MIB
+
+
+def test_out_is_compared_by_device_address():
+    x = torch.ones(64, 8, device="cuda")
+    chunked_apply(torch.neg, x[:, :4], out=x[:, 4:], chunk_size=8)
+    with pytest.raises(ValueError, match="overlaps other rows"):
+        chunked_apply(torch.neg, x[:-1, 4:], out=x[1:, 3:7], chunk_size=8)
 
 
 def test_iter_rows_takes_no_device_memory():

@@ -1,0 +1,1 @@
+"""Ways to notice that a split call would give another result than the unsplit one."""

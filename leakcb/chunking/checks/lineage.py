@@ -1,0 +1,79 @@
+"""Notices a derivative, taken inside the function, that needs a path between two arguments which splitting has cut."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+
+class Lineage:
+    """Which of `tensors` were computed from which. Only the first `cut` lose their descendants in a chunk."""
+
+    def __init__(self, tensors: Sequence[Tensor], names: Sequence[str], cut: int) -> None:
+        self._names, self._cut = names, cut
+        self._ancestors: dict[int, list[int]] = {}
+        tracked = {index: tensor for index, tensor in enumerate(tensors) if tensor.requires_grad}
+        if len(tracked) < 2:
+            return
+        edges = {index: tuple(get_gradient_edge(tensor))[:2] for index, tensor in tracked.items()}
+        for index, edge in edges.items():
+            reached = _edges_behind(edge[0])
+            found = [
+                other
+                for other, theirs in edges.items()
+                if other < cut and (theirs in reached or (theirs == edge and other < index))
+            ]
+            if found:
+                self._ancestors[index] = found
+
+    @contextlib.contextmanager
+    def guarding(self, chunk: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Yield `chunk`, with a tripwire in the place of each path that was cut. They are armed in the block."""
+        tensors, armed = list(chunk), [True]
+        for index, tensor in enumerate(chunk[: self._cut] if self._ancestors else ()):
+            # Autograd runs every node that leads to the one it is asked for, so no two tensors may share a node.
+            if tensor.grad_fn:
+                tensors[index] = _Tripwire.apply([], "", tensor)
+        # A tensor has more ancestors than any of its ancestors has, so in this order they are wired before it.
+        for index in sorted(self._ancestors, key=lambda index: len(self._ancestors[index])):
+            ancestors = self._ancestors[index]
+            problem = (
+                f"{self._names[index]} was computed from {self._names[ancestors[0]]}, and the function differentiates "
+                "along that path, which a chunk does not have; compute it inside the function"
+            )
+            tensors[index] = _Tripwire.apply(armed, problem, tensors[index], *(tensors[other] for other in ancestors))
+        try:
+            yield tensors
+        finally:
+            armed.clear()
+
+
+class _Tripwire(torch.autograd.Function):
+    """Makes a tensor seem to depend on others, so that autograd comes here if it would have taken the real path."""
+
+    @staticmethod
+    def forward(ctx: Any, armed: list[bool], problem: str, tensor: Tensor, *ancestors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.armed, ctx.problem, ctx.count = armed, problem, len(ancestors)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if ctx.armed:
+            raise RuntimeError(ctx.problem)
+        return None, None, grad, *[None] * ctx.count
+
+
+def _edges_behind(start: Any) -> set[tuple[Any, int]]:
+    edges: set[tuple[Any, int]] = set()
+    nodes = [start]
+    while nodes:
+        fresh = {edge for edge in nodes.pop().next_functions if edge[0] is not None} - edges
+        edges |= fresh
+        nodes += [node for node, _ in fresh]
+    return edges

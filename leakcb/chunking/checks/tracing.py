@@ -1,0 +1,223 @@
+"""Follows a chunk through torch's functions, to learn how far along the split dimensions its elements spread."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from leakcb.chunking.checks.aliasing import overlap
+from leakcb.chunking.nesting import Nest
+
+_REDUCTIONS = frozenset({"mean", "sum", "std", "var", "std_mean", "var_mean", "amax", "amin", "max", "min"})
+# These take only a shape, a dtype or a device from a tensor.
+_READS_NO_VALUES = ("new_", "_like", "_as", "__get__")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """How a tensor's elements relate to the chunk's, along each split dimension and in the chunk's elements."""
+
+    #: How far apart two neighbours are.
+    step: tuple[Fraction, ...]
+    #: How much context an element needs on a side. It is the mean of both sides, and so a lower bound.
+    reach: tuple[Fraction, ...]
+    #: The function, if there is one, that made each element depend on the whole chunk.
+    spanned_by: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """What a function does along each of its trailing axes: what an element covers, and how far the next one is."""
+
+    sizes: Sequence[int | Fraction]
+    strides: Sequence[int | Fraction]
+    #: The axes, counted from the end, along which an element depends on all others.
+    spans: Sequence[int] = ()
+
+
+class Trace(TorchFunctionMode):
+    """Notes what the functions in a block do to `chunk`. With no `dims`, it only looks for BatchNorm and dropout.
+
+    `watched` are tensors whose reading, other than through the chunk, sets `reads_watched`.
+    """
+
+    def __init__(
+        self, chunk: Sequence[Tensor], dims: Sequence[int], watched: Sequence[Tensor] = (), *, tiles: bool = False
+    ) -> None:
+        super().__init__()
+        self._shape, self._watched, self._tiles = tuple(chunk[0].shape) if dims else (), watched, tiles
+        self._dims = [dim % len(self._shape) - len(self._shape) for dim in dims]
+        self._start = Spread((Fraction(1),) * len(dims), (Fraction(0),) * len(dims))
+        self._spreads = WeakIdKeyDictionary()
+        for tensor in chunk:
+            self._spreads[tensor] = self._start
+        #: Along each dimension, the multiple at which a piece must start for strided layers to see the same groups.
+        self.strides = [1] * len(dims)
+        self.dtypes: set[torch.dtype] = set()
+        self.batch_norm = self.dropout = self.reads_watched = False
+        #: Whether operators were called directly, as an exported model does. Those are not understood here.
+        self.met_operators = False
+
+    def spread_of(self, result: Any) -> Spread:
+        tensors = Nest(result).tensors.values()
+        return _merged([self._spreads[tensor] for tensor in tensors if tensor in self._spreads] or [self._start])
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+
+        def argument(position: int, keyword: str, default: Any = None) -> Any:
+            value = args[position] if position < len(args) else kwargs.get(keyword)
+            return default if value is None or (isinstance(value, tuple | list) and not value) else value
+
+        self.batch_norm |= name == "batch_norm" and bool(argument(5, "training"))
+        self.dropout |= "dropout" in name and bool(kwargs.get("training") and kwargs.get("p"))
+        self.met_operators |= type(func).__name__.startswith("OpOverload")
+        operands = list(_tensors((*args, *kwargs.values()))) if self._dims or self._watched else []
+        known = [self._spreads[tensor] for tensor in operands if tensor in self._spreads]
+        spread = _merged(known) if known else None
+        if name.startswith("new_") or name.endswith("_like"):
+            spread = None
+        # This comes before the call, so that the stride is known even if the chunk's size does not suit it.
+        if spread and self._dims and not operands[0].is_nested:
+            # Arguments of an unexpected kind belong to another function of that name, or are torch's to refuse.
+            with contextlib.suppress(ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
+                spread = self._through(spread, name, operands[0], argument)
+        result = func(*args, **kwargs)
+        results = [args[0]] if name == "__setitem__" else list(_tensors((result,)))
+        self.dtypes.update(tensor.dtype for tensor in results)
+        if self._watched and results and not any(part in name for part in _READS_NO_VALUES):
+            outside = [tensor for tensor in operands if tensor not in self._spreads]
+            self.reads_watched |= any(overlap(tensor, target) for tensor in outside for target in self._watched)
+        for tensor in results if spread else ():
+            self._spreads[tensor] = spread
+        return result
+
+    def _through(self, spread: Spread, name: str, operand: Tensor, argument: Callable[..., Any]) -> Spread:
+        if self._tiles and name in _REDUCTIONS and operand.ndim == len(self._shape):
+            over = argument(1, "dim", range(operand.ndim))
+            over = [over] if type(over) is int else over if isinstance(over, Sequence) else []
+            if {dim % operand.ndim for dim in self._dims} <= {dim % operand.ndim for dim in over if type(dim) is int}:
+                return dataclasses.replace(spread, spanned_by=name)
+        kernel = _kernel(name, operand, argument)
+        if kernel is None:
+            return spread
+        steps, reaches, spanned_by = list(spread.step), list(spread.reach), spread.spanned_by
+        for index, axis in self._axes(operand, kernel, spread).items():
+            factor = operand.size(axis) * steps[index] / self._shape[self._dims[index]]
+            if factor.denominator == 1 and operand.size(axis) * (1 - 1 / factor) > kernel.sizes[axis] + 1:
+                steps[index] /= factor  # That is more than padding adds, so a reshape or a repeat has upsampled it.
+            reaches[index] += steps[index] * (kernel.sizes[axis] - kernel.strides[axis]) / 2
+            steps[index] *= kernel.strides[axis]
+            self.strides[index] = math.lcm(self.strides[index], steps[index].numerator)
+            if axis in kernel.spans:
+                spanned_by = "circular padding" if name == "pad" else name
+        return Spread(tuple(steps), tuple(reaches), spanned_by)
+
+    def _axes(self, operand: Tensor, kernel: _Kernel, spread: Spread) -> dict[int, int]:
+        """Which of the kernel's axes, counted from the end, each split dimension has become."""
+        axes = range(-min(len(kernel.sizes), operand.ndim), 0)
+        if not axes:
+            return {}
+        if self._tiles and len(self._dims) > 1 and all(dim in axes for dim in self._dims):
+            return dict(enumerate(self._dims))
+        found: dict[int, int] = {}
+        for index, dim in enumerate(self._dims):
+            # The function may have moved the dimensions, so they are told by their lengths, with room for padding.
+            length = self._shape[dim] / spread.step[index]
+            fitting = [
+                axis
+                for axis in axes
+                if axis not in found.values() and length - 1 < operand.size(axis) < length + max(1, kernel.sizes[axis])
+            ]
+            if not self._tiles and operand.size(0) != self._shape[0] and operand.size(0) % self._shape[dim] == 0:
+                continue  # The dimension has become part of the batch, as a video's frames do.
+            if fitting:
+                found[index] = dim if dim in fitting else fitting[0]
+            elif dim in axes and operand.ndim == len(self._shape) and operand.size(0) == self._shape[0]:
+                found[index] = dim
+        return found
+
+
+def _kernel(name: str, operand: Tensor, argument: Callable[..., Any]) -> _Kernel | None:
+    """None for a function that is not known to look at neighbours."""
+    name = name.removesuffix("_with_indices")
+    count = int(name[-2]) if name.endswith(("1d", "2d", "3d")) else max(0, operand.ndim - 2)
+    ones = [1] * count
+    if name in ("conv1d", "conv2d", "conv3d"):
+        sizes = _dilated(argument(1, "weight").shape[2:], argument(5, "dilation", 1))
+        return _Kernel(sizes, _each(argument(3, "stride", 1), count))
+    if name.startswith("conv_transpose"):
+        sizes = _dilated(argument(1, "weight").shape[2:], argument(7, "dilation", 1))
+        steps = [Fraction(1, stride) for stride in _each(argument(3, "stride", 1), count)]
+        return _Kernel([max(step, step + size * step - 1) for size, step in zip(sizes, steps, strict=True)], steps)
+    if name.startswith(("max_pool", "avg_pool")):
+        size = argument(1, "kernel_size")
+        sizes = _dilated(_each(size, count), argument(4, "dilation", 1) if name.startswith("max") else 1)
+        return _Kernel(sizes, _each(argument(2, "stride", size), count))
+    if name in ("pixel_shuffle", "pixel_unshuffle"):
+        step = (
+            Fraction(1, argument(1, "upscale_factor")) if name == "pixel_shuffle" else argument(1, "downscale_factor")
+        )
+        return _Kernel([step] * 2, [step] * 2)
+    if name == "interpolate":
+        return _resampling(operand, argument)
+    if name == "__getitem__" and isinstance(index := argument(1, "index"), tuple):
+        last = index[1:] if index and index[0] is Ellipsis else index if len(index) == operand.ndim else ()
+        if last and all(isinstance(each, slice) for each in last) and any(each.step is not None for each in last):
+            strides = [int(each.step or 1) for each in last]
+            return _Kernel(strides, strides)
+    if name == "pad" and argument(2, "mode") == "circular":
+        return _Kernel(ones, ones, [-1 - index // 2 for index, width in enumerate(argument(1, "pad")) if width])
+    measures = name == "group_norm" or (name == "instance_norm" and argument(5, "use_input_stats", True))
+    return _Kernel(ones, ones, range(-count, 0)) if measures or name.startswith("adaptive_") else None
+
+
+def _resampling(operand: Tensor, argument: Callable[..., Any]) -> _Kernel:
+    lengths = operand.shape[2:]
+    if (size := argument(1, "size")) is None:
+        steps = [1 / Fraction(float(f)).limit_denominator(64) for f in _each(argument(2, "scale_factor"), len(lengths))]
+    else:
+        # The size is often a skip connection's, which misses a whole multiple by an element.
+        pairs = zip(lengths, map(int, _each(size, len(lengths))), strict=False)
+        steps = [Fraction(round(old / new)) if old > new else Fraction(1, round(new / old)) for old, new in pairs]
+    blends = argument(3, "mode", "nearest").endswith(("linear", "cubic"))
+    sizes = [step + int(blends and step < 1) for step in steps]
+    stretched = [axis for axis in range(-len(steps), 0) if steps[axis] != 1 and argument(4, "align_corners")]
+    return _Kernel(sizes, steps, stretched)
+
+
+def _each(value: Any, count: int) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * count if len(values) == 1 else values
+
+
+def _dilated(sizes: Sequence[int], dilation: Any) -> list[int]:
+    return [(size - 1) * gap + 1 for size, gap in zip(sizes, _each(dilation, len(sizes)), strict=False)]
+
+
+def _merged(spreads: list[Spread]) -> Spread:
+    if all(spread is spreads[0] for spread in spreads):
+        return spreads[0]
+    return Spread(
+        tuple(map(min, zip(*(spread.step for spread in spreads), strict=True))),
+        tuple(map(max, zip(*(spread.reach for spread in spreads), strict=True))),
+        next((spread.spanned_by for spread in spreads if spread.spanned_by), None),
+    )
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from (item for item in value if isinstance(item, Tensor))

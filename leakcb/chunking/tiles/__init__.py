@@ -1,0 +1,1 @@
+"""`chunked_apply` over the tiles of an image or a volume."""

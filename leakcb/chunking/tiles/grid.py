@@ -1,0 +1,129 @@
+"""Where the tiles are, in the input and in the output."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from torch import Tensor
+
+from leakcb.chunking.batch import checked_dim
+
+#: A start and a stop along each tiled dimension.
+Box = tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """One tiled dimension. Tiles start at multiples of `stride`, and `overlap` is such a multiple."""
+
+    length: int
+    stride: int
+    overlap: int
+
+    def window(self, start: int, stop: int) -> tuple[int, int]:
+        return max(0, start - self.overlap), min(self.length, stop + self.overlap)
+
+    def side(self, wanted: int) -> int:
+        """The longest side that keeps to the stride and, where that is possible, to `wanted`."""
+        return self.length if wanted >= self.length else max(self.stride, round_down(wanted, self.stride))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """One output along one axis: its elements for each of the input's, and its length, which may be rounded."""
+
+    ratio: Fraction
+    length: int
+
+    def of(self, axis: Axis, start: int, stop: int) -> tuple[int, int]:
+        return int(start * self.ratio), self.length if stop == axis.length else int(stop * self.ratio)
+
+
+class Grid:
+    """The tiles that are still to do. They are cut as they are needed, so `sides` may shrink on the way."""
+
+    def __init__(self, axes: Sequence[Axis], sides: Sequence[int]) -> None:
+        self.axes = axes
+        self.sides = [axis.side(side) for axis, side in zip(axes, sides, strict=True)]
+        self._pending: list[Box] = [tuple((0, axis.length) for axis in axes)]
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    def next_tile(self) -> Box:
+        """The next tile, without its overlap. It stays the next until `finish` or `shrink`."""
+        box = self._pending.pop()
+        for index, (axis, side) in enumerate(zip(self.axes, self.sides, strict=True)):
+            start, stop = box[index]
+            # A rest shorter than the stride joins its neighbour, since it may have no output of its own.
+            if stop - start >= side + axis.stride:
+                self._pending.append((*box[:index], (start + side, stop), *box[index + 1 :]))
+                box = (*box[:index], (start, start + side), *box[index + 1 :])
+        self._pending.append(box)
+        return box
+
+    def finish(self) -> None:
+        self._pending.pop()
+
+    def shrink(self, failed: Box) -> bool:
+        """Halve the longest side of a tile that did not fit. False if none can be shorter."""
+        lengths = {
+            index: length for index, length in enumerate(sides_of(failed)) if length >= 2 * self.axes[index].stride
+        }
+        if not lengths:
+            return False
+        index = max(lengths, key=lengths.__getitem__)
+        self.sides[index] = self.axes[index].side((lengths[index] + 1) // 2)
+        return True
+
+    def window(self, tile: Box) -> Box:
+        return tuple(axis.window(*span) for axis, span in zip(self.axes, tile, strict=True))
+
+
+def crop(tensor: Tensor, dims: Sequence[int], box: Box) -> Tensor:
+    for dim, (start, stop) in zip(dims, box, strict=True):
+        tensor = tensor.narrow(dim, start, stop - start)
+    return tensor
+
+
+def sides_of(box: Box) -> list[int]:
+    return [stop - start for start, stop in box]
+
+
+def elements(box: Box) -> int:
+    return math.prod(sides_of(box))
+
+
+def describe(sides: Sequence[int]) -> str:
+    return " x ".join(map(str, sides))
+
+
+def round_down(number: int, multiple: int) -> int:
+    return number // multiple * multiple
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -round_down(-number, multiple)
+
+
+def checked_tiling(dim: Any, overlap: Any, chunk_size: Any) -> tuple[list[int], list[int], list[int] | None]:
+    """The dimensions, with an overlap and perhaps a side for each."""
+    dims = [checked_dim(each) for each in (dim if isinstance(dim, tuple | list) else [dim])]
+    if not dims:
+        raise ValueError(f"dim is {dim!r}; pass the dimensions to tile, such as (2, 3)")
+
+    def one_for_each(name: str, value: Any, least: int) -> list[int]:
+        values = list(value) if isinstance(value, tuple | list) else [value] * len(dims)
+        if any(isinstance(each, bool) or not hasattr(each, "__index__") for each in values):
+            raise TypeError(f"{name} is {value!r}; pass a whole number of elements, or one for each of dim")
+        if len(values) != len(dims) or min(values) < least:
+            raise ValueError(f"{name} is {value!r}; pass {least} or more elements, or such a number for each of dim")
+        return list(map(operator.index, values))
+
+    sides = None if chunk_size is None else one_for_each("chunk_size", chunk_size, 1)
+    return dims, one_for_each("overlap", overlap, 0), sides
