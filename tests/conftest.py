@@ -29,6 +29,20 @@ def _simulated_clock(request, monkeypatch):
         monkeypatch.setattr(clock, "default", clock.SimulatedClock)
 
 
+@pytest.fixture(autouse=True)
+def _one_test_module(request, monkeypatch):
+    """Every collected test module would count as the user's code, and each walk would go through all their cases."""
+    from leakcb.support import user_code
+
+    survey, own = user_code.loaded_modules, request.module.__name__
+
+    def loaded_modules():
+        namespaces, names = survey()
+        return namespaces, [name for name in names if name == own or not name.rpartition(".")[2].startswith("test_")]
+
+    monkeypatch.setattr(user_code, "loaded_modules", loaded_modules)
+
+
 @pytest.fixture
 def monitor(tmp_path):
     from leakcb import LeakMonitor
