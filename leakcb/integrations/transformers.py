@@ -15,6 +15,7 @@ from leakcb.engine.loop import DrawIn, Loop
 from leakcb.model.folders import AnyPath
 from leakcb.model.position import RunLength
 from leakcb.support import frames
+from leakcb.support.signals import suppress
 
 # These integrations take what `on_log` gives them; the progress bar would print it.
 _LOGGERS = ("WandbCallback", "MLflowCallback", "CometCallback", "ClearMLCallback", "TrackioCallback", "SwanLabCallback")
@@ -99,8 +100,9 @@ class TransformersLoop(Loop):
 
 
 def _draw(writer: Any, scalars: dict[str, float], step: int) -> None:
-    for tag, value in scalars.items():
-        writer.add_scalar(tag, value, step)
+    with suppress(RuntimeError):  # the Trainer may close its writer while a point for a slow store is still waiting
+        for tag, value in scalars.items():
+            writer.add_scalar(tag, value, step)
 
 
 def _calling_trainer() -> Callable[[], Any]:

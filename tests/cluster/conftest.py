@@ -65,6 +65,7 @@ def zygote():
             return json.loads(process.stdout.readline())
 
         yield ask
+        process.kill()  # a child that some test has forked may still hold its input open
 
 
 class Launcher:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -26,7 +27,14 @@ def start(folder, *arguments):
     """In a process group of its own, with a pipe for each stream."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [*RUN, *arguments]
-    return subprocess.Popen(command, cwd=folder, env=environment(), text=True, start_new_session=True, **pipes)
+    return subprocess.Popen(
+        command, cwd=folder, env=environment(), text=True, start_new_session=True, preexec_fn=_hear_interrupts, **pipes
+    )
+
+
+def _hear_interrupts():
+    """A suite that a shell has started in the background ignores SIGINT, and its children would too."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def records(folder):

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stands in for o
 def batches():
     iterator = iter(DataLoader(range(100), num_workers=1, multiprocessing_context="fork"))
     next(iterator)
-    return iterator
+    yield iterator
+    iterator._shutdown_workers()
 
 
 def test_macos_is_read_by_physical_footprint_for_workers_too(batches, monkeypatch):
