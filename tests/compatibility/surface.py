@@ -1,7 +1,7 @@
 """Observes what leakcb promises, through its public names alone.
 
-`stored/` holds what commit 7bc18de gave. It was made by running this file, with that commit first on `PYTHONPATH`,
-in an empty folder. A later release adds files of its own; it does not replace these.
+`stored/<commit>/` holds what a release gave. To add one, put its policy files in `stored/<commit>/policies`, and run
+`python surface.py <commit>` in an empty folder with that commit first on `PYTHONPATH`. Never change what is stored.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import leakcb
 
 STORED = Path(__file__).absolute().parent / "stored"
+# Each stored log folder, with the file that has its report.
+REPORTS = {"run": "report.json", "oom": "oom_report.json", "sweep": "sweep_report.json"}
 METHODS = ("step", "epoch_end", "watch", "close")
 ATTRIBUTES = {
     "LeakMonitor": ("findings", "__enter__", "__exit__"),
@@ -32,14 +34,17 @@ ATTRIBUTES = {
     "LeakError": ("findings",),
     "census": ("rows", "total_bytes", "notes", "__sub__"),
     "census row": ("holder", "device", "kind", "tensors", "bytes"),
+    "peak": ("device", "total_bytes", "location", "notes", "rows"),
+    "peak row": ("holder", "kind", "bytes"),
 }
 COMMANDS = {
     "no command": [],
     "unknown command": ["nothing"],
-    "report of a leak": ["report", str(STORED / "run")],
-    "report of a clean run": ["report", str(STORED / "clean"), "--latest", "--json"],
+    "report of a leak": ["report", "{release}/run"],
+    "report of a clean run": ["report", "{release}/clean", "--latest", "--json"],
     "report of nothing": ["report", "missing"],
-    "report with a page": ["report", str(STORED / "run"), "--html", "page.html"],
+    "report with a page": ["report", "{release}/run", "--html", "page.html"],
+    "census of nothing": ["census", "missing"],
     "run of nothing": ["run", "missing.py"],
     "run with a bad policy": ["run", "--policy", "missing.yaml", "-m", "this"],
     "run of a script that fails": ["run", "--policy", "abort", "--log-dir", "logs", "exit7.py"],
@@ -65,6 +70,8 @@ def attributes():
     del kept
     objects = {"LeakMonitor": leakcb.LeakMonitor(), "LeakCallback": leakcb.LeakCallback(), "census": census}
     objects |= {"LeakError": leakcb.LeakError(""), "census row": census.rows[0]}
+    peak = leakcb.peak(lambda: torch.ones(100_000).sum())
+    objects |= {"peak": peak, "peak row": peak.rows[0]}
     found = {name: [each for each in ATTRIBUTES[name] if hasattr(value, each)] for name, value in objects.items()}
     for kind in (leakcb.Finding, leakcb.Event):
         found[kind.__name__] = [field.name for field in dataclasses.fields(kind)]
@@ -75,7 +82,7 @@ def presets():
     with initialize(version_base=None):
         return {
             name: OmegaConf.to_container(compose(overrides=[f"+leakcb_policy={name}"]).leakcb_policy)
-            for name in ("warn", "empty_cache", "snapshot", "abort")
+            for name in ("warn", "empty_cache", "snapshot", "guard", "abort")
         }
 
 
@@ -91,13 +98,13 @@ def command(*arguments):
 
 
 def flags():
-    texts = {name: command(name, "--help")[1] for name in ("run", "report", "demo")}
+    texts = {name: command(name, "--help")[1] for name in ("run", "report", "census", "demo")}
     return {name: sorted(set(re.findall(r"^  (--?[a-z-]+)", text, re.MULTILINE))) for name, text in texts.items()}
 
 
-def exit_codes():
+def exit_codes(release):
     Path("exit7.py").write_text("raise SystemExit(7)")
-    return {name: command(*arguments)[0] for name, arguments in COMMANDS.items()}
+    return {name: command(*(each.format(release=release) for each in words))[0] for name, words in COMMANDS.items()}
 
 
 def entries(log_dir):
@@ -106,10 +113,11 @@ def entries(log_dir):
 
 def actions(policy):
     """What a policy file does in a process that is over its limit."""
-    monitor = leakcb.LeakMonitor(STORED / "policies" / policy, log_dir=policy, checkpoint=lambda: None)
+    monitor = leakcb.LeakMonitor(policy, log_dir=policy.name, checkpoint=lambda: None)
     with contextlib.suppress(leakcb.LeakError), monitor:
         monitor.step()
-    return sorted({f"{each['trigger']} {each['action']}" for each in entries(policy) if each["type"] == "action"})
+    done = [each for each in entries(policy.name) if each["type"] == "action"]
+    return sorted({f"{each['trigger']} {each['action']}" for each in done})
 
 
 def leak(log_dir):
@@ -131,37 +139,58 @@ def tags(log_dir):
     return sorted(found["scalars"] + found["tensors"])
 
 
-def store():
-    def write(path, text):
+def out_of_memory(log_dir):
+    with contextlib.suppress(RuntimeError), leakcb.LeakMonitor(log_dir=log_dir) as monitor:
+        monitor.step()
+        torch.empty(1 << 50, dtype=torch.uint8)
+
+
+def sweep(log_dir):
+    models = []
+    for trial in range(6):
+        models.append(torch.nn.Linear(2048, 2048))
+        with leakcb.LeakMonitor(log_dir=f"{log_dir}/trial{trial}") as monitor:
+            for _ in monitor.watch(range(3)):
+                models[-1](torch.ones(2048))
+
+
+def store(release):
+    def write(name, text):
+        path = release / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text.replace(f"{STORED.parent}/", "").replace(f"{Path.cwd()}/", ""))
+        for folder in (release, STORED.parent, Path.cwd()):
+            text = text.replace(f"{folder}/", "")
+        path.write_text(text)
 
     with mock.patch.object(socket, "gethostname", lambda: "trainer"):
         event, error = leak("run")
         with leakcb.LeakMonitor(log_dir="clean") as monitor:
             monitor.step()
-    for path in [*Path().glob("*/rank0/record.jsonl"), *Path().glob("run/rank0/snapshots/*")]:
-        write(STORED / path, path.read_text())
-    write(STORED / "report.json", command("report", str(STORED / "run"), "--json")[1].replace("stored/run", "run"))
+        out_of_memory("oom")
+        sweep("sweep")
+    for path in [*Path().rglob("record.jsonl"), *Path().glob("run/rank0/snapshots/*")]:
+        write(path, path.read_text())
+    for log_dir, name in REPORTS.items():
+        write(name, command("report", str(release / log_dir), "--json")[1])
     (finding,) = error.findings
     finding = dataclasses.replace(finding, location=dataclasses.replace(finding.location, file="surface.py"))
     event = dataclasses.replace(event, findings=(finding,), log_dir=Path("run"))
     objects = (finding, event, leakcb.LeakError(str(error), [finding]))
-    (STORED / "objects.pickle").write_bytes(pickle.dumps(objects, protocol=4))
+    (release / "objects.pickle").write_bytes(pickle.dumps(objects, protocol=4))
     surface = {
         "signatures": signatures(),
         "attributes": attributes(),
         "presets": presets(),
-        "policies": {path.name: actions(path.name) for path in sorted((STORED / "policies").iterdir())},
+        "policies": {path.name: actions(path) for path in sorted((release / "policies").iterdir())},
         "flags": flags(),
-        "exit codes": exit_codes(),
+        "exit codes": exit_codes(release),
         "tags": tags("run"),
         "finding": dataclasses.asdict(finding),
     }
     # The innermost lists take one line each.
     text = re.sub(r"\[\n[^][{}]*\]", lambda match: json.dumps(json.loads(match[0])), json.dumps(surface, indent=1))
-    write(STORED / "surface.json", text + "\n")
+    write("surface.json", text + "\n")
 
 
 if __name__ == "__main__":
-    store()
+    store(STORED / sys.argv[1])

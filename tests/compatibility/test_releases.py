@@ -1,4 +1,4 @@
-"""Programs written against commit 7bc18de keep working, and its files keep opening. Additions pass; changes fail."""
+"""Programs written against a release keep working, and its files keep opening. Additions pass; changes fail."""
 
 import dataclasses
 import json
@@ -12,7 +12,17 @@ from compatibility.surface import STORED
 
 import leakcb
 
-PROMISED = json.loads((STORED / "surface.json").read_text())
+RELEASES = sorted(STORED.iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def promised(release):
+    return json.loads((release / "surface.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -53,58 +63,58 @@ def test_the_comparison_of_signatures_allows_only_additions():
         assert not accepts_the_same_calls([a, b], changed)
 
 
-@pytest.mark.parametrize("name", PROMISED["signatures"])
-def test_signatures(name):
-    assert accepts_the_same_calls(PROMISED["signatures"][name], surface.signatures()[name])
+def test_signatures(promised):
+    now = surface.signatures()
+    assert [name for name, old in promised["signatures"].items() if not accepts_the_same_calls(old, now[name])] == []
 
 
 @pytest.mark.parametrize("what", ["attributes", "flags"])
-def test_no_name_is_gone(what):
+def test_no_name_is_gone(promised, what):
     now = getattr(surface, what)()
-    assert [(owner, name) for owner, names in PROMISED[what].items() for name in names if name not in now[owner]] == []
+    assert [(owner, name) for owner, names in promised[what].items() for name in names if name not in now[owner]] == []
 
 
-def test_exit_codes():
-    assert surface.exit_codes() == PROMISED["exit codes"]
+def test_exit_codes(release, promised):
+    assert promised["exit codes"].items() <= surface.exit_codes(release).items()
 
 
-def test_presets_and_policy_keys():
-    assert includes(surface.presets(), PROMISED["presets"])
-    for name, keys in PROMISED["presets"].items():
-        leakcb.LeakMonitor(name, **keys)
+def test_presets_and_policy_keys(promised):
+    assert includes(surface.presets(), promised["presets"])
+    for name, keys in promised["presets"].items():
+        leakcb.LeakMonitor(name, checkpoint=lambda: None, **keys)
 
 
-@pytest.mark.parametrize("name", PROMISED["policies"])
-def test_a_stored_policy_runs_the_same_actions(name):
-    assert surface.actions(name) == PROMISED["policies"][name]
+def test_a_stored_policy_runs_the_same_actions(release, promised):
+    assert {name: surface.actions(release / "policies" / name) for name in promised["policies"]} == promised["policies"]
 
 
-def test_a_stored_record_gives_the_same_report(monkeypatch):
-    monkeypatch.chdir(STORED)
-    code, text = surface.command("report", "run", "--json")
-    assert code == 1
-    assert includes(json.loads(text), json.loads((STORED / "report.json").read_text()))
+def test_a_stored_record_gives_the_same_report(release, monkeypatch):
+    monkeypatch.chdir(release)
+    reports = {log_dir: Path(name) for log_dir, name in surface.REPORTS.items() if Path(name).exists()}
+    assert reports
+    for log_dir, report in reports.items():
+        assert includes(json.loads(surface.command("report", log_dir, "--json")[1]), json.loads(report.read_text()))
 
 
-def test_a_new_run_writes_the_same_tags_and_fields():
+def test_a_new_run_writes_the_same_tags_and_fields(release, promised):
     surface.leak("run")
-    missing = set(PROMISED["tags"]) - set(surface.tags("run"))
+    missing = set(promised["tags"]) - set(surface.tags("run"))
     assert missing <= (
         set() if platform.libc_ver()[0] == "glibc" else {"memory/host/live_heap", "memory/host/mapped_files"}
     )
-    assert fields(surface.entries(STORED / "run")) <= fields(surface.entries("run"))
+    assert fields(surface.entries(release / "run")) <= fields(surface.entries("run"))
     old, new = (
         json.loads(next(Path(folder, "rank0/snapshots").glob("0001-step*-leak.json")).read_text())
-        for folder in (STORED / "run", "run")
+        for folder in (release / "run", "run")
     )
     assert fields(old) <= fields(new)
     assert [leakcb.Finding(**each).status for each in old["findings"]] == ["leak"]
 
 
-def test_stored_pickles_load():
-    finding, event, error = pickle.loads((STORED / "objects.pickle").read_bytes())
+def test_stored_pickles_load(release, promised):
+    finding, event, error = pickle.loads((release / "objects.pickle").read_bytes())
     assert (type(finding), type(event), type(error)) == (leakcb.Finding, leakcb.Event, leakcb.LeakError)
-    assert includes(dataclasses.asdict(finding), PROMISED["finding"])
+    assert includes(dataclasses.asdict(finding), promised["finding"])
     assert (event.trigger, event.findings, event.log_dir) == ("leak", (finding,), Path("run"))
     assert isinstance(error, RuntimeError)
     assert error.findings == [finding]
