@@ -11,7 +11,7 @@ from leakcb.heap.tree import Path
 from leakcb.usage.bounds import Bounds, Outlook
 from leakcb.usage.holder_usage import HolderUsage
 from leakcb.usage.limits import Form
-from leakcb.usage.sighting import Reading, operands
+from leakcb.usage.sighting import read_limit
 from leakcb.usage.values import shape_of
 
 _MOST_HOLDERS = 256
@@ -48,10 +48,13 @@ class BoundCheck:
         if usage.all_limits:
             inspection.code.focus_on(lead.nodes)
         for limit in usage.all_limits:
-            left, right = operands(limit, inspection.code.values, inspection.code.scope(limit.routine))
-            left = length if limit.form is Form.LENGTH and length is not None else left
-            followed.bounds.note(limit, Reading(step, left, right, length or lead.series.points[-1].size))
-            unread += [limit] if left is None or right is None else []
+            size = length or lead.series.points[-1].size
+            reading = read_limit(limit, inspection.code.values, inspection.code.scope(limit.routine), step, size)
+            if limit.form is Form.LENGTH and length is not None:
+                reading = reading._replace(left=length)
+            followed.bounds.note(limit, reading)
+            if reading.left is None or reading.right is None:
+                unread.append(limit)
         if unread:
             lines.request_length(lead.path, None if rise.replaced else node.example, inspection.walk.reader, unread)
         rate, watching = (length or 0) * rise.rate / rise.last.size, lines.will_read(lead.path, unread)

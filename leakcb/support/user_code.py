@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import sysconfig
 import types
@@ -20,6 +21,8 @@ _OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _INLINE = ("<ipython-input", "<string>", "<stdin>", "<python-input", "<cell")
+# Inductor writes each compiled graph to a file that is named by its hash, in a cache folder that may be anywhere.
+_COMPILED_GRAPH = re.compile(r"([a-z2-7]{2})[/\\]c\1[a-z2-7]{49}\.py$")
 _adopted: set[str] = set()
 
 
@@ -29,6 +32,8 @@ def is_user_file(file: str) -> bool:
         return file.startswith(_INLINE)
     if file.startswith(_OWN):
         return file == f"{_OWN}demo.py"
+    if _COMPILED_GRAPH.search(file):
+        return False
     if any(file.startswith(folder) for folder in _adopted):
         return True
     if "site-packages" in file or "dist-packages" in file or file.startswith((_STDLIB, _SCRIPTS)):

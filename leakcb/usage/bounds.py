@@ -109,14 +109,20 @@ class Bounds:
         unread = [limit for limit, course in every if course.state is State.UNREADABLE]
         return Outlook(
             pending=any(course.state is State.PENDING for _, course in every),
-            doubtful=any(
-                limit.measures or limit.form is Form.OLDEST or (limit.counts and limit.key in guards)
-                for limit in unread
-            ),
+            doubtful=any(self._may_bound(limit, seen, guards_growth=limit.key in guards) for limit in unread),
             cleared=bool(periods),
             period=None if None in periods else max((each or 1 for each in periods), default=1),
             failed=usage.disabled or len(periods) < len(removals),
         )
+
+    def _may_bound(self, limit: Limit, seen: Sighting, *, guards_growth: bool) -> bool:
+        """A test that could not be read may be a bound, unless it was seen to be one that picks among the data."""
+        if limit.measures or limit.form is Form.OLDEST:
+            return True
+        if not guards_growth:
+            return False
+        readings = [*self._readings.get(limit.key, ()), *seen.readings.get(limit.key, ())]
+        return limit.counts or not any(each.tests_data for each in readings)
 
     def _period(self, removal: Removal, courses: Mapping[Hashable, Course], ran: Container[Line]) -> float | None:
         """The epochs within which a removal should have come; 0 if it has had its chance, None if that is unknown."""

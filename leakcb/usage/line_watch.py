@@ -20,7 +20,7 @@ from leakcb.support import frames, torch_private
 from leakcb.support.signals import pass_on_signals
 from leakcb.usage.code_index import GLOBALS, Key, key_of
 from leakcb.usage.limits import Form, Limit
-from leakcb.usage.sighting import Reading, Sighting, operands
+from leakcb.usage.sighting import Reading, Sighting, read_limit
 from leakcb.usage.values import Scope, Values
 
 Line = frames.Line
@@ -70,11 +70,8 @@ class Length:
 
 
 def possible() -> bool:
-    """False beside a debugger or a coverage tool, and in a process that runs compiled code."""
-    if not frames.Tracer.is_possible() or torch_private.compilations():
-        return False
-    # The first call of compiled code may still come during the watch.
-    return all(map(torch_private.never_compile, frames.TRACER_CODE))
+    """False beside a debugger or a coverage tool, and where torch.compile cannot be kept away from the tracer."""
+    return frames.Tracer.is_possible() and all(map(torch_private.never_compile, frames.TRACER_CODE))
 
 
 class LineWatch:
@@ -108,6 +105,8 @@ class LineWatch:
         # These lines, such as `trainer.fit(...)` and `monitor.step()`, only lead to the loop.
         self._outer = {self._line, *frames.running_lines()}
         self._tracer = frames.Tracer(self, _SECONDS, torch_private.frame_compiler_switch())
+        # A compilation makes millions of calls, which would use up the tracer's time.
+        self._unhook = torch_private.around_compilations(self._pause, self._resume)
         self._tracer.start()
 
     @property
@@ -121,6 +120,7 @@ class LineWatch:
 
     def stop(self) -> None:
         self._tracer.stop()
+        self._unhook()
 
     def rose_on(self, key: Hashable) -> Line | None:
         """The line with most of the rise, if one stands out."""
@@ -150,7 +150,7 @@ class LineWatch:
                     if len(changes := self.changes[key].setdefault(self._line, [])) < _MAX_CHANGES:
                         changes.append(change)
         except Exception as error:  # It would otherwise be raised on the user's line.
-            self.stop()
+            self._tracer.stop()
             pass_on_signals(error)
         self._line = line
 
@@ -178,17 +178,24 @@ class LineWatch:
             for key, limit, readings in self._due((call.code.co_filename, call.line)):
                 if key_of(limit.routine.code) == key_of(call.code):
                     scope = Scope(limit.routine, dict(call.variables), call.namespace)
-                    left, right = operands(limit, Values(Reader()), scope)
-                    # A helper may be trimming another container this time.
                     size = self._values[key]
-                    if not (limit.form is Form.LENGTH and limit.left.callee == "len" and size and left != size):
-                        readings.append(Reading(self.step, left, right, size))
+                    reading = read_limit(limit, Values(Reader()), scope, self.step, size)
+                    # A helper may be trimming another container this time.
+                    tests_length = limit.form is Form.LENGTH and limit.left.callee == "len"
+                    if not (tests_length and size and reading.left != size):
+                        readings.append(reading)
         except Exception as error:  # It would otherwise be raised on the user's line.
-            self.stop()
+            self._tracer.stop()
             pass_on_signals(error)
 
     def on_stop(self) -> None:
         self._measures, self._containers = {}, {}
+
+    def _pause(self, *_: object) -> None:
+        self._tracer.listen(False)
+
+    def _resume(self, *_: object) -> None:
+        self._tracer.listen(True)
 
     def _due(self, line: Line) -> list[tuple[Hashable, Limit, list[Reading]]]:
         return [each for each in self._limits.get(line, ()) if not each[2] or each[2][-1].step < self.step]

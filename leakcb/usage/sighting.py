@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
+from leakcb.heap.objects import is_a
+from leakcb.support import torch_private
 from leakcb.support.frames import Line
+from leakcb.usage.bytecode.routine import Expr, Op
 from leakcb.usage.code_index import Key
 from leakcb.usage.limits import Form, Limit
-from leakcb.usage.values import Scope, Values, as_number
+from leakcb.usage.values import UNREADABLE, Scope, Values, as_number
+
+_NEVER_COUNTS = (str, bytes, tuple, list, set, dict, type, enum.Enum, torch.dtype, torch.device)
+# The generators of Python, NumPy and torch: `random`, `rand`, `randint`, `randrange` and so on.
+_RANDOM = "rand"
+_MOST_DEPTH, _MOST_PARTS = 4, 3
 
 
 class Reading(NamedTuple):
@@ -20,6 +32,8 @@ class Reading(NamedTuple):
     left: float | None
     right: float | None
     size: float = 0
+    tests_data: bool = False
+    """Whether an operand was seen to be data, such as a loss or a name, and so no count."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +56,35 @@ class Sighting:
 UNSEEN = Sighting()
 
 
-def operands(limit: Limit, values: Values, scope: Scope) -> tuple[float | None, float | None]:
+def read_limit(limit: Limit, values: Values, scope: Scope, step: int, size: float) -> Reading:
     left, right = values.of(limit.left, scope), values.of(limit.right, scope)
     if limit.form is Form.OLDEST:
         right = values.oldest(right)
-    # A limit that is set to None is one that never comes.
-    return as_number(left), math.inf if right is None else as_number(right)
+    if right is None:  # A limit that is set to None is one that never comes.
+        right = math.inf
+    tests_data = is_a(left, _NEVER_COUNTS) or is_a(right, _NEVER_COUNTS)
+    tests_data = tests_data or any(_comes_from_data(each, values, scope) for each in (limit.left, limit.right))
+    return Reading(step, as_number(left), as_number(right), size, tests_data)
+
+
+def _comes_from_data(expr: Expr, values: Values, scope: Scope, depth: int = _MOST_DEPTH) -> bool:
+    """Whether a value that is not known as a number is a random draw, or is computed from a tensor or an array."""
+    value = values.of(expr, scope)
+    if as_number(value) is not None:
+        return False
+    if value is not UNREADABLE:
+        return _is_data(value)
+    if expr.op is Op.CALL and any(name.startswith(_RANDOM) for name in expr.parts[0].names()):
+        return True
+    parts = [expr.receiver, *expr.parts[1:]] if expr.receiver else expr.parts
+    return depth > 0 and any(_comes_from_data(part, values, scope, depth - 1) for part in parts[:_MOST_PARTS])
+
+
+def _is_data(value: Any) -> bool:
+    """A single whole number may be a counter, as a queue's pointer on a device is."""
+    if is_a(value, np.ndarray):
+        return True
+    if not is_a(value, torch.Tensor):
+        return False
+    with torch_private.no_torch_function():
+        return torch.Tensor.numel(value) != 1 or torch.Tensor.is_floating_point(value)

@@ -119,7 +119,7 @@ def test_the_first_compiled_call_may_come_during_a_watch(tmp_path):
         "print(counters['frames']['total'], len(counters['graph_break']), watch.active)\n",
         tmp_path,
     )
-    assert output == "2 1 False\n"
+    assert output == "2 1 True\n"
 
 
 def test_a_sweep_in_three_threads_with_a_monitor_for_each_trial_finishes(tmp_path):

@@ -34,8 +34,10 @@ class Residual:
         heap_is_read = HOST.live_heap in inspection.curves.latest
         pinning = any(each.significant and each.largest_memory == HOST for each in inspection.found)
         graphs, self._graphs = self._graphs, inspection.walk.top.total.get(tree.GRAPHS, 0)
-        # The allocator's history takes host memory, and a walk cannot size graphs. Then this stretch says nothing.
-        if (on_host and inspection.history_ran) or abs(self._graphs - graphs) >= _MANY_GRAPHS:
+        compiled = at.change_since(self._last or at, HOST.compilations) > 0
+        # The compiler and the allocator's history take memory, and a walk cannot size graphs. Then this stretch says
+        # nothing.
+        if compiled or (on_host and inspection.history_ran) or abs(self._graphs - graphs) >= _MANY_GRAPHS:
             self._last = at
         elif on_host and pinning and heap_is_read and HOST.live_heap not in at.readings:
             pass  # the heap was too costly to read, and the gaps that a growing holder pins would pass for live bytes

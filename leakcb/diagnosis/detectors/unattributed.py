@@ -45,8 +45,6 @@ _KEPT = Advice(
     "New objects keep appearing below {name}, too scattered for one container to be named.",
     "Look for code that stores something in {name} at every step; leakcb.why_alive(obj) gives one object's path.",
 )
-# With this many compilations the growth is the compiler's, which has its own detector.
-_COMPILATIONS = 3
 # A sample has misled a walk if it gives this many times the growth that the gauges show.
 _OVERSTATED = 2
 
@@ -205,7 +203,6 @@ def _is_unexplained(inspection: Inspection, memory: Memory, rise: Rise, *, known
     return (
         rise.size >= least
         and (shown or inspection.curves.live_growth(memory) is not None)
-        and inspection.at.change_since(rise.first.at, HOST.compilations) < _COMPILATIONS
         and not any(each.unmeasured for each in holders)
         and rise.rate >= thresholds.EXPLAINED_SHARE * sum(each.rates.get(memory, 0) for each in holders)
     )

@@ -52,7 +52,8 @@ class Listener(Protocol):
 class Tracer:
     """Follows the current thread through the user's code, until it is stopped or has used up `most_seconds`.
 
-    `set_compiler` is `torch_private.frame_compiler_switch()`. Tracing ends where the thread enters compiled code.
+    `set_compiler` is `torch_private.frame_compiler_switch()`. Compiled code is passed over: its lines and variables
+    are the compiler's, though they bear the name of the user's file.
     """
 
     def __init__(self, listener: Listener, most_seconds: float, set_compiler: Callable[[Any], Any]) -> None:
@@ -137,8 +138,10 @@ class Tracer:
             listener = self._listener
             if get_ident() != self._thread and self.seconds <= self._most_seconds:
                 return
-            if listener is None or compiler is not None or self.seconds > self._most_seconds:
+            if listener is None or self.seconds > self._most_seconds:
                 self.stop()
+                return
+            if compiler is not None:
                 return
             frame = sys._getframe(_EVENT_DEPTH)
             if not user_code.is_user_file(frame.f_code.co_filename):
