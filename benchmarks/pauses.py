@@ -1,7 +1,8 @@
-"""The longest pause and the extra memory of a diagnosis on a very large heap.
+"""The longest pause and the extra memory of a diagnosis on a very large heap, or in tangled code.
 
 python benchmarks/pauses.py objects    # ten million Python objects
 python benchmarks/pauses.py tensors    # a million tensors
+python benchmarks/pauses.py code       # programs that are costly to read
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 import gc
 import logging
 import resource
+import runpy
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -29,8 +32,23 @@ def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def tangled_code() -> None:
+    programs = runpy.run_path(str(Path(__file__).parent.parent / "tests/diagnosis/tangled_code.py"))
+    for program in programs["ALL"]:
+        pauses = []
+        with tempfile.TemporaryDirectory() as folder, LeakMonitor(log_dir=folder) as monitor:
+            runner = programs["load"](program, Path(folder))
+            for _ in range(300):
+                runner.step()
+                pauses.append(cpu_seconds(monitor.step))
+        found = [(finding.status, finding.holder) for finding in monitor.findings]
+        print(f"{program.__name__:18} {max(pauses):.2f} s at most, {sum(pauses):.2f} s in all, to find {found}")
+
+
 def main(kind: str = "objects") -> None:
     logging.getLogger("leakcb").setLevel(logging.ERROR)
+    if kind == "code":
+        return tangled_code()
     gc.disable()
     heap = [[] for _ in range(10_000_000)] if kind == "objects" else [torch.empty(4) for _ in range(1_000_000)]
     gc.collect()

@@ -20,6 +20,7 @@ from leakcb.model.findings import Location
 from leakcb.model.gauges import Memory
 from leakcb.model.position import Position
 from leakcb.model.sizes import MIB, format_bytes
+from leakcb.support import pause
 from leakcb.usage import code_reading
 from leakcb.usage.code_reading import Program
 from leakcb.usage.source import Sources
@@ -64,7 +65,7 @@ class BetweenRuns:
         self, name: str, number: int, seeds: Mapping[str, object], levels: Mapping[Memory, float]
     ) -> list[RunGrowth]:
         """`number` counts the runs of this name, and `levels` are the bytes in use now."""
-        with paused():
+        with pause.limited(), paused():
             roots = find_roots(seeds)
             walk = Walk(roots)
             program = Program(roots, walk, Sources(walk.files))

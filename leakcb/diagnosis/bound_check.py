@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from leakcb.diagnosis.inspection import Inspection
 from leakcb.diagnosis.path_history import GrowingPath
 from leakcb.heap.tree import Path
 from leakcb.usage.bounds import Bounds, Outlook
+from leakcb.usage.effort import TooMuchCodeError
 from leakcb.usage.holder_usage import HolderUsage
 from leakcb.usage.limits import Form
 from leakcb.usage.sighting import read_limit
@@ -40,6 +42,12 @@ class BoundCheck:
         self._followed: dict[Path, _Followed] = {}
 
     def outlook(self, inspection: Inspection, lead: GrowingPath, usage: HolderUsage) -> Outlook:
+        if not usage.unread:
+            with contextlib.suppress(TooMuchCodeError):
+                return self._read(inspection, lead, usage)
+        return Outlook(doubtful=True)
+
+    def _read(self, inspection: Inspection, lead: GrowingPath, usage: HolderUsage) -> Outlook:
         if len(self._followed) > _MOST_HOLDERS:
             self._followed.clear()
         followed, node, rise = self._followed.setdefault(lead.path, _Followed()), lead.node, lead.rise

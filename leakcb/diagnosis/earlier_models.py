@@ -21,6 +21,7 @@ from leakcb.heap.survivors import Link, Survivors, Trail
 from leakcb.heap.tree import Node
 from leakcb.model.evidence import Advice
 from leakcb.model.findings import Location
+from leakcb.support import pause
 from leakcb.usage import code_reading
 from leakcb.usage.code_reading import Program
 
@@ -166,6 +167,8 @@ class EarlierModels:
         search.follow_unmeant(_usual_registries())
         lost = _name_links(program, search, subjects)
         if lost and self._fruitless < _MOST_FRUITLESS_SEARCHES:
+            if not pause.has_time_for_a_search():
+                return  # They stay unsettled, and the next run looks again.
             self._find_garbage(program, lost, widely=True)
             if lost := [each for each in lost if not each.keeper]:
                 filled = (entry for entry in registries.containers() if entry.length(entry.container))

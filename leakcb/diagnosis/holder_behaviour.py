@@ -45,6 +45,10 @@ _MAYBE_BOUNDED = Advice(
     "{name} keeps growing. The code tests it against a limit, whose value could not be read.",
     "Check that the limit is set and fits in memory. If it does, add the holder to `ignore`.",
 )
+_UNREAD = Advice(
+    "{name} keeps growing. Too much code deals with it to tell whether any of that limits it.",
+    "Check that something limits or clears {name}. If it does, add the holder to `ignore`.",
+)
 _EACH_PASS = Advice(
     "{name} gains entries in every validation pass and is never cleared.",
     "Call {name}.clear() after each pass; in Lightning, in on_validation_epoch_end.",
@@ -98,7 +102,7 @@ class Holder:
 def behaviour_of(holder: Holder, inspection: Inspection) -> Reading:
     behaviour, advice = (
         _by_kind(holder, inspection)
-        or _by_bound(holder)
+        or _by_bound(holder, inspection)
         or _as_results(holder, inspection)
         or _by_clearing(holder, inspection)
         or _by_boundaries(holder, inspection)
@@ -144,7 +148,7 @@ def _by_kind(holder: Holder, inspection: Inspection) -> Reading | None:
     return fault if kind is kinds.QUEUE and backlog and not first_epoch else None
 
 
-def _by_bound(holder: Holder) -> Reading | None:
+def _by_bound(holder: Holder, inspection: Inspection) -> Reading | None:
     outlook = holder.outlook
     if holder.bound:
         items_per_step = holder.rise.rate / holder.rise.last.count
@@ -152,7 +156,12 @@ def _by_bound(holder: Holder) -> Reading | None:
         return Behaviour(excuse=Excuse(firm=True, steps=steps)), BOUNDED
     if outlook.bounded:
         return Behaviour(excuse=Excuse(firm=True, steps=outlook.steps)), _UNTIL_CLEARED if outlook.flushed else BOUNDED
-    return (Behaviour(excuse=Excuse()), holder.advice(_MAYBE_BOUNDED)) if outlook.pending or outlook.doubtful else None
+    if not (outlook.pending or outlook.doubtful):
+        return None
+    advice = holder.advice(_UNREAD if holder.usage.unread else _MAYBE_BOUNDED)
+    # An unknown bound is never a leak, but the user hears of growth that goes on from epoch to epoch.
+    waits = outlook.pending or inspection.awaits_boundary(holder.rise.epochs)
+    return Behaviour(excuse=Excuse() if waits else None), advice
 
 
 def _as_results(holder: Holder, inspection: Inspection) -> Reading | None:

@@ -22,7 +22,7 @@ from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HOST, Memory, Readings
 from leakcb.model.position import Position, RunLength
 from leakcb.probes.devices.history import History
-from leakcb.support import frames, torch_private
+from leakcb.support import frames, pause, torch_private
 from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import InternalErrors
 from leakcb.usage.line_finder import LineFinder
@@ -66,7 +66,7 @@ class Inspector:
     def look(
         self, at: Position, run_length: RunLength, seeds: Mapping[str, object], *, urgent: bool, final: bool
     ) -> Result:
-        with self._errors.contained("diagnosis"), frames.untraced(), paused() as collecting:
+        with self._errors.contained("diagnosis"), frames.untraced(), pause.limited(), paused() as collecting:
             roots = find_roots(seeds)
             roots.later += [root for detector in self._detectors for root in detector.more_roots()]
             walk = self._paths.walk(roots, pages=any(each.needs_pages(self._forecaster) for each in self._detectors))

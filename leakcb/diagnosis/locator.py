@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from leakcb.diagnosis import holder_kinds as kinds
 from leakcb.diagnosis.holder_groups import HolderGroup
 from leakcb.model.findings import Location
+from leakcb.support import pause
 from leakcb.usage import code_reading, source
 from leakcb.usage.code_reading import Program
 from leakcb.usage.holder_usage import HolderUsage
@@ -16,6 +17,9 @@ from leakcb.usage.sighting import UNSEEN, Sighting
 
 _MOST_REMEMBERED = 256
 _LONGEST_VALUE = 60
+# Code that was left unread is tried again if other holders had used more than this share of the effort,
+# or much of the time was gone.
+_FAIR_START = 0.25
 
 
 class Locator:
@@ -36,9 +40,12 @@ class Locator:
             seen = UNSEEN
         if len(self._usages) > _MOST_REMEMBERED:
             self._usages.clear()
-        if (key := (path, seen)) not in self._usages:
-            self._usages[key] = code_reading.usage_of(program, path, nodes, seen, group.filled_field())
-        usage, seen_at = self._usages[key], seen.line
+        usage, seen_at = self._usages.get((path, seen)), seen.line
+        if usage is None:
+            had_its_chance = program.effort.share_spent < _FAIR_START and pause.has_time_for_a_search()
+            usage = code_reading.usage_of(program, path, nodes, seen, group.filled_field())
+            if had_its_chance or not usage.unread:
+                self._usages[path, seen] = usage
         if kind in (kinds.GRAPHS, kinds.VIEWS, kinds.SHARED_TENSORS):
             usage = dataclasses.replace(usage, sites=code_reading.keeping_graphs(usage.sites))
         where = code_reading.choose_location(usage, seen_at, sure=code_reading.owned_by_user(path, nodes))

@@ -18,7 +18,7 @@ import numpy as np
 
 from leakcb.heap import objects, tensors, tree
 from leakcb.heap.objects import Edge, Kind, Reader, Shape, is_a, of_class
-from leakcb.support import user_code
+from leakcb.support import pause, user_code
 
 MAX_NAMED_ELEMENTS = 8
 """A container with more elements than this is taken for a collection of like things, not for a record."""
@@ -51,7 +51,7 @@ class Traversal:
         return id(obj) in self.visited
 
     def within_limits(self, queued: int = 0, extra_seconds: float = 0.0) -> bool:
-        return self.effort > queued and time.thread_time() <= self.deadline + extra_seconds
+        return self.effort > queued and time.thread_time() <= min(self.deadline + extra_seconds, pause.deadline())
 
     def edges(self, obj: Any, shape: Shape) -> list[Edge]:
         """All that `obj` refers to, except the elements of a container."""

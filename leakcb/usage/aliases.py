@@ -16,7 +16,7 @@ from leakcb.heap.roots import Name
 from leakcb.heap.tree import Node, Path
 from leakcb.support import user_code
 from leakcb.usage.bytecode.routine import Action, Does, Expr, Op, Routine, Step
-from leakcb.usage.code_index import GLOBALS, CodeIndex, Key, is_method, key_of
+from leakcb.usage.code_index import ACTION_COST, GLOBALS, CodeIndex, Function, Key, is_method, key_of
 from leakcb.usage.values import UNREADABLE
 
 # These give the same objects again, or those one level further in.
@@ -66,6 +66,7 @@ class Aliases:
         self._spread()
 
     def position(self, routine: Routine, expr: Expr) -> int | None:
+        self._index.effort.spend(1)
         op, parts = expr.op, expr.parts
         if op is Op.LOCAL:
             found = self._variables.get(self._index.variable(routine.code, expr.value))
@@ -113,6 +114,7 @@ class Aliases:
 
     def concerns(self, call: Step, callee: Routine) -> bool:
         """False where a method is called, or handed on, as another object's than the one on the path."""
+        self._index.effort.spend(ACTION_COST)
         named = [node for node in call.action.value.walk() if node.name == callee.code.co_name]
         if not named and user_code.is_user_file(call.routine.code.co_filename):
             # A string may name one of the user's own hooks, but is too little for a library's method.
@@ -225,23 +227,31 @@ class Aliases:
     def _spread(self) -> None:
         for _ in range(_MOST_ROUNDS):
             before = len(self._variables) + len(self._results) + len(self._reached)
-            names = [*self._attributes, *self._results, *(name for _, _, name in self._variables)]
-            # Few libraries' methods matter, and the user's names mean nothing in them.
-            inner = [word(label) for label in self._path if word(label)][-1:]
-            found = [
-                each
-                for each in self._index.functions.values()
-                if not each.words.isdisjoint(names if user_code.is_user_file(each.code.co_filename) else inner)
-                or (each.cls and is_a(self._nodes[-1].example, each.cls))
-            ]
+            found = self._candidates()
             self.routines = list(
                 {**{key_of(each.code): self._index.routine(each) for each in found}, **self._reached}.values()
             )
             for routine in self.routines:
+                self._index.effort.spend(ACTION_COST * len(routine.actions))
                 for action in routine.actions:
                     self._follow(routine, action)
             if len(self._variables) + len(self._results) + len(self._reached) == before:
                 break
+
+    def _candidates(self) -> list[Function]:
+        """The functions that can reach something on the path, going by their names alone."""
+        index = self._index
+        global_names = [name for file, _, name in self._variables if not file]
+        found = index.with_words([*self._attributes, *self._results, *global_names])
+        for name in {name for file, _, name in self._variables if file}:
+            # A local's name means nothing outside of its function and that one's closures.
+            found += [each for each in index.with_words([name]) if index.variable(each.code, name) in self._variables]
+        found = [each for each in found if user_code.is_user_file(each.code.co_filename)]
+        # Few libraries' methods matter, and the user's names mean nothing in them.
+        found += index.with_words([word(label) for label in self._path if word(label)][-1:])
+        index.effort.spend(len(index.functions) // 4)
+        found += [each for each in index.functions.values() if each.cls and is_a(self._nodes[-1].example, each.cls)]
+        return sorted(found, key=lambda each: each.number)
 
     def _follow(self, routine: Routine, action: Action) -> None:
         value, target = action.value, action.target

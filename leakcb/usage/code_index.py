@@ -14,15 +14,16 @@ from leakcb.heap import tree
 from leakcb.heap.objects import Reader, is_a, of_class
 from leakcb.heap.tree import Node
 from leakcb.support import frames, user_code
-from leakcb.usage.bytecode.decoding import decode
+from leakcb.usage.bytecode.decoding import decode, decoding_cost
 from leakcb.usage.bytecode.routine import Does, Expr, Op, Routine, Step
+from leakcb.usage.effort import Effort
 from leakcb.usage.values import UNREADABLE, Method, Scope, Values, class_attribute, closure_of
 
 Key = tuple[str, int, str]
 """A function's file, first line and name; or for a variable, the first two of its function's and its own name."""
 GLOBALS: Key = ("", 0, "")
-# Reading this much bytecode takes about a second. It is counted in bytes so that a busy machine reads as much.
-_MOST_BYTES = 150_000
+# What it costs to look at one action, and to look up one function, in units of effort.
+ACTION_COST, _LOOKUP_COST = 4, 2
 _MOST_WRAPPERS = 4
 # An argument is followed back through this many callers.
 _MOST_CALLERS = 3
@@ -37,6 +38,7 @@ class Function:
     """A code object, with as much as is known of where it belongs."""
 
     code: CodeType
+    number: int
     live: Any = None
     """The function object, if one was found."""
     cls: type | None = None
@@ -45,28 +47,25 @@ class Function:
     running: list[frames.Call] = field(default_factory=list)
     wrapped: bool = False
 
-    @functools.cached_property
-    def words(self) -> frozenset[str]:
-        """Its names and short strings, which tell without decoding whether it can concern a variable."""
-        code, constants = self.code, self.code.co_consts
-        strings = [each for value in constants for each in (value if type(value) is tuple else [value])]
-        strings = [each for each in strings if type(each) is str and each.isidentifier()]
-        return frozenset((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars, *strings))
-
 
 class CodeIndex:
-    """It refers to the user's objects, so it must not outlive an inspection."""
+    """It refers to the user's objects, so it must not outlive an inspection.
 
-    def __init__(self, reader: Reader, calls: Iterable[frames.Call], objects: Sequence[Any]) -> None:
-        self.values = Values(reader)
+    Any question may raise `TooMuchCodeError`.
+    """
+
+    def __init__(self, reader: Reader, calls: Iterable[frames.Call], objects: Sequence[Any], effort: Effort) -> None:
+        self.effort, self.values = effort, Values(reader, effort)
         self.functions: dict[Key, Function] = {}
         self._instances: list[Any] = []
-        self._others = [obj for obj in objects if tree.is_users(obj)]
-        self.complete = True
-        """False once some code has been left unread for lack of time."""
-        self._reader, self._read, self._bytes_left = reader, dict[Key, Routine](), _MOST_BYTES
+        self._others: dict[int, dict[int, Any]] = {}
+        """The user's objects by id, under the id of their class."""
+        for obj in filter(tree.is_users, objects):
+            self._others.setdefault(id(type(obj)), {})[id(obj)] = obj
+        self._reader, self._read = reader, dict[Key, Routine]()
         self._classes: set[int] = set()
         self._named: dict[str, list[Function]] = {}
+        self._by_word: dict[str, list[Function]] = {}
         self._asking = 0
         # These answers depend on the holder in focus.
         self._references: dict[Routine, list[tuple[Step, bool]]] = {}
@@ -95,29 +94,35 @@ class CodeIndex:
                         self._add_wrapped(each, base, libraries=libraries)
 
     def function(self, routine: Routine) -> Function:
+        self.effort.spend(_LOOKUP_COST)
         return self._add(routine.code)
 
     def routine(self, function: Function) -> Routine:
         if (key := key_of(function.code)) not in self._read:
-            self._bytes_left -= len(function.code.co_code)
-            self.complete &= self._bytes_left > 0
-            self._read[key] = decode(function.code) if self.complete else Routine(function.code)
+            self.effort.spend(decoding_cost(function.code))
+            self._read[key] = decode(function.code)
         return self._read[key]
 
     def named(self, name: str) -> list[Function]:
         return list(self._named.get(name, ()))
 
     def mentioning(self, names: Iterable[str]) -> list[Routine]:
-        wanted = frozenset(names)
-        return [self.routine(each) for each in list(self.functions.values()) if not wanted.isdisjoint(each.words)]
+        return [self.routine(each) for each in self.with_words(names)]
+
+    def with_words(self, words: Iterable[str]) -> list[Function]:
+        """The functions that have any of these names or strings, in the order in which they were found."""
+        found = {each.number: each for word in words for each in self._by_word.get(word, ())}
+        self.effort.spend(1 + len(found))
+        return [found[number] for number in sorted(found)]
 
     def mentions(self, *names: str) -> bool:
         """Whether any code of the user's has one of these names."""
-        users = (each for each in self.functions.values() if user_code.is_user_file(each.code.co_filename))
-        return any(not each.words.isdisjoint(names) for each in users)
+        functions = (each for name in names for each in self._by_word.get(name, ()))
+        return any(user_code.is_user_file(each.code.co_filename) for each in functions)
 
     def variable(self, code: CodeType, name: str) -> Key:
         """The same for a function and the closures that share the variable."""
+        self.effort.spend(_LOOKUP_COST)
         function: Function | None = self._add(code)
         while function and name in function.code.co_freevars:
             function = function.parent
@@ -152,6 +157,7 @@ class CodeIndex:
         positional = call.parts[1 : len(call.parts) - len(call.value)]
         keywords = dict(zip(call.value, call.parts[1 + len(positional) :], strict=False))
         results = []
+        self.effort.spend(ACTION_COST * len(found))
         for function, bound in found:
             names = function.code.co_varnames[: function.code.co_argcount]
             given = dict(zip(names, [instance] * bound + list(positional), strict=False))
@@ -171,7 +177,9 @@ class CodeIndex:
         for other in ([self.routine(parent)] if parent else []) if anonymous else self.mentioning([code.co_name]):
             # Outside its class's body, a variable with a method's name is something else.
             needs_dot = is_method(function) and self.function(other) is not parent
-            for action in other.actions:
+            actions = other.actions if anonymous else other.naming(code.co_name)
+            self.effort.spend(ACTION_COST * len(actions))
+            for action in actions:
                 if action.does is Does.STORE and action.value.value is code:
                     continue  # This is its definition.
                 value = action.value
@@ -207,12 +215,16 @@ class CodeIndex:
         if function.cls and is_method(function):
             selves = [each for each in self._instances if is_a(each, function.cls)]
             if not selves:  # Off the holder's path, a class's only instance will do.
-                others = {id(each): each for each in self._others if is_a(each, function.cls)}
-                selves = list(others.values()) if len(others) == 1 else []
+                selves = self._only_instance(function.cls)
             variables |= dict(zip(routine.parameters, selves[-1:], strict=False))
         for call in function.running[-1:]:
             variables |= dict(call.variables)
         return variables
+
+    def _only_instance(self, cls: type) -> list[Any]:
+        self.effort.spend(len(self._others))
+        kinds = [each for each in self._others.values() if is_a(next(iter(each.values())), cls)]
+        return list(kinds[0].values()) if sum(map(len, kinds)) == 1 else []
 
     def _passed(self, routine: Routine, name: str) -> Any:
         """A parameter's value as its one caller would give it now, or an outer function's variable."""
@@ -261,7 +273,9 @@ class CodeIndex:
 
     def _add(self, code: CodeType, live: types.FunctionType | None = None) -> Function:
         if (function := self.functions.get(key := key_of(code))) is None:
-            function = self.functions[key] = Function(code)
+            function = self.functions[key] = Function(code, len(self.functions))
+            for word in _words(code):
+                self._by_word.setdefault(word, []).append(function)
             self._named.setdefault(code.co_name, []).append(function)
             for inner in code.co_consts:
                 if type(inner) is CodeType and key_of(inner) != key:
@@ -277,6 +291,13 @@ def is_method(function: Function) -> bool:
         return code.co_argcount > 0 and type(of_class(function.cls, "__dict__").get(code.co_name)) is not staticmethod
     in_class = parent and not parent.code.co_flags & inspect.CO_OPTIMIZED and not parent.code.co_name.startswith("<")
     return bool(in_class and code.co_argcount)
+
+
+def _words(code: CodeType) -> set[str]:
+    """Its names and short strings, which tell without decoding whether it can concern a variable."""
+    strings = [each for value in code.co_consts for each in (value if type(value) is tuple else [value])]
+    strings = [each for each in strings if type(each) is str and each.isidentifier()]
+    return {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars, *strings}
 
 
 def _stands_for(expr: Expr, code: CodeType, needs_dot: bool) -> bool:

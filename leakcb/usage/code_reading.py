@@ -20,6 +20,7 @@ from leakcb.support.frames import Line
 from leakcb.usage import source
 from leakcb.usage.aliases import word as word
 from leakcb.usage.code_index import CodeIndex
+from leakcb.usage.effort import Effort, TooMuchCodeError
 from leakcb.usage.holder_usage import HolderUsage, UsageReader
 from leakcb.usage.sighting import UNSEEN, Sighting
 from leakcb.usage.source import Sources
@@ -34,10 +35,15 @@ class Program:
     sources: Sources
 
     @functools.cached_property
+    def effort(self) -> Effort:
+        """That for bytecode. The sources have their own, so that they can still give a hint."""
+        return Effort()
+
+    @functools.cached_property
     def code(self) -> CodeIndex:
         variables = [value for _, value in self.roots.first + self.roots.later]
         reached = [each for _, node in self.walk.top.descendants() for each in (node.example, type(node.example))]
-        return CodeIndex(self.walk.reader, self.roots.calls, [*variables, *map(type, variables), *reached])
+        return CodeIndex(self.walk.reader, self.roots.calls, [*variables, *map(type, variables), *reached], self.effort)
 
 
 def short_name(path: Path, nodes: list[Node]) -> str:
@@ -58,7 +64,10 @@ def usage_of(program: Program, path: Path, nodes: list[Node], seen: Sighting = U
     root = path[0]
     if root.library and root.scope and root.scope not in program.code.functions:
         program.code.add_calls(call for call in frames.library_calls() if scope_of(call.code) == root.scope)
-    return UsageReader(program.code, path, nodes, seen, users=owned_by_user(path, nodes), field=field).read()
+    try:
+        return UsageReader(program.code, path, nodes, seen, users=owned_by_user(path, nodes), field=field).read()
+    except TooMuchCodeError:
+        return HolderUsage(unread=True)
 
 
 def choose_location(usage: HolderUsage, seen_at: Line | None, *, sure: bool) -> Location | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from leakcb.usage.bytecode.routine import Action, Does, Expr, Op, Step
-from leakcb.usage.code_index import CodeIndex
+from leakcb.usage.code_index import ACTION_COST, CodeIndex
 
 _BACKWARD = ("backward", "manual_backward")
 _RETURNS_THE_LOSS = ("training_step", "compute_loss")
@@ -16,7 +16,7 @@ _ATTENTION_LAYERS = ("MultiheadAttention", "TransformerDecoder", "TransformerDec
 def feeds_backward(index: CodeIndex, step: Step, subject: Expr, depth: int = 2) -> bool:
     """Follows the value forward through the function, and on through its return value or a call."""
     routine = step.routine
-    for action in _derived(step, subject):
+    for action in _derived(index, step, subject):
         call = action.value
         if action.does is Does.CALL:
             callees = (callee for callee, _ in index.callees(routine, call)) if call.parts[1:] else ()
@@ -34,6 +34,7 @@ def feeds_backward(index: CodeIndex, step: Step, subject: Expr, depth: int = 2) 
 def has_own_backward(index: CodeIndex, step: Step, depth: int = 2) -> bool:
     """Whether each pass through this line also runs a backward, so that what it keeps is waiting for none."""
     routine, action = step
+    index.effort.spend(len(routine.actions))
     if routine.code.co_name in _RETURNS_THE_LOSS and not action.loops:
         return any(each.value.op is not Op.CONSTANT for each in routine.doing(Does.RETURN))
     if backwards := [each for each in routine.doing(Does.CALL) if each.value.callee in _BACKWARD]:
@@ -47,7 +48,7 @@ def has_own_backward(index: CodeIndex, step: Step, depth: int = 2) -> bool:
 def is_attended(index: CodeIndex, step: Step, subject: Expr) -> bool:
     """Whether all of it goes into attention, as a key-value cache does."""
     routine = step.routine
-    for action in _derived(step, subject):
+    for action in _derived(index, step, subject):
         nodes = list(action.value.walk())
         if any(node.callee in _PRODUCTS or (node.op is Op.ARITHMETIC and node.value == "@") for node in nodes):
             if set(routine.code.co_names) & set(_ATTENTION):
@@ -61,9 +62,10 @@ def is_attended(index: CodeIndex, step: Step, subject: Expr) -> bool:
     return False
 
 
-def _derived(step: Step, subject: Expr) -> list[Action]:
+def _derived(index: CodeIndex, step: Step, subject: Expr) -> list[Action]:
     """From this step on, the function's actions that use the subject or something computed from it."""
     actions, names, found = step.routine.actions, set[str](), []
+    index.effort.spend(ACTION_COST * len(actions))
     for action in actions[actions.index(step.action) :]:
         value = action.value
         if not any(node is subject or node.name in names for node in value.walk()) or value.callee in _WITHOUT_GRAPH:

@@ -58,6 +58,8 @@ class HolderUsage:
     """Whether there is code to clear it that a fixed setting keeps from running."""
     understood: bool = False
     """Whether the code that adds to it was found, and none that could not be read is given the holder."""
+    unread: bool = False
+    """Whether there was too much code to read. Nothing else is then known, so there may be a bound."""
     fills: bool = False
     """Whether the sites give a field to records that are already there."""
     joins: bool = False
@@ -87,7 +89,7 @@ class HolderUsage:
     @property
     def bounded(self) -> bool:
         """Whether the code compares its size with anything, for callers that cannot watch how that turns out."""
-        return any(limit.measures for limit in self.all_limits)
+        return self.unread or any(limit.measures for limit in self.all_limits)
 
     @property
     def cleared(self) -> bool:
@@ -138,7 +140,7 @@ class UsageReader:
                 }.values()
             ),
             disabled=len(removals) < len(ways),
-            understood=index.complete and bool(steps) and not any(map(self._escapes, reads)),
+            understood=bool(steps) and not any(map(self._escapes, reads)),
             joins=any(use.effect is Effect.JOINS for use in uses),
             memo=bool(growth) and all(map(self._is_memo, growth)),
             keyed_by_shape=any(_has_shape_key(use.step.routine, use.subject.parts[1]) for use in keyed),
@@ -168,6 +170,7 @@ class UsageReader:
 
     def _on_line(self, line: Line | None) -> list[Step]:
         """The calls and stores on a line."""
+        self._index.effort.spend(len(self._index.functions))
         functions = [each for each in self._index.functions.values() if line and each.code.co_filename == line[0]]
         functions = [each for each in functions if line and any(line[1] == at for _, _, at in each.code.co_lines())]
         steps = (Step(routine, each) for routine in map(self._index.routine, functions) for each in routine.actions)
@@ -287,11 +290,14 @@ class UsageReader:
     def _with_callers(self, steps: list[Step], depth: int = 2) -> list[Step]:
         """The steps, and the calls that lead to them from within the same round of a loop."""
         inner = (step for step in steps if not step.action.loops)
-        callers = [mention for step in inner for mention, called in self._index.references(step.routine) if called]
+        routines = dict.fromkeys(step.routine for step in inner)
+        callers = [mention for routine in routines for mention, called in self._index.references(routine) if called]
+        self._index.effort.spend(len(callers))
         return steps + (self._with_callers(callers, depth - 1) if depth and callers else [])
 
     def _is_only_called_in(self, routine: Routine, rounds: list[Step], depth: int = 2) -> bool:
         references = self._index.references(routine)
+        self._index.effort.spend(len(references) * len(rounds) // 8)
         return bool(references and not self._index.function(routine).running) and all(
             called
             and (_is_beside(call, rounds) or (depth and self._is_only_called_in(call.routine, rounds, depth - 1)))
@@ -301,6 +307,7 @@ class UsageReader:
     def _is_afterwards(self, read: Step, growth: list[Step]) -> bool:
         """Whether a read comes after the gathering, and not at each step of it."""
         routine, action = read
+        self._index.effort.spend(len(growth))
         if _is_beside(read, growth) or (action.does is Does.CALL and action.loops):
             return False
         if self._index.references(routine):

@@ -10,7 +10,7 @@ from types import CodeType
 from leakcb.support import user_code
 from leakcb.usage.aliases import Aliases
 from leakcb.usage.bytecode.routine import Does, Expr, Op, Routine, Step
-from leakcb.usage.code_index import CodeIndex
+from leakcb.usage.code_index import ACTION_COST, CodeIndex
 from leakcb.usage.uses import Effect, Use, UseFinder
 from leakcb.usage.ways import Test, Way, tests_of
 
@@ -69,8 +69,11 @@ class LimitFinder:
         for routine in routines:
             for action in routine.actions:
                 for node in action.value.walk() if action.does is not Does.ITERATE else ():
-                    if node.op is Op.COMPARISON and (limit := self._compared(routine, action.line, node)):
-                        yield from [(Step(routine, action), limit)] if limit.measures else ()
+                    if node.op is not Op.COMPARISON or not any(self._measures(routine, each) for each in node.parts):
+                        continue
+                    limit = self._compared(routine, action.line, node)
+                    if limit and limit.measures:
+                        yield Step(routine, action), limit
 
     def on_growth(self, use: Use, way: Way) -> list[Limit]:
         """The loop's own end limits the run, and not what it keeps. A period only thins the growth out."""
@@ -130,6 +133,7 @@ class LimitFinder:
                         yield from self._in_value(inner, test.line, test.value, 1, wraps=False)
 
     def _in_test(self, test: Test, hops: int, *, wraps: bool) -> Iterator[Limit]:
+        self._index.effort.spend(ACTION_COST)
         expr = test.condition.test
         # In `if step % 10 == 0` the remainder is a period, though in `index = step % 10` it may wrap a ring.
         direct = [expr, *expr.parts] if expr.op in (Op.COMPARISON, Op.UNARY) else [expr]
@@ -142,6 +146,7 @@ class LimitFinder:
 
     def _in_value(self, routine: Routine, line: int, expr: Expr, hops: int, *, wraps: bool) -> Iterator[Limit]:
         """With `wraps`, a remainder is taken for the index of a ring."""
+        self._index.effort.spend(ACTION_COST)
         op, parts = expr.op, expr.parts
         if op is Op.ARITHMETIC and expr.value in ("%", "%=") and type(parts[0].value) is not bytes:
             if not (parts[0].op is Op.CONSTANT and type(parts[0].value) is str):

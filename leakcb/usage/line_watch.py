@@ -19,6 +19,7 @@ from leakcb.heap.objects import Reader
 from leakcb.support import frames, torch_private
 from leakcb.support.signals import pass_on_signals
 from leakcb.usage.code_index import GLOBALS, Key, key_of
+from leakcb.usage.effort import Effort
 from leakcb.usage.limits import Form, Limit
 from leakcb.usage.sighting import Reading, Sighting, read_limit
 from leakcb.usage.values import Scope, Values
@@ -179,7 +180,7 @@ class LineWatch:
                 if key_of(limit.routine.code) == key_of(call.code):
                     scope = Scope(limit.routine, dict(call.variables), call.namespace)
                     size = self._values[key]
-                    reading = read_limit(limit, Values(Reader()), scope, self.step, size)
+                    reading = read_limit(limit, Values(Reader(), Effort()), scope, self.step, size)
                     # A helper may be trimming another container this time.
                     tests_length = limit.form is Form.LENGTH and limit.left.callee == "len"
                     if not (tests_length and size and reading.left != size):

@@ -8,17 +8,21 @@ import linecache
 import re
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from leakcb.model.findings import Location
 from leakcb.support import shell
 from leakcb.support.signals import pass_on_signals
+from leakcb.usage.effort import SOURCE_UNITS, Effort, TooMuchCodeError
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.comprehension, ast.ListComp, ast.GeneratorExp)
 _MAX_FILE_CHARS = 500_000
-_SECONDS = 0.5
+_REMEMBERING_SECONDS = 0.025
+# The time to parse a file goes with its syntax nodes, and those go with these marks.
+_MARKS, _MARK_COST = "\n,.([", 6
+_FILE_COST, _CHARS_SEARCHED_PER_UNIT = 100, 50
 _PARSED_FILE = "<parsed by leakcb>"
 _IGNORE_PARSER = ("ignore", None, Warning, re.compile(_PARSED_FILE), 0)
 
@@ -45,7 +49,7 @@ def location(file: str, line: int, *, hint: bool = False) -> Location:
 
 def remember(files: Iterable[str]) -> None:
     """Read files early: people edit them while a job runs, and its line numbers are those of the old text."""
-    deadline = time.thread_time() + _SECONDS / 20
+    deadline = time.thread_time() + _REMEMBERING_SECONDS
     for file in files:
         if time.thread_time() < deadline:
             _text(file)
@@ -141,7 +145,7 @@ class Sources:
     def __init__(self, files: Iterable[str]) -> None:
         self._names = sorted(files)
         self._parsed: dict[str, File] = {}
-        self._spent = 0.0
+        self.effort = Effort(SOURCE_UNITS)
 
     def named(self, name: str, only: str | None = None) -> list[Place]:
         """Every variable, attribute, function and class of that name, in source order."""
@@ -170,16 +174,25 @@ class Sources:
     def _mentioning(self, pattern: str) -> Iterator[File]:
         expression = re.compile(rf"\b(?:{pattern})\b")
         for name in self._names:
-            if name not in self._parsed and self._spent > _SECONDS:
-                continue
-            start = time.thread_time()
-            file = self._parse(name) if expression.search(_text(name)) else None
-            self._spent += time.thread_time() - start
-            if file:
-                yield file
+            text = self._affordable_text(name, lambda text: len(text) // _CHARS_SEARCHED_PER_UNIT)
+            if expression.search(text):
+                yield self._parse(name)
 
     def _parse(self, name: str) -> File:
-        return self._parsed.get(name) or self._parsed.setdefault(name, File(name, _text(name)))
+        if name not in self._parsed:
+            text = self._affordable_text(name, lambda text: _MARK_COST * sum(map(text.count, _MARKS)))
+            self._parsed[name] = File(name, text)
+        return self._parsed[name]
+
+    def _affordable_text(self, name: str, cost: Callable[[str], int]) -> str:
+        """A file for which the effort does not reach is taken to be empty."""
+        try:
+            self.effort.spend(_FILE_COST)
+            text = _text(name)
+            self.effort.spend(cost(text))
+        except TooMuchCodeError:
+            return ""
+        return text
 
 
 def _text(file: str) -> str:

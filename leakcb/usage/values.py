@@ -21,10 +21,12 @@ from leakcb.heap.objects import Reader, is_a, of_class
 from leakcb.support import torch_private, user_code
 from leakcb.usage.bytecode.decoding import decode
 from leakcb.usage.bytecode.routine import Does, Expr, Op, Routine
+from leakcb.usage.effort import Effort
 
 UNREADABLE: Any = object()
 # This many nodes are visited for one value at most. Lightning's `global_step` takes about sixty.
-_MOST_EFFORT, _MOST_DEPTH = 400, 12
+_MOST_NODES, _MOST_DEPTH = 400, 12
+_NODE_COST = 4
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -112,12 +114,14 @@ def _descriptor(value: Any, name: str) -> Any:
 class Values:
     """It keeps classes alive, as its reader does, so it must not outlive an inspection or a traced line."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._effort, self._depth = reader, 0, 0
+    def __init__(self, reader: Reader, effort: Effort) -> None:
+        self._reader, self._effort = reader, effort
+        self._nodes_left = self._depth = 0
 
     def of(self, expr: Expr, scope: Scope) -> Any:
         """The value, or `UNREADABLE`."""
-        self._effort = self._effort if self._depth else _MOST_EFFORT
+        if not self._depth:
+            self._nodes_left = _MOST_NODES
         try:
             return self._value(expr, scope)
         except (_UnreadableError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError, RuntimeError):
@@ -137,8 +141,9 @@ class Values:
         return None if special else True
 
     def _value(self, expr: Expr, scope: Scope) -> Any:
-        self._effort -= 1
-        if self._effort < 0 or self._depth > 8 * _MOST_DEPTH:
+        self._effort.spend(_NODE_COST)
+        self._nodes_left -= 1
+        if self._nodes_left < 0 or self._depth > 8 * _MOST_DEPTH:
             raise _UnreadableError
         self._depth += 1
         try:
@@ -257,7 +262,7 @@ class Values:
 
     def _run(self, function: Any, arguments: Sequence[Any]) -> Any:
         """The value of the first `return` that no readable test rules out."""
-        if type(function) is not types.FunctionType or len(function.__code__.co_code) > _MOST_EFFORT:
+        if type(function) is not types.FunctionType or len(function.__code__.co_code) > _MOST_NODES:
             return UNREADABLE
         routine = decode(function.__code__)
         given = dict(zip(routine.parameters, arguments, strict=False))

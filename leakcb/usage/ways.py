@@ -42,9 +42,15 @@ class Ways:
         self, index: CodeIndex, concerns: Callable[[Step, Routine], bool], ran: Container[tuple[str, int]]
     ) -> None:
         self._index, self._concerns, self._ran = index, concerns, ran
+        self._found: dict[tuple[Step, int], list[Way]] = {}
 
     def to(self, step: Step, depth: int = _MOST_DEPTH) -> list[Way]:
         """Each way in which the step can run again within this run; none if it cannot."""
+        if (step, depth) not in self._found:
+            self._found[step, depth] = self._find(step, depth)
+        return self._found[step, depth]
+
+    def _find(self, step: Step, depth: int) -> list[Way]:
         routine = step.routine
         function, here = self._index.function(routine), tests_of(step)
         if self._is_in_running_loop(step):
@@ -53,6 +59,8 @@ class Ways:
             return []
         found: list[Way] = []
         for mention, called in self._index.references(routine) if depth else ():
+            if len(found) >= _MOST_WAYS:
+                break
             if mention.routine is routine or not self._concerns(mention, routine):
                 continue
             if not called:  # It is handed to a thread, or as a callback, unless it is the program's entry point.
@@ -79,6 +87,7 @@ class Ways:
         return bool(_ONCE.fullmatch(name) or (_HOOKS_ONCE.fullmatch(name) and _overrides_a_library(function)))
 
     def _is_called_again(self, routine: Routine, call: Step) -> bool:
+        self._index.effort.spend(len(routine.actions) + len(call.routine.actions))
         calls = [*routine.doing(Does.CALL), *(each for each in call.routine.doing(Does.CALL) if each.loops)]
         if any(each.value.callee in _STARTS_A_RUN for each in calls):
             return False
@@ -88,13 +97,16 @@ class Ways:
         return was_seen or self._is_in_running_loop(call) or _overrides_a_library(self._index.function(call.routine))
 
     def _runs_the_loop(self, function: Function) -> bool:
-        loops = {loop for action in self._index.routine(function).actions for loop in action.loops}
+        actions = self._index.routine(function).actions
+        self._index.effort.spend(len(actions))
+        loops = {loop for action in actions for loop in action.loops}
         return not is_method(function) and any(call.line in loop for call in function.running for loop in loops)
 
     def _is_in_running_loop(self, step: Step) -> bool:
         function, loops = self._index.function(step.routine), step.action.loops
         if not function.running:
             return bool(loops and function.code.co_flags & _RESUMABLE)
+        self._index.effort.spend(len(step.routine.actions))
         # Each round of a sweep's loop is a new run.
         starts = [each.line for each in step.routine.doing(Does.CALL) if each.value.callee in _STARTS_A_RUN]
         within_run = [loop for loop in loops if loop.isdisjoint(starts)]
@@ -119,6 +131,7 @@ class Ways:
     def _calls_by_string(self, cls: type) -> bool:
         """Whether `getattr` looks up a computed name on what may be an instance of this class."""
         for routine in self._index.mentioning(["getattr"]):
+            self._index.effort.spend(len(routine.actions))
             calls = routine.doing(Does.CALL) if user_code.is_user_file(routine.code.co_filename) else []
             for call in (each.value for each in calls if each.value.callee == "getattr" and each.value.parts[2:]):
                 if call.parts[2].op is not Op.CONSTANT and self._may_be(routine, call.parts[1], cls):

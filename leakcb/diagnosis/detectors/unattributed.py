@@ -25,6 +25,7 @@ from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.sizes import format_bytes
 from leakcb.probes import malloc
+from leakcb.support import pause
 from leakcb.usage import code_reading
 from leakcb.usage.line_finder import HEAP
 
@@ -85,7 +86,8 @@ class Unattributed(Detector):
         self._atexit = atexit._ncallbacks()
         # The first inspection fills caches of leakcb's own, with source files among other things.
         disturbed, self._disturbed = self._disturbed, _refocus_overstated(inspection) or not self._residuals
-        own_bytes, may_search = sum(each.own_bytes for each in self._inquiries.values()), not inspection.final
+        own_bytes = sum(each.own_bytes for each in self._inquiries.values())
+        may_search = not inspection.final and pause.has_time_for_a_search()
         for memory in inspection.memories:
             residual = self._residuals.setdefault(memory, Residual(memory))
             rise = residual.update(inspection, disturbed=disturbed, own_bytes=own_bytes)

@@ -23,6 +23,16 @@ _OPERATORS = {"ADD": "+", "SUBTRACT": "-", "MULTIPLY": "*", "MODULO": "%", "OR":
 _OPERATORS |= {"FLOOR_DIVIDE": "//", "TRUE_DIVIDE": "/"}
 _ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
 _ADDS_TO_COLLECTION = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "MAP_ADD", "DICT_UPDATE", "DICT_MERGE")
+_TESTS = [opcode for name, opcode in dis.opmap.items() if "_IF_" in name and opcode < 256]
+_INSTRUCTION_COST = 12
+
+
+def decoding_cost(code: CodeType) -> int:
+    """In units of effort. Each action is checked against each test, so the cost is not linear."""
+    opcodes = code.co_code[::2]
+    instructions = len(opcodes) - opcodes.count(0)  # Zeros are the interpreter's caches.
+    tests = sum(map(opcodes.count, _TESTS))
+    return instructions * (_INSTRUCTION_COST + tests // 2)
 
 
 def decode(code: CodeType) -> Routine:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
+
+_NAMES = (str, CodeType)
 
 
 class Op(enum.Enum):
@@ -130,7 +133,29 @@ class Routine:
         return [action for action in self.actions if action.does is does]
 
     def stores(self, op: Op, name: str) -> list[Action]:
-        return [each for each in self.actions if each.target and each.target.op is op and each.target.value == name]
+        return self._stores.get((op, name), [])
+
+    def naming(self, name: str) -> list[Action]:
+        """The actions whose value has a variable, an attribute, a string or a new function of this name."""
+        return self._naming.get(name, [])
+
+    @functools.cached_property
+    def _naming(self) -> dict[str, list[Action]]:
+        found: dict[str, list[Action]] = {}
+        for action in self.actions:
+            values = [node.value for node in action.value.walk()]
+            names = {each.co_name if type(each) is CodeType else each for each in values if type(each) in _NAMES}
+            for name in names:
+                found.setdefault(name, []).append(action)
+        return found
+
+    @functools.cached_property
+    def _stores(self) -> dict[tuple[Op, str], list[Action]]:
+        found: dict[tuple[Op, str], list[Action]] = {}
+        for action in self.actions:
+            if action.target and action.target.name:
+                found.setdefault((action.target.op, action.target.name), []).append(action)
+        return found
 
 
 class Step(NamedTuple):
