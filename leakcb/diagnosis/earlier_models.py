@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from leakcb.heap import registries, survivors, tree
+from leakcb.heap import registries, survivors, tree, vocabulary
 from leakcb.heap.objects import is_a
 from leakcb.heap.roots import Name
 from leakcb.heap.survivors import Link, Survivors, Trail
@@ -184,13 +184,13 @@ class EarlierModels:
 def _usual_registries() -> list[tuple[Name, Any]]:
     """Those of the standard library, which need no search of the heap, under the names that their users know."""
     loggers = [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]
-    named = {
-        f"logging.getLogger({name!r}).handlers": vars(logger).get("handlers")
+    named = [
+        (f"{vocabulary.logger_expression(name)}.handlers", handlers)
         for name, logger in loggers
-        if type(logger) in (logging.Logger, logging.RootLogger)
-    }
-    named["weakref.finalize._registry"] = vars(weakref.finalize).get("_registry")
-    return [(Name(name, library=True), each) for name, each in named.items() if each]
+        if type(logger) in (logging.Logger, logging.RootLogger) and (handlers := vars(logger).get("handlers"))
+    ]
+    named.append(("weakref.finalize._registry", vars(weakref.finalize).get("_registry")))
+    return [(Name(name, library=True), each) for name, each in named if each]
 
 
 def _name_links(program: Program, search: Survivors, subjects: list[_Subject]) -> list[_Subject]:

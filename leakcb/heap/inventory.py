@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from leakcb.heap import objects, tensors, tree
+from leakcb.heap import objects, tensors, tree, vocabulary
 from leakcb.heap.objects import Kind, is_a
 from leakcb.heap.traversal import MAX_NAMED_ELEMENTS, Traversal, grouped_elements, is_boundary
 
@@ -165,6 +165,8 @@ class Inventory(Traversal):
                 queue += self._onwards(obj, shape, trail, foreign=foreign)
 
     def _onwards(self, obj: Any, shape: objects.Shape, trail: Trail, *, foreign: bool) -> Iterator[tuple[Any, Trail]]:
+        if shape.module:  # Its `forward` names the fields of a batch.
+            vocabulary.learn_class(shape.cls)
         edges, weight = self.edges(obj, shape) if shape.kind is not Kind.CONTAINER or shape.dict_slot else [], 1.0
         siblings = trail.siblings
         if shape.kind is Kind.CONTAINER:
@@ -180,6 +182,7 @@ class Inventory(Traversal):
                 continue
             if inner.kind is Kind.CONTAINER and not inner.dict_slot and not inner.container.__len__(value):
                 continue
+            label = vocabulary.public(label, [obj])
             path, role, library, attribute = trail.path + label, trail.role, trail.library, trail.attribute
             if label.startswith((".<closure>.", ".<locals>.", ".<default>.")):
                 path = label.rpartition(".")[2]

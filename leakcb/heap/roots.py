@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from leakcb.heap import vocabulary
 from leakcb.support import frames, shell, user_code
 
 # These globals of libraries are walked in every run. Others are found when memory grows without a holder.
@@ -130,5 +131,5 @@ def find_roots(seeds: Mapping[str, object] | None = None, error: BaseException |
     for name, logger in [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]:
         handlers = vars(logger)["handlers"] if type(logger) in (logging.Logger, logging.RootLogger) else ()
         if len(handlers) > _USUAL_HANDLERS:
-            roots.later.append((Name(f"logging.getLogger({name!r}).handlers", library=True), handlers))
+            roots.later.append((Name(f"{vocabulary.logger_expression(name)}.handlers", library=True), handlers))
     return roots

@@ -273,7 +273,7 @@ def _trail(step: _Step) -> Trail:
         if label:
             # Each run has an index or key of its own, but the fields of a record on the way are the same for all.
             is_field = unmeant and not link and str(label).startswith("['")
-            labels.append(tree.EVERY if type(label) is str and label.startswith("[") and not is_field else label)
+            labels.append(tree.EVERY if isinstance(label, str) and label.startswith("[") and not is_field else label)
             nodes.append(Node(obj, before[0] if before else None))
         if link:
             break

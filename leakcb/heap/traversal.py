@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from leakcb.heap import objects, tensors, tree
+from leakcb.heap import objects, tensors, tree, vocabulary
 from leakcb.heap.objects import Edge, Kind, Reader, Shape, is_a, of_class
 from leakcb.support import pause, user_code
 
@@ -125,7 +125,7 @@ def grouped_elements(container: Any, shape: Shape, size: int) -> list[Edge] | No
     if shape.container is dict and not all(_is_name(key) for key, _ in pairs):
         return None
     labelled = shape.container is dict or shape.container is tuple
-    return [(f"[{key!r}]" if labelled else tree.EVERY, value) for key, value in pairs]
+    return [(_label(key, shape) if labelled else tree.EVERY, value) for key, value in pairs]
 
 
 def indexed_elements(container: Any, shape: Shape, most: int) -> Iterator[Edge]:
@@ -135,7 +135,7 @@ def indexed_elements(container: Any, shape: Shape, most: int) -> Iterator[Edge]:
         if fields:
             yield f".{fields[key]}", value
         elif (type(key) is int or _is_name(key)) and shape.container not in (set, frozenset):
-            yield f"[{key!r}]", value
+            yield _label(key, shape), value
         else:
             yield from ((tree.EVERY, value), (".<key>", key))
 
@@ -152,9 +152,14 @@ def _fields(shape: Shape, size: int) -> tuple[str, ...]:
 def members(container: Any, shape: Shape, ids: set[int]) -> list[Edge]:
     """The elements with these ids, wherever they are in the container. Each gets a label other than `[*]`."""
     return [
-        (f"[{key!r}]" if type(key) is int or _is_name(key) else f"[<{tree.class_name(key)}>]", value)
+        (_label(key, shape) if type(key) is int or _is_name(key) else f"[<{tree.class_name(key)}>]", value)
         for key, value in objects.elements_among(container, shape, ids)
     ]
+
+
+def _label(key: str | int, shape: Shape) -> str:
+    """A position is no data, but a key may be."""
+    return f"[{key}]" if shape.container in (list, tuple, deque) else vocabulary.key_label(key)
 
 
 def _is_name(key: object) -> bool:
@@ -175,6 +180,7 @@ def _unfold_module(edges: list[Edge]) -> list[Edge]:
             unfolded.append(("", value))
         else:
             named = _named(list(dict.items(value)))
+            vocabulary.add_module_names(name[1:] for name, _ in named)
             unfolded += [(_child_label(name[1:]), each) for name, each in named]
     return unfolded
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from leakcb.heap import vocabulary
 from leakcb.heap.objects import is_a, of_class
 from leakcb.heap.roots import Name
 from leakcb.support import user_code
@@ -142,19 +143,23 @@ def is_users_code(owner: object) -> bool:
     return code is not None and user_code.is_user_file(code.co_filename)
 
 
-def render(path: Path, nodes: list[Node]) -> str:
-    """A path in the user's terms, with the function in which it can be typed."""
-    text, function = expression(path, nodes)
+def render(path: Path, nodes: list[Node], *, with_data: bool = False) -> str:
+    """A path in the user's terms, with the function in which it can be typed.
+
+    `with_data` keeps every key, for an answer that goes to the caller and to no file.
+    """
+    text, function = expression(path, nodes, with_data=with_data)
     suffix = f" in {_shortened(function, MAX_HOLDER_CHARS // 2)}()" if function else ""
     return _shortened(text, MAX_HOLDER_CHARS - len(suffix)) + suffix
 
 
-def expression(path: Path, nodes: list[Node]) -> tuple[str, str]:
+def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tuple[str, str]:
     """The text, and the function whose variable it starts with, if any.
 
     It starts again at a variable that a function has captured, and past a library's insides at the user's own class.
     """
     name: Name = path[0]
+    path = path if with_data else _without_data(path, nodes)
     text, function = name.text, name.scope.name if name.scope else ""
     inside_library = name.library or name.text == "self"
     for label, node in zip(path[1:], nodes[1:], strict=False):
@@ -176,6 +181,14 @@ def expression(path: Path, nodes: list[Node]) -> tuple[str, str]:
     for private, public in _PUBLIC_ROUTES:
         text = re.sub(private, public, text)
     return text + "".join(path[max(1, len(nodes)) :]), function
+
+
+def _without_data(path: Path, nodes: list[Node]) -> Path:
+    """The path may go on below its last node, into the fields of a container's elements."""
+    nodes = nodes + (nodes[-1].along(path[len(nodes) :]) if nodes else [])
+    owners = [node.owner for node in nodes]
+    labels = (vocabulary.public(label, owners[: depth + 1]) for depth, label in enumerate(path) if depth)
+    return (path[0], *labels)
 
 
 def _public_label(owner: object, label: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from leakcb.heap import objects, tensors, tree
+from leakcb.heap import objects, tensors, tree, vocabulary
 from leakcb.heap.effort import DENSE_SAMPLES, SAMPLES, Focus, Frontier, Task, breadth
 from leakcb.heap.objects import Kind, Shape, is_a
 from leakcb.heap.pages import Pages
@@ -57,6 +57,7 @@ def paused() -> Iterator[bool]:
     """
     collecting = gc.isenabled()
     gc.disable()
+    vocabulary.expire()
     try:
         with torch_private.no_torch_function():
             yield collecting

@@ -137,7 +137,7 @@ def _render(link: _Link | None) -> str:
     # A path that the user can type is kept whole, however deep in a library it leads.
     for node in nodes if not labels[-1].library else ():
         node.owner = None
-    return tree.render(tuple(reversed(labels)), nodes[::-1])
+    return tree.render(tuple(reversed(labels)), nodes[::-1], with_data=True)
 
 
 def _may_be_garbage(obj: object) -> bool:

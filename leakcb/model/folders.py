@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from leakcb.model.secrets import MASK, password_in, without_credentials
+
 # A protocol has two letters or more, since one letter is a Windows drive.
 _URL = re.compile(r"((?:\w+::)*[A-Za-z][\w+.-]+)://")
 
@@ -23,6 +25,9 @@ class RemotePath:
 
     def __str__(self) -> str:
         return self.url
+
+    def __repr__(self) -> str:
+        return f"RemotePath({without_credentials(self.url)!r})"
 
     def __truediv__(self, name: str) -> RemotePath:
         return RemotePath(f"{self.url.removesuffix('/')}/{name}")
@@ -106,10 +111,14 @@ class RemotePath:
 
         try:
             yield url_to_fs(self.url)
-        except (FileNotFoundError, FileExistsError):
-            raise
+        except (FileNotFoundError, FileExistsError) as error:
+            kind = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
+            raise OSError(kind, os.strerror(kind), without_credentials(self.url)) from None
         except Exception as error:  # each driver has errors of its own, as for missing credentials
-            raise OSError(errno.EIO, f"{type(error).__name__}: {error}", self.url) from error
+            reason = f"{type(error).__name__}: {error}"
+            if password := password_in(self.url):  # The driver may quote it outside of any URL.
+                reason = reason.replace(password, MASK)
+            raise OSError(errno.EIO, reason, without_credentials(self.url)) from None
 
 
 AnyPath = Path | RemotePath
@@ -128,14 +137,15 @@ def locate(place: str | os.PathLike[str] | RemotePath) -> AnyPath:
     url, protocols = str(place), match[1].split("::")
     if protocols in (["file"], ["local"]):
         return Path(fsspec.core.strip_protocol(url))
+    shown = without_credentials(url)
     for protocol in protocols:
         try:
             fsspec.get_filesystem_class(protocol)
         except ImportError as error:
-            raise ValueError(f"{url} needs a driver that is not installed ({error}); or use a local folder") from None
+            raise ValueError(f"{shown} needs a driver that is not installed ({error}); or use a local folder") from None
         except ValueError:
             raise ValueError(
-                f"{url} has the unknown protocol {protocol!r}; use a local folder or a protocol that fsspec knows, "
+                f"{shown} has the unknown protocol {protocol!r}; use a local folder or a protocol that fsspec knows, "
                 "such as s3, gs or az, or install the package that provides it"
             ) from None
     return RemotePath(match[0] + url[match.end() :].rstrip("/"))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from leakcb.model.folders import AnyPath, RemotePath
+from leakcb.model.secrets import without_credentials
 from leakcb.model.sizes import KIB, MIB, format_bytes
 from leakcb.record.lines import FORMAT, Entry
 
@@ -70,7 +71,7 @@ class RecordError(ValueError):
 
 def printable(text: object) -> str:
     """One line of bounded length, with escapes for whatever could steer a terminal or reorder text."""
-    line = str(text).expandtabs(4)
+    line = without_credentials(str(text)).expandtabs(4)
     line = line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import linecache
 import os
 import socket
 import time
@@ -17,6 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from leakcb.model import folders
 from leakcb.model.findings import Finding
 from leakcb.model.gauges import Memory, Readings
+from leakcb.model.secrets import without_credentials
 from leakcb.record import lines, tensorboard, writer
 from leakcb.record.rank_files import Batch, rank_files
 from leakcb.support.clock import Clock
@@ -27,7 +27,6 @@ _FLUSH_SECONDS = 2.0
 _UPLOAD_SECONDS = 30.0
 _MOST_UNWRITTEN = 256
 _CURVE_POINTS = 512
-_CONTEXT_LINES = 3
 # The number of epoch entries grows with the logarithm of the number of epochs beyond this.
 _EVERY_EPOCH_UP_TO = 200
 
@@ -107,14 +106,12 @@ class Journal:
         if self.recorded.get(number) == finding and not again:
             return
         self.recorded[number] = finding
-        context = []
-        if where := finding.location:
-            around = range(max(1, where.line - _CONTEXT_LINES), where.line + _CONTEXT_LINES + 1)
-            context = [[n, text.rstrip()[:200]] for n in around if (text := linecache.getline(where.file, n))]
+        where = finding.location
+        context = [[where.line, where.source]] if where else []
         self.note("finding", step, id=number, finding=dataclasses.asdict(finding), context=context)
 
     def text(self, text: str, step: int) -> None:
-        self._events.append(functools.partial(tensorboard.text_event, text, time.time(), step))
+        self._events.append(functools.partial(tensorboard.text_event, without_credentials(text), time.time(), step))
 
     def draw_in(self, folder: str, draw: Callable[[], object]) -> None:
         """Call `draw`, which feeds another TensorBoard writer in `folder`, unless leakcb's own events are there."""

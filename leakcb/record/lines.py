@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from leakcb.model.secrets import all_without_credentials
 from leakcb.record import writer
 
 FORMAT = 1
@@ -47,4 +48,6 @@ def compact(entries: list[Entry]) -> list[Entry]:
 
 
 def encode(entries: Iterable[Entry]) -> bytes:
-    return "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
+    # Samples are most of the entries, and have only numbers.
+    masked = (entry if entry["type"] == "sample" else all_without_credentials(entry) for entry in entries)
+    return "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in masked).encode()

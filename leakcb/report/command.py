@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from leakcb.model.secrets import without_credentials
 from leakcb.record.entries import printable
 from leakcb.report.reading import Attempt, RecordError, RunData, numbers, read_run
 from leakcb.report.summary import first_out_of_memory, summary
@@ -80,7 +81,7 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
         findings.append({**{name: fields[name] for name in names}, "ranks": numbers(group.ranks)})
     return {
         "run": attempt.start["run"],
-        "log_dir": str(attempt.log_dir),
+        "log_dir": without_credentials(str(attempt.log_dir)),
         "verdict": attempt.verdict,
         "state": attempt.state,
         "step": attempt.step,

@@ -186,11 +186,7 @@ def _finding(number: int, group: Group, attempt: Attempt) -> _Html:
         ("On", [summary.name_ranks(group.ranks)] if attempt.start["ranks"] > 1 else []),
     ]
     if where:
-        lines = [
-            _tag("div", _tag("b", str(line)), _tag("code", text), kind="culprit" if line == where.line else "")
-            for line, text in _dedented(group.worst.context or [(where.line, where.source)])
-        ]
-        source = [_tag("code", f"{where.file}:{where.line}"), _tag("div", *lines, kind="source")]
+        source = [_tag("code", f"{where.file}:{where.line}"), _tag("div", _tag("code", where.source), kind="source")]
         rows.append(("Hint" if where.hint else "At", source))
     rows += [("Why", [finding.explanation]), ("Fix", [finding.fix]), ("Seen", [summary.history(group)])]
     pairs = [part for label, row in rows if any(row) for part in (_tag("dt", label), _tag("dd", *row))]
@@ -246,11 +242,6 @@ def _table(titles: Sequence[str], rows: list[_Html]) -> list[_Html]:
     table = _tag("table", _tag("tr", *(_tag("th", title) for title in titles)), *rows[:_MAX_ROWS])
     more = [_tag("p", f"and {len(rows) - _MAX_ROWS:,} more", kind="faint")] if len(rows) > _MAX_ROWS else []
     return [_tag("div", table, *more, kind="card")]
-
-
-def _dedented(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    indent = min((len(text) - len(text.lstrip()) for _, text in lines if text.strip()), default=0)
-    return [(number, text[indent:]) for number, text in lines]
 
 
 def _capital(text: str) -> str:

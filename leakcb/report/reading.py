@@ -29,16 +29,15 @@ _SILENT_SECONDS = 300
 _NEAR_LIMIT = 0.9
 # A process's start time and the time in its record come from different clocks, which drift apart.
 _CLOCK_DRIFT_SECONDS = 5
-# These keep a finding short on the screen, whatever the record holds.
-_MAX_CHANGES, _MAX_CONTEXT_LINES = 4, 15
+# This keeps a finding short on the screen, whatever the record holds.
+_MAX_CHANGES = 4
 
 
 @dataclass(frozen=True)
 class FindingHistory:
-    """The latest state of one finding of one rank, with the source lines around it and the step of that state."""
+    """The latest state of one finding of one rank, with the step of that state."""
 
     finding: Finding
-    context: list[tuple[int, str]]
     step: int
     changes: list[tuple[int, str]]
     """The latest few changes of status, each with its step."""
@@ -250,8 +249,7 @@ def _read_rank(path: AnyPath) -> Rank:
             changes = before.changes if before else []
             if not before or before.finding.status != finding.status:
                 changes = [*changes, (entry["step"], finding.status)][-_MAX_CHANGES:]
-            context = [(pair[0], str(pair[1])) for pair in entry["context"][:_MAX_CONTEXT_LINES] if len(pair) == 2]
-            rank.findings[entry["id"]] = FindingHistory(finding, context, entry["step"], changes)
+            rank.findings[entry["id"]] = FindingHistory(finding, entry["step"], changes)
     if "killed" in rank.last and outcome != "oom":
         rank.state = "killed"
     elif outcome is not None:

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import sys
 
+from leakcb.model.secrets import without_credentials
 from leakcb.support import signals
 
 LOG = logging.getLogger("leakcb")
@@ -24,6 +25,7 @@ def inform(message: str) -> None:
 def _emit(level: int, message: str) -> None:
     if not LOG.isEnabledFor(level):
         return
+    message = without_credentials(message)
     # A closed or broken terminal must not end the run.
     with signals.suppress(Exception), contextlib.ExitStack() as stack:
         # Where there is no bar, tqdm would make its lock just for this, which fixes multiprocessing's start method.

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from leakcb.model.findings import prefix
+from leakcb.model.secrets import without_credentials
 from leakcb.support import console
 from leakcb.support.signals import pass_on_signals, suppress
 
@@ -69,6 +70,6 @@ class InternalErrors:
         pass_on_signals(error)
         with suppress(Exception):  # there may be no memory left to say it with
             # As text, since a log record with the exception would keep the run's frames alive.
-            details = "".join(traceback.format_exception(error))
+            details = without_credentials("".join(traceback.format_exception(error)))
             console.LOG.debug("%s", details)
             self.report(what, f"{what} failed ({type(error).__name__}: {error})", details)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from leakcb.model.findings import Location
+from leakcb.model.secrets import statement
 from leakcb.support import shell
 from leakcb.support.signals import pass_on_signals
 from leakcb.usage.effort import SOURCE_UNITS, Effort, TooMuchCodeError
@@ -44,7 +45,7 @@ def parse(text: str) -> ast.Module:
 
 
 def location(file: str, line: int, *, hint: bool = False) -> Location:
-    return Location(file, line, linecache.getline(file, line).strip()[:200], hint, shell.cell_number(file))
+    return Location(file, line, statement(linecache.getline(file, line)), hint, shell.cell_number(file))
 
 
 def remember(files: Iterable[str]) -> None:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from leakcb.diagnosis.oom.calls import is_trainers, is_users
-from leakcb.heap import tensors
+from leakcb.heap import tensors, vocabulary
 from leakcb.heap.objects import Kind, Reader, is_a
+from leakcb.heap.tree import Path
 from leakcb.support import frames, torch_private
 from leakcb.support.frames import Call
 
@@ -45,7 +46,7 @@ class BatchShapes:
     """Holds names and numbers only."""
 
     def __init__(self) -> None:
-        self._shapes: dict[tuple[str, str, str], deque[Shape]] = {}
+        self._shapes: dict[tuple[str, str, Path], deque[Shape]] = {}
         self._due: dict[str, float] = {}
         self._first: dict[str, int] = {}
 
@@ -71,7 +72,9 @@ class BatchShapes:
             compared |= len(shape) > 1
             usual, size = statistics.median_high(map(math.prod, earlier)), math.prod(shape)
             if size >= _TIMES_USUAL * usual and size >= _TIMES_LARGEST * math.prod(earlier[-1]):
-                found.append(Outsized(key[2], shape, earlier[len(earlier) // 2], earlier[-1]))
+                found.append(
+                    Outsized("".join(map(vocabulary.public, key[2])), shape, earlier[len(earlier) // 2], earlier[-1])
+                )
         # Inputs come before what is computed from them, and a label of one dimension says least.
         first = min(found, key=lambda each: (len(each.shape) < 2, _root(each.name) == _QUEUED), default=None)
         if first is None:
@@ -85,18 +88,18 @@ def _root(path: str) -> str:
     return re.split(r"[.\[]", path)[0]
 
 
-def _variables(calls: Iterable[Call]) -> Iterator[tuple[tuple[str, str, str], Shape]]:
+def _variables(calls: Iterable[Call]) -> Iterator[tuple[tuple[str, str, Path], Shape]]:
     reader = Reader()
     for call in calls:
         if is_users(call) or is_trainers(call):
             at_top = call.code.co_name == "<module>"
             for name, value in list(call.namespace.items()) if at_top else call.variables:
                 if type(name) is str and name != "self" and not name.startswith("__"):
-                    for path, shape in _shapes(name, value, reader, 0):
+                    for path, shape in _shapes((name,), value, reader, 0):
                         yield (call.code.co_filename, call.code.co_name, path), shape
 
 
-def _shapes(path: str, value: Any, reader: Reader, depth: int, private: int = 0) -> Iterator[tuple[str, Shape]]:
+def _shapes(path: Path, value: Any, reader: Reader, depth: int, private: int = 0) -> Iterator[tuple[Path, Shape]]:
     if is_a(value, torch.Tensor):
         if not is_a(value, torch.nn.Parameter) and (shape := tensors.layout(value)[0]):
             yield path, shape
@@ -114,12 +117,13 @@ def _shapes(path: str, value: Any, reader: Reader, depth: int, private: int = 0)
     elif reader.shape(value).kind is Kind.INSTANCE:  # A dataclass, or a graph library's batch.
         for name, inner in _attributes(value, reader):
             if not name.startswith("_"):
-                yield from _shapes(f"{path}.{name}", inner, reader, depth + 1, private)
+                yield from _shapes((*path, vocabulary.public(f".{name}", [value])), inner, reader, depth + 1, private)
             elif private < _MOST_PRIVATE and not is_a(inner, torch.Tensor):
                 yield from _shapes(path, inner, reader, depth, private + 1)
     for key, inner in fields if len(fields) <= _MOST_FIELDS else ():
         if type(key) in (str, int):
-            yield from _shapes(f"{path}[{key!r}]", inner, reader, depth + 1, private)
+            label = vocabulary.key_label(key) if is_a(value, dict) else f"[{key}]"
+            yield from _shapes((*path, label), inner, reader, depth + 1, private)
 
 
 def _attributes(value: object, reader: Reader) -> list[tuple[str, Any]]:
