@@ -3,7 +3,9 @@
 
 python dev.py setup                only that
 python dev.py demo                 a Lightning run that leaks and is caught
-python dev.py test [PYTEST ARGS]   the test suite
+python dev.py test [PYTEST ARGS]   the tests; --random-order shuffles them
+python dev.py slow [PYTEST ARGS]   the slow tests, which start many processes
+python dev.py corpus               scores the leak corpus, as written and in disguise
 python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
 python dev.py lint                 ruff, mypy and the order of the layers
 python dev.py versions [oldest|3.12|3.13|newest] [PYTEST ARGS]
@@ -25,6 +27,7 @@ CUDA = ["torch==2.14.1"]
 EVERYTHING = ["--editable", ".[dev]"]
 SELDOM_IMPORTED = r"/(tests|testing/_internal)/|/models/\w+/(modeling|modular)_"
 SIDE_BY_SIDE = ["--numprocesses", min(4, os.cpu_count() or 1)]
+VERDICT_MARKS = ["--marks", "caught", "cause", "holder", "no_false_leak"]
 # The oldest pins are the floors in pyproject.toml.
 VERSIONS = {
     "oldest": (
@@ -85,7 +88,9 @@ def device_tests(arguments: tuple[str, ...]) -> None:
     if not has_gpu():
         python = environment(ROOT / ".venv", sys.executable, USUAL + EVERYTHING)
         # Each process has a simulated device of its own, whereas tests on a GPU would take each other's memory.
-        run(python, "tests/cuda/hollow/run.py", python, *pytest, *SIDE_BY_SIDE, *arguments)
+        simulated = [*SIDE_BY_SIDE, "-p", "no_skips", "-m", "not real_gpu"]
+        run(python, "tests/cuda/hollow/run.py", python, *pytest, *simulated, *arguments)
+        print("The tests that are marked real_gpu were not run, as there is no GPU here.")
         return
     # A machine with a GPU often has a torch that suits its driver, and no network to fetch another.
     ready = "import accelerate, lightning, psutil, pytest, tensorboard, torch, transformers; torch.cuda.init()"
@@ -100,7 +105,7 @@ def main(job: str = "", *arguments: str) -> None:
         sys.exit("leakcb needs Python 3.10 or later")
     # Hundreds of tests start a Python of their own, and each would otherwise compile what it imports.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    pytest = ["-m", "pytest", *SIDE_BY_SIDE]
+    pytest = ["-m", "pytest", *SIDE_BY_SIDE, "--dist", "worksteal"]
     if job == "cuda":
         device_tests(arguments)
         return
@@ -111,13 +116,20 @@ def main(job: str = "", *arguments: str) -> None:
             python = environment(ROOT / ".venvs" / name, base, pins + EVERYTHING)
             run(python, *pytest, *(argument for argument in arguments if argument not in named))
         return
-    if job not in ("setup", "demo", "test", "lint"):
+    if job not in ("setup", "demo", "test", "slow", "corpus", "lint"):
         sys.exit(__doc__)
     python = environment(ROOT / ".venv", sys.executable, USUAL + EVERYTHING)
     if job == "demo":
         run(python, "-m", "leakcb", "demo", *arguments)
     elif job == "test":
-        run(python, *pytest, *arguments)
+        run(python, *pytest, "-m", "not slow", *arguments)
+    elif job == "slow":
+        run(python, *pytest, "-m", "slow", *arguments)
+    elif job == "corpus":
+        score = ["benchmarks/corpus/score.py", "--steady", "--cases", "benchmarks/corpus/cases", "--strict"]
+        run(python, *score, *VERDICT_MARKS, "line", "fix")
+        # A disguised case has no source, from which most hints come.
+        run(python, *score, *VERDICT_MARKS, "--disguise")
     elif job == "lint":
         run(python, "-m", "ruff", "check", ".")
         run(python, "-m", "ruff", "format", "--check", ".")

@@ -1,7 +1,6 @@
 import gc
 import os
 import sys
-import time
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -11,11 +10,6 @@ ROOT = Path(__file__).parent.parent
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-
-def pytest_runtest_setup():
-    if time.time() > float(os.environ.get("TESTS_SKIPPED_AFTER", "inf")):
-        pytest.skip("CI has run out of time")
 
 
 @pytest.fixture(autouse=True)

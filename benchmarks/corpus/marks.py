@@ -50,14 +50,19 @@ def judge_clean(result: dict[str, Any]) -> dict[str, bool]:
     return {"no_false_leak": not ever_leak, "quiet": not result["told_at"] and not result["findings"]}
 
 
-def summarise(rows: Iterable[dict[str, Any]], deciding: Container[str] = TARGETS) -> tuple[str, bool]:
-    """The rates as one line, and whether a deciding one is short of its target or a run failed."""
+def summarise(
+    rows: Iterable[dict[str, Any]], deciding: Container[str] = TARGETS, *, strict: bool = False
+) -> tuple[str, bool]:
+    """The rates as one line, and whether a deciding one is short of its target or a run failed.
+
+    With `strict`, each deciding mark must hold in every run.
+    """
     rows = list(rows)
     failed = sum(not row["finished"] for row in rows)
     short, summary = bool(failed), []
     for mark, target in TARGETS.items():
         if held := [row["marks"][mark] for row in rows if mark in row["marks"]]:
-            below = sum(held) / len(held) < target
+            below = sum(held) / len(held) < (1 if strict and mark in deciding else target)
             short |= below and mark in deciding
             summary.append(f"{mark} {sum(held)}/{len(held)}{'!' if below else ''}")
     return ", ".join([*summary, f"failed runs {failed}"]), short

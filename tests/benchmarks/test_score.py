@@ -2,7 +2,7 @@
 
 import json
 
-from marks import differences, judge_leaky
+from marks import differences, judge_leaky, summarise
 from runs import ROOT, python
 from score import find_cases
 
@@ -47,6 +47,13 @@ def test_a_truth_may_ask_for_a_note_and_for_words_in_the_fix():
     marks = judge_leaky({**TRUTH, "status": "growing", "fix_has": ["detach"]}, row("growing"))
     assert marks["caught"] and marks["fix"] and "live" not in marks
     assert not judge_leaky({**TRUTH, "fix_has": ["reset"]}, row("leak"))["fix"]
+
+
+def test_one_wrong_line_fails_a_strict_score():
+    rows = [{"finished": True, "marks": {"line": index > 0, "early": False}} for index in range(10)]
+    assert summarise(rows, ["line"]) == ("early 0/10!, line 9/10, failed runs 0", False)
+    assert summarise(rows, ["line"], strict=True) == ("early 0/10!, line 9/10!, failed runs 0", True)
+    assert not summarise(rows[1:], ["line"], strict=True)[1]
 
 
 def test_another_status_or_a_missing_result_is_a_difference():
