@@ -72,9 +72,8 @@ class BatchShapes:
             compared |= len(shape) > 1
             usual, size = statistics.median_high(map(math.prod, earlier)), math.prod(shape)
             if size >= _TIMES_USUAL * usual and size >= _TIMES_LARGEST * math.prod(earlier[-1]):
-                found.append(
-                    Outsized("".join(map(vocabulary.public, key[2])), shape, earlier[len(earlier) // 2], earlier[-1])
-                )
+                name = "".join(map(vocabulary.public, key[2]))
+                found.append(Outsized(name, shape, earlier[len(earlier) // 2], earlier[-1]))
         # Inputs come before what is computed from them, and a label of one dimension says least.
         first = min(found, key=lambda each: (len(each.shape) < 2, _root(each.name) == _QUEUED), default=None)
         if first is None:
