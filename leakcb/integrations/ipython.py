@@ -15,6 +15,7 @@ from leakcb.heap import tree
 from leakcb.heap.census import Census, take_census
 from leakcb.heap.roots import Roots, find_roots
 from leakcb.heap.walk import Walk, paused
+from leakcb.integrations import leftovers
 from leakcb.model.findings import place
 from leakcb.model.gauges import HOST
 from leakcb.model.sizes import MIB, format_bytes
@@ -37,7 +38,7 @@ def load(ipython: Any, watch: Watch) -> None:
         """Find and free tensor memory.
 
         %leakcb            lists what holds it.
-        %leakcb free       frees what only the output history and dead tracebacks keep, and no variable of yours.
+        %leakcb free       drops the outputs and the traceback that alone keep 1 MiB or more, and no variable of yours.
         %%leakcb [POLICY]  watches this cell for leaks, and lists what it leaves behind.
         """
         __tracebackhide__ = True  # IPython leaves such a call out of the traceback that it shows.
@@ -96,8 +97,7 @@ def _pinned() -> list[str]:
 
 def _free() -> None:
     before, levels = take_census(), _levels()
-    shell.forget_errors()
-    shell.forget_outputs()
+    dropped = leftovers.drop_large()
     gc.collect()
     _empty_caches()
     after, now = take_census(), _levels()
@@ -105,6 +105,8 @@ def _free() -> None:
     falls = {memory: level - now.get(memory, level) for memory, level in levels.items()}
     back = [f"{format_bytes(fall)} came back {place(memory)}" for memory, fall in falls.items() if fall >= _LEAST_SIZE]
     lines = [f"leakcb: {', and '.join(back) or 'no memory came back'}"]
+    names = [f"{name} ({format_bytes(size)})" for name, size in dropped.items()]
+    lines.append(f"  {'Dropped':8} {', '.join(names) or 'nothing, since no output or traceback alone keeps 1 MiB'}")
     for index, row in enumerate(freed[:_MOST_NAMED]):
         holder = "uncollected garbage" if row.holder == _NO_VARIABLE else row.holder
         lines.append(f"  {'' if index else 'Freed':8} {holder}   {format_bytes(row.bytes)}")

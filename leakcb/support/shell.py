@@ -64,19 +64,26 @@ def forget_errors() -> None:
         result.error_in_exec = result.error_before_exec = None
 
 
-def forget_outputs() -> None:
-    """Drop the values of earlier cells. The display hook's own `flush` would also delete the user's `_`."""
+def outputs() -> dict[int, object]:
+    """The values of earlier cells, by the cell's number."""
+    return dict(current().history_manager.output_hist)
+
+
+def forget_output(number: int) -> None:
+    """Drop the shell's references to a cell's value. A variable that the user has assigned to is left."""
     shell = current()
-    for name in history_names():
-        if name.strip("_").isdigit():
-            del shell.user_ns[name]
-        elif not name.strip("_"):
-            shell.user_ns[name] = ""
-    for name in [name for name in shell.user_ns_hidden if _OUTPUT_NAME.fullmatch(name)]:
-        del shell.user_ns_hidden[name]
-        if not name.strip("_"):
-            shell.user_ns_hidden[name] = ""
+    value = shell.history_manager.output_hist.pop(number)
+    own = history_names()
+    for name, kept in list(shell.user_ns_hidden.items()):
+        if kept is not value or not _OUTPUT_NAME.fullmatch(name):
+            continue
+        for space in (shell.user_ns_hidden, shell.user_ns) if name in own else (shell.user_ns_hidden,):
+            if name.strip("_"):
+                del space[name]
+            else:
+                space[name] = ""
+    for name in ("_", "__", "___"):
+        if getattr(shell.displayhook, name, None) is value:
             setattr(shell.displayhook, name, "")
-    shell.history_manager.output_hist.clear()
-    if result := shell.last_execution_result:
+    if (result := shell.last_execution_result) and result.result is value:
         result.result = None
