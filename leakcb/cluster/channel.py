@@ -26,7 +26,7 @@ from leakcb.cluster.attempts import Attempt
 from leakcb.model.findings import finding_from_dict
 from leakcb.model.sizes import MIB
 from leakcb.policy.runner import StopRequest
-from leakcb.support import torch_private
+from leakcb.support import threads, torch_private
 
 # A rank waits this long for the others to answer, and briefly for the store alone.
 TIMEOUT_SECONDS = 30.0
@@ -103,8 +103,9 @@ class Channel:
         self._broken = self._left = False
         # However many ranks there are, the store gets about a thousand polls a second, and ten times that in a round.
         self._interval, self._retry = max(0.2, ranks / 1000), max(0.01, ranks / 10_000)
-        self._thread = threading.Thread(target=self._serve, name="leakcb-ranks", daemon=True)
-        self._thread.start()
+        self._thread: int | None = None
+        self._stopped = threading.Event()
+        threads.start(self._serve)
         # The n-th channel of each rank talks to the n-th of the others.
         opened = _channels_opened.setdefault(_group(), Counter())
         opened[stage, rank] += 1
@@ -122,6 +123,19 @@ class Channel:
 
     def count(self, name: str, amount: int = 0) -> int:
         return self._ask(lambda: self._keys.add(name, amount), _OPTIONAL_SECONDS, 0)
+
+    def total(self, name: str, amount: int) -> int | None:
+        """The sum of every rank's amount, for ranks that have just met. None if some did not give theirs."""
+        name = f"total/{self._number}/{name}"
+        self._ask(lambda: (self._keys.add(name, amount), self._keys.add(f"{name}/given", 1)), BRIEF_SECONDS, None)
+        complete = self._wait_for_all(f"{name}/given", TIMEOUT_SECONDS)
+        # The first rank to have an answer gives it to all, so that a timeout cannot split them.
+        answer = self._ask(
+            lambda: self._keys.compare_set(f"{name}/sum", str(self._keys.add(name, 0)) if complete else "none"),
+            TIMEOUT_SECONDS,
+            "none",
+        )
+        return None if answer == "none" else int(answer)
 
     def propose(self, request: StopRequest) -> bool:
         """Return false if the store cannot be reached, so that this rank must act alone."""
@@ -164,37 +178,50 @@ class Channel:
     def end_save(self, *, failed: bool) -> None:
         """Tell the others that this rank is out of the save. If it failed here, wait until they are out too."""
         name = f"saved/{self._number}"
+        if failed:
+            self.count(f"{name}/failed", 1)
         self.count(name, 1)
         if failed:
             self.others_stuck = not self._wait_for_all(name, TIMEOUT_SECONDS)
 
+    def all_saved(self) -> bool:
+        """Wait for the others to come out of the save, and return whether it has worked for all of them."""
+        name = f"saved/{self._number}"
+        self.saving = False  # This rank must not wait for its own heartbeat.
+        ended = self._outwait_saving(name)
+        self.saving = True
+        return ended and not self.count(f"{name}/failed")
+
     def close(self, *, linger: bool = False) -> None:
         """`linger` waits for the others' files and checkpoint: a launcher kills them once one rank has failed."""
-        if threading.current_thread() is self._thread:  # A garbage collection here has finalised the monitor.
+        if threading.get_ident() == self._thread:  # A garbage collection here has finalised the monitor.
             self._jobs.put(self._leave)
             self._jobs.put(None)
             return
         try:
             self._ask(self._leave, _OPTIONAL_SECONDS, None)
             if linger:
-                self._linger()
+                self._outwait_saving("left")
         finally:
             self._jobs.put(None)
-        self._thread.join(0 if self._broken else _OPTIONAL_SECONDS)
+        self._stopped.wait(0 if self._broken else _OPTIONAL_SECONDS)
 
     def _wait_for_all(self, name: str, seconds: float) -> bool:
         """Return whether every rank that joined has added itself to the counter `name` in time."""
         return bool(self._until(lambda: self._keys.add(name, 0) >= self._keys.add("joined", 0) or None, seconds))
 
-    def _linger(self) -> None:
+    def _outwait_saving(self, name: str) -> bool:
+        """As `_wait_for_all`, for as long as some rank is saving."""
         # A saving rank counts up a heartbeat. A save that holds the GIL can miss a few beats, so the wait is long.
         beats, seconds, deadline = 0, BRIEF_SECONDS, time.monotonic() + _SAVING_SECONDS
-        while not self._wait_for_all("left", seconds) and time.monotonic() < deadline:
+        while not self._wait_for_all(name, seconds):
             before, beats, seconds = beats, self.count("saving"), TIMEOUT_SECONDS
-            if beats <= before or self.others_stuck:
-                return
+            if beats <= before or self.others_stuck or time.monotonic() > deadline:
+                return False
+        return True
 
     def _serve(self) -> None:
+        self._thread = threading.get_ident()
         next_poll = time.monotonic() + self._interval
         try:
             while True:
@@ -215,6 +242,9 @@ class Channel:
             self._broken = True
             if round_ := self.round:
                 round_.decided.set()
+        finally:
+            self._thread = None
+            self._stopped.set()
 
     def _join(self, name: str) -> None:
         self._keys.join(name, TIMEOUT_SECONDS, max(_WAKE_SECONDS, self._retry))

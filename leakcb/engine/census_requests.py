@@ -11,6 +11,7 @@ from leakcb.heap.census import take_census
 from leakcb.model.folders import AnyPath
 from leakcb.record import lines
 from leakcb.record.journal import Journal
+from leakcb.support import main_thread
 
 # An object store charges for each request.
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 1.0, 30.0
@@ -42,7 +43,8 @@ class CensusRequests:
             look.asked = False
             if self._loop.unit == "request":  # The latest ones may only have been counted.
                 step += self._progress.steps - self._progress.at.step
-            census = take_census(self._loop.seeds())
+            with main_thread.held():
+                census = take_census(self._loop.seeds())
             notes = list(census.notes)
             if len(census.rows) > _MOST_ROWS:
                 notes.append(f"Only the {_MOST_ROWS} largest holders are counted.")

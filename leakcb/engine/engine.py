@@ -20,7 +20,7 @@ from leakcb.model.folders import AnyPath
 from leakcb.policy.loading import load_policy
 from leakcb.policy.schema import Policy
 from leakcb.support import clock as clocks
-from leakcb.support import servers, switches
+from leakcb.support import switches
 from leakcb.support.internal_errors import InternalErrors
 from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
 
@@ -62,14 +62,10 @@ class Engine:
         self._relay: Relay | None = None
         self._reset()
         self._announce()
-        # A server's steps may all come from other threads, which cannot set a handler.
-        if not self._disabled and not embedded and servers.is_loaded():
-            termination.catch()
 
     def serve_trainers(self) -> None:
         """Stages will begin from a Trainer's hooks, perhaps in processes whose findings should come back here."""
         self._relay = Relay()
-        termination.release()
 
     def expect(self, loop: Loop) -> None:
         """Name the stage to open if memory runs out before any has begun."""
@@ -141,12 +137,18 @@ class Engine:
         if stage := self._stage:
             stage.next_run()
 
-    def saved(self) -> None:
-        """The loop has written the checkpoint that it was asked for. Raises `LeakError` if the run is to stop."""
+    def draw_last_point(self) -> None:
+        """Training is about to end, and the Trainer's loggers are still open."""
+        with self._locked():
+            if self._stage:
+                self._stage.draw_last_point()
+
+    def saved(self, failure: str = "") -> None:
+        """The loop has written its checkpoint, or `failure` says why not. Raises `LeakError` if the run is to stop."""
         with self._locked():
             try:
                 if self._stage:
-                    self._stage.saved()
+                    self._stage.saved(failure)
             finally:
                 self._forget_if_ended()
 
@@ -296,8 +298,6 @@ class Engine:
     def _forget_if_ended(self) -> None:
         if self._stage and self._stage.ended:
             self._stage, self._opened_early = None, False
-            if not any(engine.is_watching for engine in list(_open_engines)):
-                termination.release()
             if self._relay and self._run:
                 with self.errors.contained("passing the findings to the parent process"):
                     self._relay.send(self._run.rank, self._run.tracker.findings)
@@ -322,10 +322,11 @@ def _end_all() -> None:
         engine.end(walk=False)
 
 
-def _disable_all() -> None:
+def _disable_services() -> None:
     """The process is told to end, and the requests that it still answers must not begin another stage."""
     for engine in list(_open_engines):
-        engine.disable()
+        if (status := engine.status) and status.is_stream:
+            engine.disable()
 
 
-termination.enders.insert(0, _disable_all)
+termination.enders.insert(0, _disable_services)

@@ -23,6 +23,10 @@ class Loop:
     """Whether saving is a collective that needs every rank of the job."""
     is_saving = False
     """Whether `save` has only asked for a checkpoint. The adapter calls `Engine.saved` once that is written."""
+    cannot_save = "this loop has no way to save"
+    """Why `can_save` is false."""
+    may_log = True
+    """False once the loop is over. Its trackers may have ended their runs by then, and a point would begin others."""
     unit = "step"
     """What a step is to the user: a `step`, a `request`, or a tick of the clock, whose rates are by the `minute`."""
     owner: Callable[[], object] | None = None
@@ -66,6 +70,10 @@ class Loop:
     def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
         """Hand the curves to the loop's own loggers."""
 
+    def close(self) -> None:
+        """The stage is ending."""
+        self.may_log = False
+
     def can_save(self) -> bool:
         return False
 
@@ -73,6 +81,10 @@ class Loop:
         """Whether a checkpoint made at this step would lose nothing, such as half-accumulated gradients."""
         return True
 
-    def save(self, log_dir: AnyPath, *, stopping: bool) -> str:
+    def checkpoint_place(self, log_dir: AnyPath, version: str) -> str | None:
+        """The file or folder that a checkpoint would take, with `version` in its name; None if the user chooses it."""
+        return None
+
+    def save(self, place: str | None, *, stopping: bool) -> str:
         """Return what to tell the user. `stopping` is whether the run ends right after."""
         raise NotImplementedError

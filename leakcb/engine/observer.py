@@ -122,6 +122,11 @@ class Observer:
             leaks = unseen + [each for each in new_leaks(last) if each.evidence.root]
         return _alarms(tracker.review(leaks, at, RunLength(), self._forecast, complete=False))
 
+    def would_end_as_leak(self, suspect: Suspect) -> bool:
+        at, leaks = self._progress.at, self._inspector.judge_at_end(self.result)
+        is_leak = any(each.verdict is Verdict.LEAK and each.evidence.keys & suspect.evidence.keys for each in leaks)
+        return is_leak and not self._has_levelled_off(suspect, at) and self._still_grows(suspect, at)
+
     def unexplained(self) -> dict[Memory, float]:
         """The bytes of growth that no finding and no excuse accounts for."""
         told = (entry.suspect.evidence for entry in self._run.tracker.entries if entry.seen)

@@ -39,6 +39,7 @@ class Reporter:
         self._largest: Sequence[Mapping[str, object]] = ()
         self._missing: set[str] = set()
         self._began = progress.at.time
+        self._logged_step = -1
 
     def sample(self, last: Readings | None = None, *, forced: bool = False) -> None:
         """Record the latest readings, with `last` on top, if a point is due."""
@@ -53,12 +54,11 @@ class Reporter:
             growth = Forecaster(self._curves).footprint_growth(memory) or self._curves.growth(memory.live[0])
             readings[memory.growth_per_step] = growth.rate * self._progress.steps_per_train_step if growth else 0
         journal.sample(at.axis, at.phase, readings, draw=draw)
-        if not draw:
-            return
-        self._points.done(
-            at.step, run.clock.cost(journal.seconds_per_point + _POINT_SECONDS / 2, _POINT_SECONDS), budget
-        )
-        if forced or self._loggers.is_due(at.step, budget):
+        if draw:
+            seconds = run.clock.cost(journal.seconds_per_point + _POINT_SECONDS / 2, _POINT_SECONDS)
+            self._points.done(at.step, seconds, budget)
+        if at.axis > self._logged_step and (forced or (draw and self._loggers.is_due(at.step, budget))):
+            self._logged_step = at.axis
             start = time.perf_counter()  # wall time, as a logger may wait for a server
             with run.errors.contained("passing the curves to the Trainer's loggers"):
                 self._loop.log(tensorboard.scalars(readings), at.axis, journal.draw_in)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from leakcb.cluster.channel import Channel, is_connected
-from leakcb.engine import excepthook, saving, sweep, termination
+from leakcb.engine import excepthook, saving, sweep
 from leakcb.engine.census_requests import CensusRequests
 from leakcb.engine.coordinated_stop import CoordinatedStop
 from leakcb.engine.loop import Loop
@@ -19,7 +21,7 @@ from leakcb.engine.run import Run
 from leakcb.model.findings import LeakError, describe
 from leakcb.model.position import Position
 from leakcb.policy.actions.base import Alarm
-from leakcb.support import frames, servers, user_code
+from leakcb.support import frames, main_thread, servers, user_code
 from leakcb.support.time_budget import NEVER
 
 # After a failure of its own the stage rests for a second, and after this many for good.
@@ -27,17 +29,22 @@ _MOST_FAILURES, _REST_SECONDS = 3, 1.0
 _LARGEST_HOLDERS = 12
 
 
-class Status(NamedTuple):
+@dataclass
+class Status:
     """A view of a stage that any thread may read and keep, since it refers to nothing of the user's."""
 
     place: Mapping[str, Any]
     progress: Progress
     stop: CoordinatedStop
+    is_stream: bool = False
+    """Whether the steps go on until the process is told to end, as a service's do."""
+    ended: bool = False
 
     def as_dict(self) -> dict[str, Any]:
         aborted = bool(self.stop.request and self.stop.request.abort)
         saving = self.stop.pending or self.stop.request is not None
-        return {**self.place, "step": self.progress.at.axis, "saving": saving, "aborted": aborted}
+        doing = {"saving": saving, "aborted": aborted, "serving": self.is_stream and not self.ended}
+        return {**self.place, "step": self.progress.at.axis, **doing}
 
 
 class Stage:
@@ -46,7 +53,10 @@ class Stage:
     def __init__(self, run: Run, loop: Loop, *, alone: bool = False) -> None:
         self._run, self.loop, self.ended = run, loop, False
         self._failures, self._has_findings = 0, False
-        self._run_is_counted = self._is_stream = False
+        self._run_is_counted = False
+        self._outcome: saving.Outcome | None = None
+        self._claims = contextlib.ExitStack()
+        self._leaks_at_end: list[int] = []
         together = run.ranks > 1 and not alone and is_connected()
         self._channel = channel = Channel(loop.name, run.rank, run.ranks) if together else None
         try:
@@ -58,7 +68,7 @@ class Stage:
             self._stop = CoordinatedStop(self.progress, channel, run.ranks, fits=loop.name == "fit")
             self._census = CensusRequests(run.journal, loop, self.progress)
             place = {"log_dir": str(run.journal.log_dir), "rank": run.rank, "ranks": run.ranks}
-            self.status = Status(place, self.progress, self._stop)
+            self.status = Status(place, self.progress, self._stop, is_stream=loop.unit != "step")
             run.journal.begin_stage(loop.name)
         except BaseException:
             self._disconnect(linger=False)
@@ -103,36 +113,49 @@ class Stage:
         self.progress.end_epoch()
         self._stop.end_epoch()
 
+    def draw_last_point(self) -> None:
+        """For the loop's own loggers, which get none at the stage's end."""
+        with self._run.errors.contained("watching"):
+            if self.progress.steps and not self.ended:
+                self._mark()
+                self._reporter.sample(self._run.sampler.read(), forced=True)
+
     def next_run(self) -> None:
         """The loop has moved on to another model, as a script does from one fold to the next."""
         self._run.tracker.runs_in_stage += 1
         self._run_is_counted = False
         self.progress.sleep_until(0, 0.0)
 
-    def saved(self) -> None:
-        """Finish the request that is being carried out, now that its checkpoint is written."""
+    def saved(self, failure: str = "") -> None:
+        """Finish the request that is being carried out. `failure` says why an awaited checkpoint was not written."""
         run, request, step = self._run, self._stop.request, self.progress.at.axis
         if request is None or self.ended:
             return
-        run.actions.resume()
+        outcome = self._tell_of_checkpoint(failure) or saving.unsaved("the policy does not ask for a checkpoint")
+        with self._acting_on([request.trigger]):
+            run.actions.resume()
         # The next collective of training would pair up with one of the save's, and hang or corrupt the job.
         stuck = self._channel is not None and self._channel.others_stuck
         if not request.abort and not stuck:
             self._stop.go_on()
             return
-        run.journal.note("action", step, trigger=request.trigger, action="abort", result="")
+        if not request.checkpoint:
+            run.errors.speaker.warn(outcome.text)
+        result = "" if outcome.saved else outcome.text
+        run.journal.note("action", step, trigger=request.trigger, action="abort", result=result)
         self.end("aborted")
         headline = f"the policy stopped the run at step {step:,}"
         if not request.abort:
             headline = f"the checkpoint at step {step:,} failed on this rank, and others are still waiting in it"
         details = [describe(finding, ranks=run.ranks) for finding in request.findings]
-        raise LeakError("\n".join([headline, *details]), request.findings)
+        raise LeakError("\n".join([f"{headline}; {outcome.text}", *details]), request.findings)
 
     def explain(self, error: BaseException) -> None:
         with self._run.errors.contained("explaining the out-of-memory error"):
             at = self._mark()
-            self._blame_earlier_runs()
-            alarm, result = self._observer.explain(error, at)
+            with main_thread.held():
+                self._blame_earlier_runs()
+                alarm, result = self._observer.explain(error, at)
             self._run.journal.note("oom", at.axis, **result.entry())
             self._run.journal.text(result.message, at.axis)
             self._act([alarm], [vars(row) for row in result.census.rows[:_LARGEST_HOLDERS]])
@@ -141,11 +164,16 @@ class Stage:
         """`walk` is false where the user's variables are already being torn down."""
         if self.ended:
             return
-        run, self.ended = self._run, True
+        run = self._run
+        self.ended = self.status.ended = True
+        self.loop.close()
         try:
+            self._tell_of_checkpoint("the run ended before the Trainer had saved")
             with run.errors.contained("diagnosis"):
                 if self.progress.steps and outcome == "finished":
-                    self._act(self._observer.conclude(self._mark(), walk=walk))
+                    with main_thread.held():
+                        alarms = self._observer.conclude(self._mark(), walk=walk)
+                    self._act(alarms)
             run.actions.resume()
             with run.errors.contained("watching"):
                 self._observer.close()
@@ -181,13 +209,15 @@ class Stage:
             self._run.journal.epoch(at.axis, at.epoch)
         if first:
             self._adopt_user_code()
-        if self._run.writes and (first or (self._is_stream and at.train_step and self.loop.unit == "step")):
-            self._is_stream = self.loop.is_stream(at.phase) and first
-            (termination.catch if self._is_stream else termination.release)()
+        if first and self._run.writes:
+            self.status.is_stream = self.loop.is_stream(at.phase)
+        if at.train_step and self.loop.unit == "step":
+            self.status.is_stream = False
         if self.loop.unit != self._run.tracker.unit:
             self._run.tracker.unit = self.loop.unit
             self._run.journal.note("unit", at.axis, name=self.loop.unit)
-        alarms = self._observer.observe(at, channel.neighbours if channel else (0.0, 0.0))
+        with main_thread.held():
+            alarms = self._observer.observe(at, channel.neighbours if channel else (0.0, 0.0))
         if not self._run_is_counted:
             alarms = [*(alarms or ()), *self._count_run()]
         if alarms is None:
@@ -199,7 +229,7 @@ class Stage:
 
     def _count_run(self, *, dying: bool = False) -> list[Alarm]:
         run, self._run_is_counted = self._run, True
-        with run.errors.contained("diagnosis"):
+        with run.errors.contained("diagnosis"), main_thread.held():
             if run.writes:
                 readings = run.sampler.read_all() if dying else {**self._observer.curves.latest, **run.sampler.read()}
                 own_stage, step = run.tracker.runs_in_stage == 1, self.progress.at.axis
@@ -216,6 +246,8 @@ class Stage:
     def _act(self, alarms: list[Alarm], largest: Sequence[Mapping[str, object]] = ()) -> None:
         run = self._run
         self._reporter.findings(alarms, largest or self._observer.result.largest)
+        if self.status.is_stream and not self.ended:
+            self._note_leaks_at_end()
         if not alarms:
             return
         if not all(alarm.repeated for alarm in alarms):
@@ -224,9 +256,26 @@ class Stage:
         if self._channel and standing and not self._has_findings:
             self._has_findings = True
             self._channel.count("found", 1)
-        request = run.actions.run(alarms, self.progress.at.axis, standing, self.loop.seeds)
+        with self._acting_on(alarm.trigger for alarm in alarms if not alarm.repeated):
+            request = run.actions.run(alarms, self.progress.at.axis, standing, self.loop.seeds)
         if request and not self.ended:  # a run that has finished is not stopped
             self._stop.ask(request)
+
+    def _acting_on(self, triggers: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+        """A snapshot inspects. Other actions leave the main thread running, since the user's may wait for it."""
+        actions = (action for trigger in triggers for action in self._run.policy.actions_for(trigger))
+        inspects = any(action.name == "snapshot" for action in actions)
+        return main_thread.held() if inspects else contextlib.nullcontext()
+
+    def _note_leaks_at_end(self) -> None:
+        """SIGTERM may end a stream without warning, so the record says which findings that would make leaks."""
+        run = self._run
+        growing = [each for each in run.tracker.standing() if each.finding.status == "growing" and not each.missed]
+        leaks = [each.number for each in growing if self._observer.would_end_as_leak(each.suspect)]
+        if leaks != self._leaks_at_end:
+            self._leaks_at_end = leaks
+            run.journal.note("leaks_at_end", self.progress.at.axis, ids=leaks)
+            run.journal.flush()
 
     def _stop_if_due(self) -> None:
         run, present = self._run, None
@@ -234,12 +283,28 @@ class Stage:
             present = self._stop.arrive(self.loop, self._observer.curves.seconds_per_step)
         if (request := self._stop.request) is None:
             return
-        if request.checkpoint and self.loop.can_save():
-            result = saving.save(run, self.loop, self._channel, present or "incomplete", stopping=request.abort)
-            run.journal.note("action", self._mark().axis, trigger=request.trigger, action="checkpoint", result=result)
-            run.journal.flush()
+        if request.checkpoint:
+            present = present or "incomplete"
+            self._outcome = saving.save(run, self.loop, self._channel, present, self._claims, stopping=request.abort)
         if not self.loop.is_saving:
             self.saved()
+
+    def _tell_of_checkpoint(self, failure: str) -> saving.Outcome | None:
+        """Write what came of the checkpoint to the console and the record, once. None if there was none to make."""
+        self._claims.close()
+        run, request, outcome = self._run, self._stop.request, self._outcome
+        if outcome is None or request is None:
+            return None
+        self._outcome = None
+        if failure:
+            outcome = saving.unsaved(failure)
+        if not outcome.saved:
+            run.errors.speaker.warn(outcome.text)
+        elif run.rank == 0:
+            run.errors.speaker.inform(outcome.text)
+        run.journal.note("action", self._mark().axis, trigger=request.trigger, action="checkpoint", result=outcome.text)
+        run.journal.flush()
+        return outcome
 
     def _adopt_user_code(self) -> None:
         """The code that runs the loop or defines the model is the user's, even if it is an installed package."""

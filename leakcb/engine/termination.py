@@ -1,64 +1,40 @@
-"""SIGTERM is how a service ends, so it gets its final verdict first. The process then dies or shuts down as it would.
+"""SIGTERM is how a service ends, and a process that dies of it runs no exit handlers.
 
-A handler in Python cannot run while the main thread is stuck in a call, as in a collective. So training never has one.
+leakcb sets no handler: the job would see it, and it could not run while the main thread is stuck in a call. So the
+final verdict comes from uvicorn's own shutdown, or at the request of `leakcb run` before it passes the signal on.
 """
 
 from __future__ import annotations
 
-import os
+import functools
 import signal
-import sys
-import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
+from leakcb.support.after_import import after_import
+
 enders: list[Callable[[], None]] = []
-"""Each is called in turn when the signal comes."""
+"""Each is called in turn when a service is told to end."""
 
 
-class _Handler:
-    """Calls the enders, and then does what the handler before it would have done."""
-
-    def __init__(self, previous: Any) -> None:
-        self.previous = previous
-
-    def __call__(self, number: int, frame: Any) -> None:
-        if signal.getsignal(number) is not self and not callable(self.previous):
-            return  # A later handler passes the signal on. It would not have called the default one.
-        release()
-        try:
-            for end in list(enders):
-                end()
-        finally:
-            if callable(self.previous):
-                self.previous(number, frame)
-            else:
-                os.kill(os.getpid(), number)
+def end_services() -> None:
+    for end in list(enders):
+        end()
 
 
-def catch() -> None:
-    """Only where the signal would end the process without its exit handlers, which uvicorn's own does too."""
-    if sys.platform != "win32" and _is_main_thread():
-        previous = signal.getsignal(signal.SIGTERM)
-        module = str(getattr(previous, "__module__", ""))
-        if previous == signal.SIG_DFL or module.startswith("uvicorn"):
-            signal.signal(signal.SIGTERM, _Handler(previous))
+def _hook_uvicorn(module: ModuleType) -> None:
+    """uvicorn shuts down on SIGTERM, and then raises the signal again."""
+    shutdown = module.Server.shutdown
+
+    @functools.wraps(shutdown)
+    async def shutting_down(server: Any, *args: Any, **kwargs: Any) -> Any:
+        # The verdict comes first, since the app's own shutdown may clear what has leaked.
+        if signal.SIGTERM in getattr(server, "_captured_signals", ()):
+            end_services()
+        return await shutdown(server, *args, **kwargs)
+
+    module.Server.shutdown = shutting_down
 
 
-def release() -> None:
-    if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler) and _is_main_thread():
-        signal.signal(signal.SIGTERM, handler.previous)
-
-
-def replaces_default() -> bool:
-    """Whether the signal would have killed the process at once, but for the handler."""
-    handler = signal.getsignal(signal.SIGTERM)
-    return isinstance(handler, _Handler) and not callable(handler.previous)
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=release)
+after_import("uvicorn.server", _hook_uvicorn)

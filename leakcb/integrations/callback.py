@@ -21,7 +21,7 @@ class TrainerHooks(LightningHooks, TransformersHooks):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """The one hook that both Trainers have."""
-        self.on_save()
+        self._end_save(written=False)
         self._engine.end()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import DrawIn, Loop
+from leakcb.integrations import summary_writers
 from leakcb.model.folders import AnyPath, is_url
 from leakcb.model.position import RunLength
 from leakcb.support.after_import import after_import
@@ -26,6 +27,7 @@ class LightningLoop(Loop):
     """Reads one stage's progress from a Lightning Trainer, and saves through it."""
 
     saves_together = True
+    cannot_save = "the Trainer is not fitting"
 
     def __init__(self, trainer: Any) -> None:
         self.name = str(getattr(trainer.state.fn, "value", "fit"))
@@ -47,7 +49,7 @@ class LightningLoop(Loop):
     def default_log_dir(self, run: str) -> str:
         # Not `trainer.log_dir`, which is a collective.
         loggers = sorted(self.trainer.loggers, key=lambda logger: not _is_tensorboard(logger))
-        folders = [getattr(logger, "log_dir", None) for logger in loggers if self.trainer.is_global_zero]
+        folders = [_folder_of(logger) for logger in loggers if self.trainer.is_global_zero]
         return str(next(filter(None, folders), _join(self.trainer.default_root_dir, f"leakcb_logs/{run}")))
 
     def knows_log_dir(self) -> bool:
@@ -88,12 +90,15 @@ class LightningLoop(Loop):
         )
 
     def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
-        for logger in self.trainer.loggers if self.trainer is not None and self.trainer.is_global_zero else ():
+        trainer = self.trainer
+        if trainer is None or not trainer.is_global_zero or not self.may_log:
+            return
+        for logger in trainer.loggers:
             send = functools.partial(logger.log_metrics, dict(scalars), step=step)
-            if _is_tensorboard(logger):
-                draw_in(str(logger.log_dir), send)
-            else:
+            if not _is_tensorboard(logger):
                 send()
+            elif writer := vars(logger).get("_experiment"):
+                draw_in(str(logger.log_dir), functools.partial(summary_writers.feed_if_open, writer, send))
 
     def can_save(self) -> bool:
         return self._fits
@@ -102,8 +107,11 @@ class LightningLoop(Loop):
         accumulating = getattr(self.trainer.fit_loop, "_should_accumulate", lambda: False)
         return phase != "train" or not accumulating()
 
-    def save(self, log_dir: AnyPath, *, stopping: bool) -> str:
-        path = _join(self._checkpoint_dir(log_dir), f"leakcb-step={self.trainer.global_step}.ckpt")
+    def checkpoint_place(self, log_dir: AnyPath, version: str) -> str:
+        suffix = f"-{version}" if version else ""
+        return _join(self._checkpoint_dir(log_dir), f"leakcb-step={self.trainer.global_step}{suffix}.ckpt")
+
+    def save(self, place: str | None, *, stopping: bool) -> str:
         # Older releases count a batch only after this hook, and would train on it again when they resume.
         loop = self.trainer.fit_loop.epoch_loop
         uncounted = int(self.trainer.training and not hasattr(loop, "restarted_on_train_batch_end"))
@@ -112,11 +120,11 @@ class LightningLoop(Loop):
             counter.completed += uncounted
         try:
             with _without_last_barrier(self.trainer.strategy):
-                self.trainer.save_checkpoint(path)
+                self.trainer.save_checkpoint(place)
         finally:
             for counter in counters:
                 counter.completed -= uncounted
-        return f"saved {path}"
+        return f"saved {place}"
 
     def _checkpoint_dir(self, log_dir: AnyPath) -> str:
         trainer = self.trainer
@@ -180,6 +188,9 @@ class LightningHooks(_NotYetImported):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # The module clears its lists after this, and the engine measures them at the next step.
         self._engine.end_epoch()
+        loop = self._engine.loop
+        if loop and trainer.loggers and (trainer.should_stop or loop.run_length("train").steps_left == 0):
+            self._engine.draw_last_point()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "validate":
@@ -248,6 +259,13 @@ def _join(folder: object, name: str) -> str:
 
 def _is_tensorboard(logger: object) -> bool:
     return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+
+
+def _folder_of(logger: object) -> object:
+    """The Trainer asks only these two kinds for their folder. Another's property may be the user's code."""
+    if any(cls.__name__ in ("TensorBoardLogger", "CSVLogger") for cls in type(logger).__mro__):
+        return getattr(logger, "log_dir", None)
+    return vars(logger).get("log_dir")
 
 
 def _finite(value: float) -> float | None:

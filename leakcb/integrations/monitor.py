@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import Loop
+from leakcb.integrations.lengths import Countdown
 from leakcb.model import folders
 from leakcb.model.findings import Finding
 from leakcb.model.position import RunLength, check_phase
@@ -24,10 +25,12 @@ T = TypeVar("T")
 class PlainLoop(Loop):
     """A loop whose length is known only from the iterable that it is going through."""
 
+    cannot_save = "a plain loop can be saved only through LeakMonitor(checkpoint=...)"
+    _count_left: Callable[[], int | None] | None = None
+
     def __init__(self, checkpoint: Callable[[], object] | None = None, default_log_dir: str | None = None) -> None:
         self._checkpoint, self._default_log_dir = checkpoint, default_log_dir
         self._has_epochs, self._phase = False, ""
-        self._left: int | None = None
         self.in_training_pass = False
         self._serves = False
 
@@ -37,15 +40,15 @@ class PlainLoop(Loop):
     def is_stream(self, phase: str) -> bool:
         if self.unit != "step":
             return True
-        if phase != "predict" or self._left is not None:
+        if phase != "predict" or self.run_length(phase).phase_steps_left is not None:
             return False
         if (serves := servers.is_serving()) or servers.is_concurrent():
             self.count_in("request", serves=serves)
         return True
 
-    def in_pass(self, phase: str, left: int | None) -> None:
-        """The loop is in a pass of `phase`, with that many steps still to come. A training pass is an epoch."""
-        self._phase, self._left = phase, left
+    def in_pass(self, phase: str, count_left: Callable[[], int | None] | None) -> None:
+        """The loop is in a pass of `phase`, and the function gives the steps to come. A training pass is an epoch."""
+        self._phase, self._count_left = phase, count_left
         if phase == "train":
             self._has_epochs = self.in_training_pass = True
 
@@ -56,16 +59,20 @@ class PlainLoop(Loop):
         return self._default_log_dir or super().default_log_dir(run)
 
     def run_length(self, phase: str) -> RunLength:
-        left = self._left if phase == self._phase else None
+        left = self._count_left() if self._count_left and phase == self._phase else None
         return RunLength(self._has_epochs, False, None, left if phase == "train" else None, left, self._serves)
 
     def can_save(self) -> bool:
         return self._checkpoint is not None
 
-    def save(self, log_dir: folders.AnyPath, *, stopping: bool) -> str:
+    def save(self, place: str | None, *, stopping: bool) -> str:
         assert self._checkpoint is not None
         self._checkpoint()
         return "saved a checkpoint"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is in no pass."""
+        return {**vars(self), "_count_left": None}
 
 
 class LeakMonitor:
@@ -146,18 +153,17 @@ class _Pass(Generic[T]):
             self._engine.open()
             if phase == "train" and loop.in_training_pass:  # the last epoch was left by `break`
                 monitor.epoch_end()
-        try:
-            left = len(self._iterable)  # type: ignore[arg-type]
-        except TypeError:  # a DataLoader over a stream has the method but no length
-            left = None
+        countdown = Countdown(None if is_compiling() else self._iterable)
+        count_left = countdown.left
         for item in self._iterable:
             # The item is handed over and not kept, so that `del batch` in the user's loop frees it.
             box = [item]
             del item
             yield box.pop()
-            left = left and left - 1
-            loop.in_pass(phase, left)
+            countdown.taken += 1
+            loop.in_pass(phase, count_left)
             monitor.step(phase)
+        countdown.finished = True
         if phase == "train":
             loop.end_training_pass()
             monitor.epoch_end()

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import DrawIn, Loop
+from leakcb.integrations import summary_writers
+from leakcb.integrations.lengths import length_of
 from leakcb.model.folders import AnyPath
 from leakcb.model.position import RunLength
 from leakcb.support import frames
-from leakcb.support.signals import suppress
 
 # These integrations take what `on_log` gives them; the progress bar would print it.
 _LOGGERS = ("WandbCallback", "MLflowCallback", "CometCallback", "ClearMLCallback", "TrackioCallback", "SwanLabCallback")
@@ -25,6 +27,7 @@ class TransformersLoop(Loop):
     """Reads one stage's progress from a Hugging Face Trainer, and asks it to save."""
 
     saves_together = True
+    cannot_save = "the Trainer is not training"
 
     def __init__(self, args: Any, state: Any, control: Any, *, trains: bool) -> None:
         self.name, self.trains = "fit" if trains else "evaluate", trains
@@ -32,6 +35,7 @@ class TransformersLoop(Loop):
         self.owner = self._trainer = _calling_trainer()
         self._evaluated = 0
         self._eval_batches: int | None = None
+        self._redirection = contextlib.ExitStack()
 
     def stepped(self, control: Any) -> None:
         """Another callback may have replaced the Trainer's control."""
@@ -39,10 +43,7 @@ class TransformersLoop(Loop):
 
     def evaluated(self, loader: Any) -> None:
         if not self._evaluated:
-            try:
-                self._eval_batches = len(loader)
-            except TypeError:
-                self._eval_batches = None
+            self._eval_batches = length_of(loader)
         self._evaluated += 1
 
     def end_evaluation(self) -> None:
@@ -50,6 +51,11 @@ class TransformersLoop(Loop):
 
     def end_save(self) -> None:
         self.is_saving = False
+        self._redirection.close()
+
+    def close(self) -> None:
+        super().close()
+        self.end_save()
 
     def ranks(self) -> tuple[int, int]:
         return self.args.process_index, self.args.world_size
@@ -78,12 +84,17 @@ class TransformersLoop(Loop):
 
     def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
         trainer = self._trainer()
-        for callback in trainer.callback_handler.callbacks if trainer is not None and self.trains else ():
+        if trainer is None or not self.trains or not self.may_log:
+            return
+        for callback in trainer.callback_handler.callbacks:
+            own = getattr(callback, "__dict__", {})
             if any(cls.__name__ in _LOGGERS for cls in type(callback).__mro__):
-                callback.on_log(self.args, self.state, self._control, model=trainer.model, logs=dict(scalars))
-            elif writer := getattr(callback, "tb_writer", None):
+                if _has_run(own):
+                    callback.on_log(self.args, self.state, self._control, model=trainer.model, logs=dict(scalars))
+            elif writer := own.get("tb_writer"):
                 # TensorBoard's `on_log` would put "train/" before each tag, and wait for the disk.
-                draw_in(str(writer.get_logdir()), functools.partial(_draw, writer, scalars, step))
+                draw = functools.partial(_draw, writer, scalars, step)
+                draw_in(str(writer.get_logdir()), functools.partial(summary_writers.feed_if_open, writer, draw))
 
     def can_save(self) -> bool:
         return self.trains
@@ -91,19 +102,61 @@ class TransformersLoop(Loop):
     def is_resumable(self, phase: str) -> bool:
         return phase == "train"
 
-    def save(self, log_dir: AnyPath, *, stopping: bool) -> str:
+    def checkpoint_place(self, log_dir: AnyPath, version: str) -> str:
+        home = Path(self.args.output_dir)
+        if (trainer := self._trainer()) is not None:  # Each trial of a search has a folder of its own.
+            home = Path(trainer._get_output_dir(trial=getattr(trainer, "_trial", None)))
+        if version:
+            # The Trainer reads the step from the checkpoint's name. The underscore keeps the folder off the Hub.
+            home /= f"_leakcb-{version}"
+        return str(home / f"checkpoint-{self.state.global_step}")
+
+    def save(self, place: str | None, *, stopping: bool) -> str:
+        trainer = self._trainer()
+        if self._control.should_save and not stopping:  # The Trainer's own save goes where the run expects it.
+            place = self.checkpoint_place(Path(), "")
+        elif place is not None and trainer is not None:
+            home = str(Path(place).parent)
+            self._redirection.enter_context(_replaced(trainer, "_get_output_dir", lambda *_, **__: home))
+            self._keep_older_checkpoints(trainer)
         # The Trainer saves right after this step's callbacks, and evaluates first only if it must.
         self._control.should_save = self.is_saving = True
-        if stopping and not self.args.metric_for_best_model:
+        if stopping and (not self.args.metric_for_best_model or self.args.save_strategy == "best"):
             self._control.should_evaluate = False
-        return f"saving {Path(self.args.output_dir, f'checkpoint-{self.state.global_step}')}"
+        return f"saved {place}"
+
+    def _keep_older_checkpoints(self, trainer: Any) -> None:
+        """Under `save_total_limit` a save deletes others in its folder, which may be all that another run has left."""
+        before_version_5 = (trainer, "_rotate_checkpoints")
+        for owner, name in (before_version_5, (sys.modules["transformers.trainer"], "rotate_checkpoints")):
+            if hasattr(owner, name):
+                self._redirection.enter_context(_replaced(owner, name, lambda *_, **__: None))
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+        if own is not None:
+            setattr(owner, name, own)
+
+
+def _has_run(tracker: Mapping[str, Any]) -> bool:
+    """By the attributes of its callback, whose `on_log` would begin a run if there were none."""
+    if not tracker.get("_initialized", True):
+        return False
+    if mlflow := tracker.get("_ml_flow"):
+        return mlflow.active_run() is not None
+    return not tracker.get("_wandb") or tracker["_wandb"].run is not None
 
 
 def _draw(writer: Any, scalars: dict[str, float], step: int) -> None:
-    # The Trainer may close its writer while a point for a slow store is still waiting.
-    with suppress(RuntimeError, OSError):
-        for tag, value in scalars.items():
-            writer.add_scalar(tag, value, step)
+    for tag, value in scalars.items():
+        writer.add_scalar(tag, value, step)
 
 
 def _calling_trainer() -> Callable[[], Any]:
@@ -134,8 +187,10 @@ class TransformersHooks:
             loop.stepped(control)
         self._engine.step("train")
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._engine.end_epoch()
+        if control.should_training_stop:
+            self._engine.draw_last_point()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **_: Any) -> None:
         if self._open_loop() is None:  # no event marks the start of `evaluate()` or `predict()`
@@ -151,12 +206,17 @@ class TransformersHooks:
                 self._engine.end()
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        if (loop := self._open_loop()) and loop.is_saving:
-            loop.end_save()
-            self._engine.saved()
+        self._end_save(written=True)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._end_save(written=False)
 
     on_predict = on_evaluate
-    on_step_begin = on_save  # if a save is still awaited by then, another callback has vetoed it
+
+    def _end_save(self, *, written: bool) -> None:
+        if (loop := self._open_loop()) and loop.is_saving:
+            loop.end_save()
+            self._engine.saved("" if written else "the Trainer or another callback called the save off")
 
     def _open_loop(self) -> TransformersLoop | None:
         loop = self._engine.loop

@@ -9,7 +9,7 @@ from typing import NamedTuple
 VARIABLE = "LEAKCB_RUN"
 SOCKET_NAME = "socket"
 # The launcher's questions, one byte each. Each answer is a line of JSON.
-ASK_STATE, ASK_STACKS = b"s", b"w"
+ASK_STATE, ASK_STACKS, ASK_VERDICT = b"s", b"w", b"v"
 # Each Trainer is hooked once this module of its framework has been imported.
 TRAINER_MODULES = (
     "lightning.pytorch.trainer.connectors.callback_connector",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import time
 from collections.abc import Callable
+
+from leakcb.support import threads
 
 _READINGS_PER_STEP = 200
 _LONGEST_SLEEP_SECONDS = 0.002
@@ -21,8 +22,7 @@ class PeakSampler:
         self._sleep = min(_LONGEST_SLEEP_SECONDS, seconds_per_step / _READINGS_PER_STEP)
         self._highest, self._deadline = 0.0, time.monotonic() + _LONGEST_SECONDS
         with contextlib.suppress(RuntimeError):  # there is no room for a thread
-            # Unknown to `threading`, so a script that joins or counts its threads does not meet it.
-            _thread.start_new_thread(self._run, ())
+            threads.start(self._run)
 
     def stop(self) -> float:
         """Return how far the highest reading lies above the present level."""

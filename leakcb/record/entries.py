@@ -50,6 +50,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "unit": {"name": ("step", "request", "minute")},
     "census": {"holders": [_HOLDER], "notes": [str]},
     "unexplained": {"memory": str, "bytes": float},
+    "leaks_at_end": {"ids": [int]},
     "missing": {"subject": str},
     "oom": {
         **dict.fromkeys(("verdict", "message"), str),

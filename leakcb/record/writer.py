@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
 import threading
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from leakcb.model.folders import AnyPath, RemotePath
+from leakcb.support import threads
 from leakcb.support.internal_errors import InternalErrors
 
 PATIENCE_SECONDS = 10.0
@@ -60,7 +60,7 @@ class Writer:
             if not self._jobs or self._worker is not None:
                 return
         try:
-            _thread.start_new_thread(self._drain, ())  # `Thread.start` would wait for ever for such a thread
+            threads.start(self._drain)
         except (RuntimeError, MemoryError):  # at interpreter exit, or with no room for a stack
             self._drain()
 

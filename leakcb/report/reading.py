@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -232,11 +232,14 @@ def _read_rank(path: AnyPath) -> Rank:
     entries = read_entries(path)
     start = next(entries)
     rank, outcome = Rank(path, start, time=start["time"]), None
+    leaks_at_end: list[int] = []
     for entry in entries:
         kind = entry["type"]
         rank.last[kind], rank.step, rank.time = entry, max(rank.step, entry["step"]), entry["time"]
         if kind in ("stage", "end"):
-            outcome = entry.get("outcome")
+            outcome, leaks_at_end = entry.get("outcome"), []
+        elif kind == "leaks_at_end":
+            leaks_at_end = entry["ids"]
         elif kind == "missing":
             rank.missing.add(entry["subject"])
         elif kind == "unexplained":
@@ -258,7 +261,17 @@ def _read_rank(path: AnyPath) -> Rank:
         rank.state = "running" if _is_alive(start["pid"], start["time"]) else "killed"
     elif time.time() - rank.time < _SILENT_SECONDS:
         rank.state = "running"
+    if rank.state in ("killed", "unknown"):
+        _conclude(rank, leaks_at_end)
     return rank
+
+
+def _conclude(rank: Rank, leaks: list[int]) -> None:
+    """A stream that has died of a signal gave no last verdict, so that of its last inspection stands in."""
+    for number, history in rank.findings.items():
+        if number in leaks and history.finding.status == "growing":
+            changes = [*history.changes, (rank.step, "leak")][-_MAX_CHANGES:]
+            rank.findings[number] = FindingHistory(replace(history.finding, status="leak"), history.step, changes)
 
 
 def _is_alive(pid: int, started: float) -> bool:

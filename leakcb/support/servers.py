@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 
-from leakcb.support import frames, shell
+from leakcb.support import frames, shell, threads
 
 # A thread that runs one of these modules is waiting for requests, or answering one.
 _SERVERS = (
@@ -30,7 +30,7 @@ def runs_in(thread: int | None) -> bool:
 
 def is_serving() -> bool:
     """Whether the current thread works for a server. A main loop beside a server, as for its metrics, does not."""
-    if threading.current_thread() is threading.main_thread():
+    if threads.is_main():
         return runs_in(None)
     return any(runs_in(thread.ident) for thread in threading.enumerate())
 
@@ -38,4 +38,4 @@ def is_serving() -> bool:
 def is_concurrent() -> bool:
     """Whether the current code is one task among many, in a thread or under asyncio, as a request's handler is."""
     in_task = "asyncio.events" in frames.running_modules() and shell.current() is None
-    return in_task or threading.current_thread() is not threading.main_thread()
+    return in_task or not threads.is_main()

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from launcher.support import RUN, environment, run, write
-from runs import ROOT, block, record
+from runs import ROOT, block, record, script
 
 from leakcb import LeakMonitor
 from leakcb.cli import main
@@ -154,18 +154,48 @@ def test_a_stream_without_steps_has_rates_by_the_minute(tmp_path, capsys):
     assert code == 1 and "results[*]" in text and "per minute" in text and "step" not in text.replace(str(tmp_path), "")
 
 
-def test_sigterm_still_ends_a_script_that_is_stuck_in_one_call(tmp_path):
+def test_a_stream_with_its_own_monitor_that_dies_of_sigterm_has_the_verdict_of_its_last_inspection(tmp_path, capsys):
     source = """
-    import os, time, torch
-    time.sleep(1.5)
-    os.kill(os.getppid(), 15)
-    import ctypes
-    lock = ctypes.create_string_buffer(128)
-    for _ in range(2):
-        ctypes.CDLL(None).pthread_mutex_lock(lock)
+import multiprocessing, os, torch, leakcb
+from leakcb.cli import main
+from leakcb.support import clock
+clock.default = clock.SimulatedClock
+def stream():
+    monitor, results = leakcb.LeakMonitor(log_dir="logs"), []
+    for _ in range(100):
+        results.append(torch.ones(64, 1024))
+        monitor.step("predict")
+    print("while it runs:", monitor.findings[0].status, main(["report", "logs"]), flush=True)
+    os.kill(os.getpid(), 15)
+child = multiprocessing.get_context("fork").Process(target=stream)
+child.start()
+child.join()
+print("exit code", child.exitcode)
+"""
+    output = script(source, tmp_path)
+    assert "while it runs: growing 0" in output and "exit code -15" in output
+    code, text = command(capsys, "report", tmp_path / "logs")
+    assert code == 1 and "results[*]" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("library", "concludes"), [("CDLL", True), ("PyDLL", False)])
+def test_sigterm_ends_a_stream_that_is_stuck_in_one_call(library, concludes, tmp_path):
+    """A call through `PyDLL` holds the GIL, so no thread can give the verdict."""
+    source = f"""
+    import ctypes, glob, os, time, torch
+    while not any('"unit"' in open(path).read() for path in glob.glob("logs/rank0/record.jsonl")):
+        sum(range(100_000))
+    lock, libc = ctypes.create_string_buffer(128), ctypes.{library}(None)
+    libc.pthread_mutex_lock(lock)
+    libc.kill(os.getppid(), 15)
+    libc.pthread_mutex_lock(lock)
     """
     write(tmp_path, source)
-    assert run(tmp_path, "train.py").returncode < 0
+    result = run(tmp_path, "--log-dir", "logs", "train.py")
+    assert result.returncode == -signal.SIGTERM
+    assert ("leakcb: no leak in" in result.stderr) == concludes, result.stderr
+    assert len(record(tmp_path, "killed")) == (not concludes)
 
 
 def test_one_monitor_serves_many_threads_and_tasks(tmp_path):

@@ -197,7 +197,7 @@ def test_a_signal_handlers_error_is_not_taken_for_a_fault(launch, where):
 def test_files_are_written_after_a_thread_has_died_at_birth(monkeypatch):
     files, done = writer.Writer(InternalErrors()), []
     with monkeypatch.context() as patch:
-        patch.setattr(writer._thread, "start_new_thread", lambda *_: 0)
+        patch.setattr(writer.threads, "start", lambda *_: 0)
         files.submit(lambda: done.append(1))
     files.wait()
     assert done == [1]

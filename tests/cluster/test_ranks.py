@@ -312,11 +312,12 @@ def fork_from_a_rank():
     if (pid := os.fork()) == 0:
         for _ in range(50):
             monitor.step()
-        os._exit(sum(thread.name == "leakcb-ranks" for thread in threading.enumerate()))
+        os._exit(monitor._engine._stage._channel is not None)
     channels = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    threads = [thread.name for thread in threading.enumerate()]
     monitor.close()
     dist.barrier()
-    return channels, [thread.name for thread in threading.enumerate()]
+    return channels, threads
 
 
 def test_a_forked_child_stays_off_its_parents_store(launch):

@@ -106,3 +106,45 @@ def test_a_rank_that_is_not_watching_is_never_waited_for(launch, absent, how):
 def test_abort_still_aborts_when_a_rank_is_not_watching(launch):
     _, watching = launch.ranks(2, save_without, 0, "barrier", True)
     assert f"{LeakError.__name__}: the policy stopped the run" in watching.output
+    assert "; saving needs every rank and some are not watching, so no checkpoint was saved" in watching.output
+
+
+def save_sharded(sharded):
+    strategy = pl.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=sharded)
+    trainer = lightning(LeakCallback(log_dir="logs", **SAVE), strategy=strategy, devices=2)
+    trainer.fit(Sharded(), loader(20))
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_ranks_agree_on_a_name_that_is_free(launch, tmp_path, sharded):
+    folder = tmp_path / "logs/checkpoints"
+    earlier = [folder / f"leakcb-step={step}.ckpt" for step in range(21)]
+    for each in earlier:
+        each.mkdir(parents=True)
+    assert [outcome.value for outcome in launch.ranks(2, save_sharded, sharded)] == [None, None]
+    (new,) = set(folder.iterdir()) - set(earlier)
+    assert new.name.endswith("-v1.ckpt") and not any(list(each.iterdir()) for each in earlier)
+    assert len(list(new.glob("*.distcp"))) == 2 if sharded else "state_dict" in torch.load(new)
+
+
+def fail_on_the_rank_that_writes():
+    rank = connect()
+    model = DistributedDataParallel(Net())
+    optimizer = sgd(model)
+
+    def save():
+        if rank == 0:
+            torch.save(model.state_dict(), "missing/state.pt")
+
+    with pytest.raises(LeakError) as caught, LeakMonitor(checkpoint=save, **{**SAVE, **STOP}) as monitor:
+        for step in monitor.watch(range(5000)):
+            train_step(model, optimizer, step)
+    return str(caught.value).splitlines()[0].partition("; ")[2]
+
+
+@pytest.mark.contained_failure
+def test_every_rank_says_that_nothing_was_saved(launch):
+    assert [outcome.value for outcome in launch.ranks(2, fail_on_the_rank_that_writes)] == [
+        "saving failed with RuntimeError, so no checkpoint was saved",
+        "saving failed or did not end on another rank, so no checkpoint was saved",
+    ]

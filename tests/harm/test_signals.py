@@ -6,7 +6,7 @@ import signal
 import types
 
 import pytest
-from runs import python
+from runs import python, script
 
 from leakcb.support import console, signals, torch_private
 from leakcb.support.internal_errors import InternalErrors
@@ -132,3 +132,34 @@ def test_the_launchers_hooks_pass_it_on(tmp_path):
     )
     code, output = python("-m", "leakcb", "run", "train.py", cwd=tmp_path)
     assert code == 0 and "caught" in output and "failed" not in output, output
+
+
+def test_a_stream_has_no_handler_and_dies_of_sigterm_inside_a_call(tmp_path):
+    job = """
+import ctypes, os, signal, time, leakcb
+if (pid := os.fork()) == 0:
+    before = [signal.getsignal(number) for number in signal.valid_signals()]
+    monitor = leakcb.LeakMonitor()
+    for _ in range(5):
+        monitor.step("predict")
+    if before != [signal.getsignal(number) for number in signal.valid_signals()]:
+        os._exit(1)
+    ctypes.PyDLL(None).system(f"kill {os.getpid()}; sleep 1".encode())
+    os._exit(2)
+print("exit code", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"""
+    assert "exit code -15" in script(job, tmp_path)
+
+
+def test_a_signal_that_the_job_blocks_does_not_reach_it_through_a_thread_of_leakcbs(tmp_path):
+    job = """
+import os, signal, threading, time
+from leakcb.support import threads
+began = threading.Event()
+threads.start(lambda: (began.set(), time.sleep(300)))
+began.wait()
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+os.kill(os.getpid(), signal.SIGTERM)
+print("waited for", signal.sigwait({signal.SIGTERM}).name)
+"""
+    assert "waited for SIGTERM" in script(job, tmp_path)

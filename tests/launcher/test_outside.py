@@ -30,6 +30,8 @@ def test_iterating_a_tensor_is_named_and_stopped_under_abort(tmp_path):
     assert (result.returncode, result.stdout) == (-signal.SIGKILL, "")
     assert "train.py:2   for item in torch.rand(3_000_000):" in result.stderr
     assert "passed memory_limit (900 MiB)" in result.stderr
+    assert "no checkpoint was saved" in result.stderr
+    assert "no checkpoint was saved" in entries(records(tmp_path)[0], "action")[-1]["result"]
     assert not findings(records(tmp_path)[0])  # one statement is no leak per step
     entry = killed(tmp_path)
     assert (entry["signal"], entry["location"]["line"], entry["limit"]) == (9, 2, 900 * MIB)

@@ -19,7 +19,7 @@ SELF_PORTRAIT = """
 """
 WAITS_FOR_SIGNALS = """
     import os, signal, sys
-    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGXCPU, signal.SIGRTMIN, signal.SIGTERM):
         signal.signal(number, lambda number, _: os.write(1, f"{signal.Signals(number).name}\\n".encode()))
     print(os.getpid(), flush=True)
     sys.stdin.read()
@@ -92,8 +92,9 @@ def test_each_signal_arrives_once_whether_sent_to_the_group_or_to_the_launcher(t
     write(tmp_path, WAITS_FOR_SIGNALS)
     with start(tmp_path, "train.py") as process:
         process.stdout.readline()
-        os.kill(process.pid, signal.SIGUSR1)
-        assert process.stdout.readline() == "SIGUSR1\n"
+        for number in (signal.SIGUSR1, signal.SIGXCPU, signal.SIGRTMIN):
+            os.kill(process.pid, number)
+            assert process.stdout.readline() == f"{number.name}\n"
         (witness,) = [each for each in psutil.Process(process.pid).children() if each.name() == "cat"]
         os.killpg(process.pid, signal.SIGINT)
         assert process.stdout.readline() == "SIGINT\n"

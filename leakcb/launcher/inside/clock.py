@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import sys
 import threading
 import time
 
-from leakcb.engine import termination
 from leakcb.launcher.inside import script
 from leakcb.launcher.inside.process import Process
 from leakcb.model.findings import LeakError
-from leakcb.support import frames, servers
+from leakcb.support import frames, main_thread, servers, threads
 from leakcb.usage import code_ahead
 
 _TICK_SECONDS = 0.1
@@ -25,33 +23,33 @@ _IDLE = ("importlib._bootstrap", "torch.distributed.launcher", "torch.multiproce
 _moved = [True, False]
 
 
-class Clock(threading.Thread):
+class Clock:
     """A thread that counts a step every tenth of a second, until the script shows steps of its own."""
 
     def __init__(self, process: Process) -> None:
-        super().__init__(name="leakcb-clock", daemon=True)
         self._process = process
         self._worked: dict[int, float] = {}
 
     def start(self) -> None:
         if not _expects_steps(script.names()):
-            termination.catch()
-            super().start()
+            threads.start(self._run)
 
-    def run(self) -> None:
+    def _run(self) -> None:
         process, ticks = self._process, 0
         with process.errors.contained("sampling by time"):
             while threading.main_thread().is_alive() and not (process.off or process.has_steps):
-                phase, waits = _main_thread_state()
+                with main_thread.held():  # Reading its calls keeps their variables alive.
+                    phase, waits = _main_thread_state()
+                    serves = phase is not None and servers.runs_in(threading.main_thread().ident)
                 if phase is None:
                     ticks = 0
                 elif waits or _has_moved():
                     ticks += 1
-                    if ticks > _TICKS_BEFORE_START and not self._tick(phase):
+                    if ticks > _TICKS_BEFORE_START and not self._tick(phase, serves=serves):
                         return
                 time.sleep(_TICK_SECONDS)
 
-    def _tick(self, phase: str) -> bool:
+    def _tick(self, phase: str, *, serves: bool) -> bool:
         process = self._process
         try:
             with process.stepping:
@@ -60,8 +58,7 @@ class Clock(threading.Thread):
                         engine.attend()
                         return True
                     loop = process.plain_loop
-                    serves = loop.run_length(phase).serves or servers.runs_in(threading.main_thread().ident)
-                    loop.count_in("minute", serves=serves)
+                    loop.count_in("minute", serves=serves or loop.run_length(phase).serves)
                     engine.step(phase)
         except LeakError as error:
             _raise_in_main_thread(error)
@@ -72,12 +69,8 @@ class Clock(threading.Thread):
         """Whether the script has done anything since the last step. In an idle spell, growth would seem to stop."""
         if sys.platform != "linux":
             return True
-        now = {}
-        for thread in threading.enumerate():
-            if thread is not self and thread.native_id:
-                # This is the kernel's id for a thread's CPU clock. pthreads can crash on a thread that has ended.
-                with contextlib.suppress(OSError):
-                    now[thread.native_id] = time.clock_gettime(~thread.native_id << 3 | 6)
+        now = {each.native_id: threads.cpu_seconds(each.native_id) for each in threading.enumerate() if each.native_id}
+        now = {thread: seconds for thread, seconds in now.items() if seconds}
         if now and sum(seconds - self._worked.get(each, 0) for each, seconds in now.items()) < _LEAST_WORK_SECONDS:
             return False
         self._worked = now

@@ -10,6 +10,7 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import signal
@@ -18,8 +19,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from leakcb.launcher.settings import ASK_STACKS, SOCKET_NAME, dump_path
-from leakcb.support import frames, signals
+from leakcb.engine import termination
+from leakcb.launcher.settings import ASK_STACKS, ASK_VERDICT, SOCKET_NAME, dump_path
+from leakcb.support import frames, signals, threads
 
 _DEEPEST = 100
 
@@ -64,8 +66,7 @@ class Link:
             _load_unwinder()
             ready = _thread.allocate_lock()
             ready.acquire()
-            # `threading` does not know this thread, so a script that joins or counts its threads does not meet it.
-            _thread.start_new_thread(self._serve, (self._socket, ready.release))
+            threads.start(functools.partial(self._serve, self._socket, ready.release))
             ready.acquire(timeout=1)  # The script's first statement may be the one that keeps the GIL.
         except (OSError, RuntimeError) as error:  # The launcher has gone, or there is no room for a thread.
             self._drop()
@@ -82,13 +83,21 @@ class Link:
         self._socket = self._dump = None
 
     def _serve(self, connection: socket.socket, ready: Callable[[], None]) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGURG})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGURG})
         self.tell(thread=self._dumping_thread())
         ready()
         with contextlib.suppress(OSError, MemoryError):
             while question := connection.recv(1):
+                if question == ASK_VERDICT:
+                    self._give_verdict()
                 stacks = self._stacks() if question == ASK_STACKS else None
                 self.tell(answer=True, thread=self._dumping_thread(), stacks=stacks)
+
+    def _give_verdict(self) -> None:
+        """A job that handles SIGTERM decides for itself when it ends."""
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and self._state().get("serving"):
+            self.tell(concluding=True)
+            termination.end_services()
 
     def _dumping_thread(self) -> int | None:
         """None if the script has taken the signal for itself."""

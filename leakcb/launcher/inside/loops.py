@@ -9,18 +9,21 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_compiling
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from leakcb.launcher.inside import script
 from leakcb.launcher.inside.models import Models
 from leakcb.launcher.inside.process import Process
 from leakcb.support import frames, signals, torch_private, user_code
+
+if TYPE_CHECKING:
+    from leakcb.integrations.lengths import Countdown
 
 _TRAINERS = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.", "transformers.trainer")
 _MOST_OPTIMIZERS = 4096
@@ -30,10 +33,11 @@ _set_compiler = torch_private.frame_compiler_switch()
 class _Pass:
     """One pass over a DataLoader. It refers to neither the loader nor a batch."""
 
-    __slots__ = ("__weakref__", "first_update", "ignored", "length", "taken", "trains", "updates_unseen")
+    __slots__ = ("__weakref__", "countdown", "first_update", "ignored", "taken", "trains", "updates_unseen")
 
-    def __init__(self, length: int | None, updates: int) -> None:
-        self.length, self.first_update = length, updates
+    def __init__(self, updates: int) -> None:
+        self.countdown: Countdown | None = None
+        self.first_update = updates
         self.taken = 0
         self.ignored = self.trains = self.updates_unseen = False
 
@@ -73,7 +77,7 @@ class Loops:
         def __iter__(loader: DataLoader[Any]) -> Any:
             iterator = start(loader)
             if not is_compiling():
-                self._guarded(self._begin_pass, iterator, loader)
+                self._guarded(self._begin_pass, iterator)
             return iterator
 
         @functools.wraps(fetch)
@@ -141,9 +145,9 @@ class Loops:
         if (engine := self._process.engine()) and engine.loop is engine.plain_loop:
             engine.next_run()
 
-    def _begin_pass(self, iterator: object, loader: DataLoader[Any] | None = None) -> _Pass:
+    def _begin_pass(self, iterator: object) -> _Pass:
         self._end_pass(iterator)  # persistent workers keep their iterator
-        new = self._passes[iterator] = _Pass(None if loader is None else _length(loader), self._updates)
+        new = self._passes[iterator] = _Pass(self._updates)
         modules = frames.running_modules()
         new.ignored = get_worker_info() is not None or any(name.startswith(_TRAINERS) for name in modules)
         self._process.found_steps()
@@ -158,6 +162,10 @@ class Loops:
             return
         if self._process.plain_loop.unit == "request":  # The pass is a part of one request.
             return
+        if current.countdown is None:
+            from leakcb.integrations.lengths import Countdown  # Not at the top: most processes never need it.
+
+            current.countdown = Countdown(iterator)
         updates = self._updates - current.first_update
         if taken == 1 and not self._updates and torch.is_grad_enabled():
             # No hook tells of weights that are updated by hand, or inside a compiled function.
@@ -170,10 +178,8 @@ class Loops:
             current.trains = self._in_epoch = True
             self._training.add(current)
         phase = "train" if updates else "val" if self._updates else "predict"
-        left = None if current.length is None else max(0, current.length - taken)
-        if left and updates:  # the next training step comes after the next batch
-            left = max(0, left * updates // taken - 1)
-        self._process.plain_loop.in_pass(phase, left)
+        current.countdown.taken = taken
+        self._process.plain_loop.in_pass(phase, functools.partial(_steps_left, current.countdown, updates))
         if not self._updates and self._models.is_next_to_predict(begins_pass=taken == 1):
             self._next_run()
         if not updates or not self._updates:
@@ -182,6 +188,8 @@ class Loops:
     def _end_pass(self, iterator: object) -> None:
         if ended := self._passes.pop(iterator, None):
             self._training.discard(ended)
+            if ended.countdown:
+                ended.countdown.finished = True
         self._end_epoch()
 
     def _end_epoch(self) -> None:
@@ -200,14 +208,12 @@ class Loops:
             engine.step(phase)
 
 
-def _length(loader: DataLoader[Any]) -> int | None:
-    """Only where asking is known to be harmless: a sampler of the user's may shuffle in order to count."""
-    samplers = [each for each in (loader.sampler, loader.batch_sampler) if each is not None]
-    known = all(type(each).__module__.startswith(("torch.", "accelerate.")) for each in samplers)
-    try:
-        return len(loader) if known and not isinstance(loader.dataset, IterableDataset) else None
-    except (TypeError, NotImplementedError):
-        return None
+def _steps_left(countdown: Countdown, updates: int) -> int | None:
+    batches = countdown.left()
+    if not batches or not updates:
+        return batches
+    # The next training step comes after the next batch.
+    return max(0, batches * updates // countdown.taken - 1)
 
 
 def _adopt_caller() -> None:

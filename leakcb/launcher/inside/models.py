@@ -42,7 +42,8 @@ class Models:
         """Call at an optimizer's first step. It begins a run if it trains none of the parameters trained so far."""
         key, known = id(optimizer), self.optimizers
         known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None))
-        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        groups = vars(optimizer).get("param_groups", ())  # In a wrapper it may be a property of the user's.
+        parameters = itertools.chain.from_iterable(group["params"] for group in groups)
         storages = {}
         for each in itertools.islice(parameters, _MOST_PARAMETERS):
             if type(each) is torch.nn.Parameter:

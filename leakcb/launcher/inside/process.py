@@ -62,7 +62,6 @@ class Process:
         if not self.trains:
             self.trains = True
             self.found_steps()
-            termination.release()
             if self._engine:
                 self.plain_loop.count_in("step", serves=False)
 
@@ -89,8 +88,8 @@ class Process:
 
     def _terminated(self) -> None:
         """With its verdict given, the launcher has no kill to report."""
-        self.turn_off()
-        if self._latest is not None:
+        if self._latest is not None and self._latest.is_stream:
+            self.turn_off()
             self.link.tell(left=True)
 
     def _make(self) -> Engine:
@@ -129,6 +128,6 @@ class Process:
     def _state(self) -> dict[str, Any]:
         """Runs on the link's thread too, so it only reads."""
         if (latest := self._latest) is None:
-            return {"delays_sigterm": termination.replaces_default()}
-        state = {**latest.as_dict(), "delays_sigterm": termination.replaces_default()}
+            return {}
+        state = latest.as_dict()
         return {**state, "aborted": self._aborted or (state["aborted"] and self._ours)}

@@ -10,7 +10,6 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from leakcb.engine import termination
 from leakcb.launcher.inside.process import Process
 from leakcb.model.findings import LeakError
 from leakcb.support import console, frames
@@ -35,7 +34,6 @@ def install(process: Process, module: ModuleType) -> None:
             if _is_watched(process) and (engine := process.engine()):
                 if not engine.is_watching:
                     process.plain_loop.count_in("request", serves=True)
-                    termination.catch()
                     engine.open()
                 try:
                     engine.catch_up()

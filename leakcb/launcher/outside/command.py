@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import shutil
@@ -26,8 +27,6 @@ from leakcb.support import console, switches
 _BOOT = Path(__file__).absolute().parents[1] / "boot"
 # A socket's path may have only about 100 bytes, so a longer temporary folder is not used.
 _LONGEST_TEMP = 70
-# After SIGTERM, a script that has no handler of its own gets this long to begin its final verdict.
-_VERDICT_SECONDS = 5.0
 
 
 def run(arguments: list[str]) -> int:
@@ -60,15 +59,8 @@ def _run(command: list[str], policy: Policy, settings: Settings) -> int:
     with Members(settings.scratch) as members, signals.SignalForwarder() as forwarder:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=signals.die_with_parent())
         watcher = Watcher(policy, members, child)
-
-        def between_readings() -> None:
-            forwarder.forward(child)
-            # A script that is stuck in one call never reaches leakcb's handler, and would have died without it.
-            late = time.monotonic() > forwarder.terminated_at + _VERDICT_SECONDS
-            if late and any(each.pid == child.pid and each.state.get("delays_sigterm") for each in members.alive()):
-                child.kill()
-
-        watcher.watch(between_readings)
+        conclude = functools.partial(members.await_verdict, child.pid)
+        watcher.watch(lambda: forwarder.forward(child, before_sigterm=conclude))
         post_mortem.report_kill(members, child, settings, stopped=watcher.stopped)
     states = [member.state for member in members.all]
     if child.returncode == 0 and not any(each.get("watched") for each in states):

@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from leakcb.launcher.settings import SOCKET_NAME, dump_path
+from leakcb.launcher.settings import ASK_VERDICT, SOCKET_NAME, dump_path
 from leakcb.model.findings import Location
 
 _READ_BYTES = 1 << 16
+# SIGTERM waits this long for a service to begin its final verdict, and this long in all for one that has begun.
+_BEGIN_SECONDS, _VERDICT_SECONDS = 0.25, 2.0
+_POLL_SECONDS = 0.01
 
 
 class MemoryUse(NamedTuple):
@@ -77,6 +80,7 @@ class Members:
     def __init__(self, scratch: str) -> None:
         self.scratch = scratch
         self.all: list[Member] = []
+        self._hung_up = False
         self._server = socket.socket(socket.AF_UNIX)
         self._server.bind(os.path.join(scratch, SOCKET_NAME))
         self._server.listen(socket.SOMAXCONN)
@@ -94,6 +98,20 @@ class Members:
         self._selector.close()
         for connection in (self._server, *(member.connection for member in self.all)):
             connection.close()
+        self._hung_up = True
+
+    def await_verdict(self, pid: int) -> None:
+        """Let a service give its final verdict on a thread. One whose call holds the GIL cannot, and goes without."""
+        member = next((each for each in self.alive() if each.pid == pid and each.state.get("serving")), None)
+        if member is None or self._hung_up:
+            return
+        start = time.monotonic()
+        member.ask(ASK_VERDICT)
+        while member.unanswered and member.gone_at is None:
+            patience = _VERDICT_SECONDS if member.state.get("concluding") else _BEGIN_SECONDS
+            if time.monotonic() > start + patience:
+                return
+            self.listen(_POLL_SECONDS)
 
     def alive(self) -> list[Member]:
         return [member for member in self.all if member.pid and member.gone_at is None]

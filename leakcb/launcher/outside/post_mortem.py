@@ -17,6 +17,8 @@ from leakcb.record import lines, writer
 from leakcb.record.rank_files import rank_files
 from leakcb.support import console
 
+_UNSAVED = "the job had to be killed, so no checkpoint was saved"
+
 
 def report_kill(members: Members, child: subprocess.Popen[bytes], settings: Settings, *, stopped: bool) -> None:
     victim = _victim(members, child, stopped=stopped)
@@ -24,9 +26,8 @@ def report_kill(members: Members, child: subprocess.Popen[bytes], settings: Sett
         return
     use = victim.last_use
     if stopped:
-        console.warn(
-            f"leakcb: the policy stopped the run, as host memory passed memory_limit ({format_bytes(use.limit)})"
-        )
+        reason = f"host memory passed memory_limit ({format_bytes(use.limit)})"
+        console.warn(f"leakcb: the policy stopped the run, as {reason}; {_UNSAVED}")
     number = signal.SIGKILL if stopped else -child.returncode if victim.pid == child.pid else None
     where = use.location and {"file": use.location.file, "line": use.location.line, "source": use.location.source}
     owner = _owner(victim, members)
@@ -38,9 +39,13 @@ def report_kill(members: Members, child: subprocess.Popen[bytes], settings: Sett
     try:
         path = _find_record(owner) or _start_record(owner, settings)
         before = path.read_bytes()
-        line = lines.encode([entry])
-        if not before.endswith(b"\n"):  # The kill tore the last line.
-            line = b"\n" + line
+        added = [entry]
+        if stopped:
+            abort = {"type": "action", "trigger": "oom_soon", "action": "abort", "result": _UNSAVED}
+            added.insert(0, {**abort, "time": entry["time"], "step": entry["step"]})
+        line = lines.encode(added)
+        if not before.endswith(b"\n"):  # The kill tore the last line, and only a `killed` entry may follow one.
+            line = b"\n" + lines.encode([entry])
         if isinstance(path, RemotePath):
             path.write_bytes(before + line)
         else:

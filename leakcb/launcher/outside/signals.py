@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import os
 import signal
 import subprocess
 import sys
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-_FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+# Each of these, and each real-time signal, would otherwise end the launcher and the script with it.
+_FORWARDED = (
+    *("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"),
+    *("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGXCPU", "SIGABRT", "SIGPWR"),
+)
 _PR_SET_PDEATHSIG = 1
 # A signal that was sent to the whole group reaches the idle witness process within this time.
 _WITNESS_SECONDS = 0.1
@@ -29,10 +31,10 @@ class SignalForwarder:
 
     def __enter__(self) -> SignalForwarder:
         self._received: deque[int] = deque()
-        self.terminated_at = math.inf
-        """When SIGTERM first came."""
         self._witness = _start_witness()
-        numbers = [getattr(signal, name) for name in _FORWARDED]
+        numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+        if sys.platform == "linux":
+            numbers += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
         # What nohup ignores, the script must inherit as ignored.
         self._before = {n: signal.signal(n, self._receive) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
         return self
@@ -43,7 +45,7 @@ class SignalForwarder:
         if self._witness:
             self._witness.communicate()
 
-    def forward(self, child: subprocess.Popen[bytes]) -> None:
+    def forward(self, child: subprocess.Popen[bytes], *, before_sigterm: Callable[[], None]) -> None:
         if not self._received:
             return
         shared = False
@@ -57,12 +59,12 @@ class SignalForwarder:
         with contextlib.suppress(ProcessLookupError):
             if not shared or os.getpgid(child.pid) != os.getpgrp():
                 for number in received:
+                    if number == signal.SIGTERM:
+                        before_sigterm()
                     child.send_signal(number)
 
     def _receive(self, number: int, _: Any) -> None:
         self._received.append(number)
-        if number == signal.SIGTERM:
-            self.terminated_at = min(self.terminated_at, time.monotonic())
 
 
 def _start_witness() -> subprocess.Popen[bytes] | None:

@@ -14,7 +14,8 @@ from pathlib import Path
 from leakcb.launcher.outside.members import Member, Members
 from leakcb.launcher.settings import ASK_STACKS, dump_path
 from leakcb.model.findings import Location
-from leakcb.support import user_code
+from leakcb.model.secrets import statement
+from leakcb.support import threads, user_code
 
 Stack = list[tuple[str, int]]
 
@@ -23,7 +24,6 @@ _ANSWER_SECONDS = 0.05
 _DUMP_SECONDS, _POLL_SECONDS = 0.5, 0.005
 # A process that cannot answer is not sent more questions than this.
 _MAX_UNANSWERED = 2
-_MAX_SOURCE_CHARS = 200
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _WAITS = ("threading.py", "selectors.py", "queue.py", "connection.py")
@@ -39,7 +39,7 @@ def running_line(members: Members, member: Member) -> Location | None:
         # A thread that is ready to run waits for a core, not for the GIL, and the frames may be changing.
         thread = member.state.get("thread")
         silent = member.unanswered and member.gone_at is None and time.monotonic() > member.asked_at + _ANSWER_SECONDS
-        if silent and thread and not _is_running(member.pid, thread):
+        if silent and thread and not threads.is_runnable(member.pid, thread):
             member.state["stacks"] = _dump(members.scratch, member.pid, thread)
             break
     return _choose(member.pid, member.state["stacks"] or [])
@@ -55,7 +55,7 @@ def _dump(scratch: str, pid: int, thread: int) -> list[Stack]:
         while time.monotonic() < deadline:
             time.sleep(2 * _POLL_SECONDS)
             before, text = text, path.read_text(errors="replace")
-            if text and text == before and not _is_running(pid, thread):
+            if text and text == before and not threads.is_runnable(pid, thread):
                 break
     return [[(_unescape(file), int(line)) for file, line in _FRAME.findall(part)] for part in text.split("\n\n")]
 
@@ -70,21 +70,14 @@ def _choose(pid: int, stacks: list[Stack]) -> Location | None:
     if not lines:
         return None
     file, line = lines[0]
-    return Location(file, line, linecache.getline(file, line).strip()[:_MAX_SOURCE_CHARS])
+    return Location(file, line, statement(linecache.getline(file, line)))
 
 
 def _waits(pid: int, main: Stack) -> bool:
     # A thread that waits for the GIL is ready to run every few milliseconds, so its state alone says little.
     if not main or os.path.basename(main[0][0]) in _WAITS:
         return True
-    return "sleep(" in linecache.getline(*main[0]) and not _is_running(pid, pid)
-
-
-def _is_running(pid: int, thread: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/task/{thread}/stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
-    except OSError:
-        return False
+    return "sleep(" in linecache.getline(*main[0]) and not threads.is_runnable(pid, pid)
 
 
 def _unescape(text: str) -> str:
