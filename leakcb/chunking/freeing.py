@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from leakcb.chunking.owners import owner_of
 from leakcb.support import torch_private
 from leakcb.support.signals import pass_on_signals
 
@@ -20,7 +21,8 @@ def release(tensor: Tensor) -> int:
     Any later use of the tensor raises RuntimeError. Releasing it again returns 0.
 
     Raises:
-        RuntimeError: A view, a pending backward or an owner outside torch still has the storage. Nothing is changed.
+        RuntimeError: A view, a module, an optimizer, a pending backward or an owner outside torch still has the
+            storage. Nothing is changed.
     """
     if isinstance(tensor, ReleasedTensor):
         return 0
@@ -30,6 +32,11 @@ def release(tensor: Tensor) -> int:
     if wrapper or tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError("release takes a dense tensor, not a sparse, nested or wrapper one; delete its names instead")
     _check_sole_owner(tensor)
+    if owner := owner_of(tensor):
+        raise RuntimeError(
+            f"cannot release this tensor: it is {owner}, which still needs it. A call such as .to() or .float() "
+            "returns the tensor itself when nothing changes. Release a clone, or take it from its owner first."
+        )
     size = 0 if tensor.is_meta else tensor.untyped_storage().nbytes()
     # The storage is never resized or freed under anyone: the Python object is given an empty tensor to stand for,
     # and the old one dies of having no references.

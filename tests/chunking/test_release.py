@@ -180,3 +180,32 @@ def test_refuses_memory_that_torch_cannot_free(make):
 def test_refuses_what_is_not_a_dense_tensor(value):
     with pytest.raises(TypeError, match="release takes a"):
         release(value)
+
+
+def trained():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    model.tables = {"positions": [torch.ones(3)]}
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(4, 3)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.parametrize(
+    ("pick", "owner"),
+    [
+        (lambda model, _: model[0].weight.to("cpu").float(), "the (weight of a Linear|param_groups|state)"),
+        (lambda model, _: model[1].running_mean.contiguous(), "the running_mean of a BatchNorm1d"),
+        (lambda model, _: model.tables["positions"][0], "in the tables of a Sequential"),
+        (lambda model, optimizer: optimizer.state[model[0].bias]["exp_avg"], "in the state of a Adam"),
+    ],
+)
+def test_refuses_what_a_module_or_an_optimizer_still_owns(pick, owner):
+    model, optimizer = trained()
+    tensor = pick(model, optimizer)
+    with pytest.raises(RuntimeError, match=owner):
+        release(tensor)
+    model(torch.randn(4, 3)).sum().backward()
+    optimizer.step()
+    del model, optimizer
+    assert release(tensor) > 0
