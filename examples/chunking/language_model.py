@@ -37,11 +37,6 @@ def loss_fn(chunk):
     return model(**chunk, use_cache=False).loss
 
 
-def predicted_tokens(chunk):
-    # The model's loss is a mean over the labels that are not padding, and the first label is never predicted.
-    return (chunk["labels"][:, 1:] != -100).sum()
-
-
 def take_gradient():
     gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
     model.zero_grad()
@@ -51,7 +46,17 @@ def take_gradient():
 loss_fn(batch).backward()
 unsplit = take_gradient()
 
-for name, weight in [("tokens", predicted_tokens), ("rows", None)]:
-    loss = chunked_backward(loss_fn, batch, chunk_size=2, weight=weight)
-    error = (take_gradient() - unsplit).norm() / unsplit.norm()
-    print(f"weighted by {name}: loss {loss:.4f}, gradient error {error:.2%}")
+# The model's loss is a mean over the labels that are not padding, so that is what each chunk must count for.
+loss = chunked_backward(loss_fn, batch, chunk_size=2)
+error = (take_gradient() - unsplit).norm() / unsplit.norm()
+print(f"chunked_backward: loss {loss:.4f}, gradient error {error:.2%}")
+
+# The usual hand-written loop counts each chunk by its rows.
+total = 0.0
+for start in range(0, len(TEXTS), 2):
+    chunk = {name: tensor[start : start + 2] for name, tensor in batch.items()}
+    loss = loss_fn(chunk) * len(chunk["labels"]) / len(TEXTS)
+    loss.backward()
+    total += loss.item()
+error = (take_gradient() - unsplit).norm() / unsplit.norm()
+print(f"a loop that weighs by rows: loss {total:.4f}, gradient error {error:.2%}")

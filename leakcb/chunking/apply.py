@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from leakcb.chunking.batch import Batch, checked_dim, checked_kwargs
-from leakcb.chunking.checks.watching import Watcher
+from leakcb.chunking.callee import Callee
 from leakcb.chunking.fill import Fill
 from leakcb.chunking.loader import apply_to_loader
 from leakcb.chunking.loop import run
@@ -35,19 +35,19 @@ def chunked_apply(
     module: nn.Module | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
-    overlap: int | Sequence[int] = 0,
-    verify: bool = False,
+    overlap: int | Sequence[int] | None = None,
+    verify: bool = True,
 ) -> Any:
     """Return `fn(*inputs, **kwargs)`, computed a chunk of rows or a tile at a time.
 
-    Rows must not depend on each other, and tiles on no more than `overlap`. When memory runs out, the chunk is
-    halved and tried again; finished chunks are kept.
+    If the split would change the result, `ValueError` is raised before anything is written. To find that out, `fn`
+    gets a few more calls. When memory runs out, the chunk is halved and tried again; finished chunks are kept.
 
     Args:
         fn: Returns tensors that have the split dimensions, nested in any way. If it is a module or a module's
             method, that module runs in eval mode and then gets its modes back.
-        inputs: Every tensor in these, however nested, is split. Anything else reaches each chunk as it is.
-            Or one `DataLoader`, whose batches are given to `fn` in turn.
+        inputs: Every tensor in these, however nested, is split, and so is a list with one entry a row. Anything
+            else reaches each chunk as it is. Or one `DataLoader`, whose batches are given to `fn` in turn.
         chunk_size: Rows a chunk, or a tile's side without its overlap. By default it is found by measuring.
         max_memory: What a chunk may take beyond the inputs and the output, in bytes or like "512MiB".
             By default, the free memory. With this, `chunk_size` is an upper bound.
@@ -58,12 +58,13 @@ def chunked_apply(
         module: The module to put in eval mode, when `fn` is a function that calls it.
         device: Run each chunk there, and gather the output where the first input is. Does not move `fn`.
         progress: Show a progress bar.
-        overlap: The elements of context that a tile gets on every inner side, and that are then cut off.
-        verify: First compute a sample under two splits, and raise `ValueError` if the results differ.
+        overlap: The elements of context that a tile gets on every inner side, and that are then cut off. By
+            default it is measured.
+        verify: False accepts a result that depends on the split.
     """
     module, kwargs = named_module(fn, module), checked_kwargs(kwargs)
     from_loader = len(inputs) == 1 and isinstance(inputs[0], DataLoader)
-    tiled = isinstance(dim, tuple | list) or overlap != 0
+    tiled = isinstance(dim, tuple | list) or overlap not in (None, 0)
     _check_combination(grad=grad, has_out=out is not None, from_loader=from_loader, tiled=tiled)
     recompute = grad and torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
@@ -73,9 +74,9 @@ def chunked_apply(
             stack.enter_context(evaluating(module))
         if tiled:
             dims, overlaps, sides = checked_tiling(dim, overlap, chunk_size)
-            batch = Batch(inputs, kwargs, dims, device, overlaps)
-            watcher, sizer = Watcher(module, fn, *batch.others()), Sizer(sides and max(sides), max_memory)
-            return Tiling(with_fields(fn, inputs), batch, sizer, watcher, out).run(sides, progress, verify)
+            batch = Batch(inputs, kwargs, dims, device, tiled=True)
+            callee, sizer = Callee(with_fields(fn, inputs), module, batch), Sizer(sides and max(sides), max_memory)
+            return Tiling(callee, batch, sizer, out, verify).run(sides, overlaps, progress)
         dim = checked_dim(dim)
         if from_loader:
             # The loader's batch size is the user's choice, so a batch stays whole unless there is a reason.
@@ -83,9 +84,9 @@ def chunked_apply(
             options: dict[str, Any] = {"dim": dim, "out": out, "kwargs": kwargs, "module": module, "device": device}
             return apply_to_loader(fn, inputs[0], sizer=sizer, progress=progress, verify=verify, **options)
         sizer, batch = Sizer(chunk_size, max_memory), Batch(inputs, kwargs, [dim], device)
-        watcher, fn = Watcher(module, fn, *batch.others()), with_fields(fn, inputs)
-        job = Recompute(fn, batch, sizer, watcher) if recompute else Fill(fn, batch, sizer, watcher, out)
-        run(job, progress, verify)
+        callee = Callee(with_fields(fn, inputs), module, batch)
+        job = Recompute(callee, batch, sizer, verify) if recompute else Fill(callee, batch, sizer, out, verify)
+        run(job, batch.rows, progress)
         return job.result()
 
 
@@ -99,5 +100,5 @@ def _check_combination(*, grad: bool, has_out: bool, from_loader: bool, tiled: b
     if from_loader and tiled:
         raise ValueError(
             "a DataLoader's batches are split by rows; to tile them, write "
-            "chunked_apply(lambda batch: chunked_apply(model, batch, dim=(2, 3), overlap=...), loader)"
+            "chunked_apply(lambda batch: chunked_apply(model, batch, dim=(2, 3)), loader)"
         )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-import math
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from leakcb.chunking.batch import Batch, checked_dim, checked_kwargs
-from leakcb.chunking.checks.watching import Watcher
-from leakcb.chunking.loop import Job, add_note, run
+from leakcb.chunking.callee import Callee, uncompiled
+from leakcb.chunking.checks.tape import Tape
+from leakcb.chunking.checks.verify import Verifier
+from leakcb.chunking.loop import RowJob, add_note, run
+from leakcb.chunking.losses.counts import Count
+from leakcb.chunking.losses.observing import checked_loss
+from leakcb.chunking.losses.plan import Kind, LossComparison, Plan, form_of
+from leakcb.chunking.losses.shares import GivenShares, Shares
+from leakcb.chunking.losses.terms import terms_of
 from leakcb.chunking.modules import named_module, with_fields
 from leakcb.chunking.sizing import Sizer
 from leakcb.chunking.upstream import Upstream
-
-# Weights are counted over this many elements at a time, as counting a whole batch takes memory of its own.
-_WINDOW_ELEMENTS = 1 << 20
-# The shares may miss 1 by this much, since a weight may be summed in half precision.
-_SHARE_TOLERANCE = 1e-2
 
 
 def chunked_backward(
@@ -35,15 +38,18 @@ def chunked_backward(
     kwargs: Mapping[str, Any] | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
+    verify: bool = True,
 ) -> Tensor:
     """Do what `loss_fn(*inputs, **kwargs).backward()` does, a chunk of rows at a time. Return the detached loss.
 
-    Gradients are added to `.grad` as usual. Arguments not listed here are those of `chunked_apply`.
+    Gradients are added to `.grad` as usual. If the split would change them, `ValueError` is raised before any is
+    added. To find that out, `loss_fn` gets a few more calls. Arguments not listed here are those of `chunked_apply`.
 
     Args:
-        loss_fn: Runs the model on a chunk and returns its mean loss. Rows must not depend on each other.
-        weight: `weight(*chunk)` is the count that the mean is over, such as the labels that are not padding.
-            By default, the rows. Chunks of weight zero are skipped.
+        loss_fn: Runs the model on a chunk and returns its loss: a mean or a sum over rows or labels, or several of
+            those and a weight penalty added up.
+        weight: `weight(*chunk)` is the count that the mean is over. By default it is read from the loss's own calls.
+            Chunks of weight zero are skipped.
         module: The DDP model, whose gradients are then reduced once, with the last chunk.
         backward: Called on each chunk's weighted loss in place of `loss.backward()`, such as `fabric.backward`
             or `lambda loss: scaler.scale(loss).backward()`.
@@ -56,110 +62,178 @@ def chunked_backward(
         raise RuntimeError("gradients are off; call chunked_backward outside no_grad and inference_mode")
     sizer = Sizer(chunk_size, max_memory)
     batch = Batch(inputs, checked_kwargs(kwargs), [checked_dim(dim)], device)
-    watcher = Watcher(module, loss_fn, *batch.others())
-    if hasattr(module, "no_sync") and module not in watcher.wrappers:
-        watcher.wrappers.append(module)  # type: ignore[arg-type]
-    weights = _Weights(batch, weight, chunk_size)
-    job = _Backward(with_fields(loss_fn, inputs), batch, sizer, watcher, weights, backward or Tensor.backward)
-    run(job, progress)
+    callee = Callee(with_fields(loss_fn, inputs), module, batch)
+    if hasattr(module, "no_sync") and module not in callee.wrappers:
+        callee.wrappers.append(module)
+    if weight is None:
+        job: _Backward = _PlannedBackward(callee, batch, sizer, backward, verify)
+    else:
+        job = _WeightedBackward(callee, batch, sizer, backward, verify, GivenShares(batch, weight))
+    run(job, batch.rows, progress)
     return job.result()
 
 
-class _Weights:
-    """Each chunk's share of the mean."""
+class _Backward(RowJob):
+    """Runs each chunk's forward and backward."""
 
-    def __init__(self, batch: Batch, weight: Callable[..., Tensor | float] | None, chunk_size: int | None) -> None:
-        self._batch, self._weight = batch, weight
-        self.total, self._last_window = float(batch.rows), (0, batch.rows)
-        if weight is not None:
-            row_elements = max(1, max(tensor.numel() for tensor in batch.tensors) // max(1, batch.rows))
-            step = chunk_size or max(1, _WINDOW_ELEMENTS // row_elements)
-            self.total = 0.0
-            for start in range(0, batch.rows, step):
-                window = (start, min(start + step, batch.rows))
-                if count := self.count(*window):
-                    self.total += count
-                    self._last_window = window
+    def __init__(
+        self, callee: Callee, batch: Batch, sizer: Sizer, backward: Callable[[Tensor], object] | None, verify: bool
+    ) -> None:
+        super().__init__(callee, batch, sizer)
+        self._backward, self._verify = backward or Tensor.backward, verify
+        self._upstream = Upstream(batch)
+        self._loss: Tensor | None = None
+        self._dtype = torch.float32
 
-    def count(self, start: int, stop: int) -> float:
-        if self._weight is None:
-            return stop - start
-        with torch.no_grad():
-            count = self._weight(*self._batch.inputs(self._batch.cut(start, stop)))
-        if isinstance(count, Tensor) and count.numel() != 1:
-            raise ValueError(f"weight returned a tensor of shape {tuple(count.shape)}; return its sum")
-        if not 0 <= (number := float(count)) < math.inf:
-            raise ValueError(f"weight returned {number}; return a count of 0 or more")
-        return number
+    def keep(self, rows: range, result: tuple[Tensor, float]) -> None:
+        loss, share = result
+        if self._loss is None:
+            self._dtype = loss.dtype
+            self._loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
+        else:
+            self._loss.add_(loss.to(self._loss.device), alpha=share)
 
-    def none_after(self, row: int) -> bool:
-        start, stop = self._last_window
-        return row >= stop or (row > start and not self.count(row, stop))
+    def result(self) -> Tensor:
+        assert self._loss is not None
+        return self._loss.to(self._dtype)
+
+    def _forward(self, rows: range, last: bool, stack: contextlib.ExitStack, taped: bool) -> tuple[Tensor, Tape | None]:
+        """`stack` must stay open through the backward."""
+        callee, tape = self.callee, None
+        if not last:
+            for wrapper in callee.wrappers:
+                stack.enter_context(wrapper.no_sync())
+            stack.enter_context(callee.meeting_wrappers(lambda wrapper: stack.enter_context(wrapper.no_sync())))
+        with self._upstream.arguments(rows.start, rows.stop, last) as (chunk, shared):
+            if taped:
+                with uncompiled(), Tape(chunk) as tape:
+                    loss = self.batch.call(callee.fn, chunk, rows, shared)
+            else:
+                loss = self.batch.call(callee.fn, chunk, rows, shared)
+        return checked_loss(loss), tape
+
+    def _propagate(self, loss: Tensor, share: float, last: bool, stack: contextlib.ExitStack) -> tuple[Tensor, float]:
+        self.no_retry = "their backward has begun to add to the gradients; zero those and pass a smaller chunk_size"
+        # The caller's autocast is meant for the forward alone.
+        for kind in {device.type for device in (loss.device, *self.callee.devices)}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        try:
+            self._backward(loss if share == 1 else loss * share)
+        except RuntimeError as error:
+            if "through the graph a second time" in str(error):
+                add_note(error, "leakcb: pass a tensor that was computed outside loss_fn as an input or in kwargs")
+            raise
+        if last:
+            self._upstream.finish()
+        return loss.detach(), share
 
 
-class _Backward(Job):
-    """Runs each chunk's forward and backward, with its loss scaled by its share of the mean."""
+class _WeightedBackward(_Backward):
+    """Scales each chunk's loss by its share of the caller's `weight`."""
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        callee: Callee,
         batch: Batch,
         sizer: Sizer,
-        watcher: Watcher,
-        weights: _Weights,
-        backward: Callable[[Tensor], object],
+        backward: Callable[[Tensor], object] | None,
+        verify: bool,
+        shares: GivenShares,
     ) -> None:
-        super().__init__(fn, batch, sizer, watcher)
-        self._weights, self._backward = weights, backward
-        self._upstream = Upstream(batch)
-        self._share = self._shares = 0.0
-        self._loss = torch.zeros(())
-        self._dtype = self._loss.dtype
+        super().__init__(callee, batch, sizer, backward, verify)
+        self._shares, self._share = shares, 1.0
 
-    def begin(self, start: int, stop: int) -> bool:
-        weights = self._weights
-        # With nothing to average over, one chunk stands for the batch: it gives what the unsplit call would,
-        # and the other DDP ranks are waiting for a backward.
-        self._share = weights.count(start, stop) / weights.total if weights.total else float(start == 0)
+    def check(self) -> None:
+        if self._verify or (self.batch.columns and self.batch.tensors):
+            verifier = Verifier(self.callee, self.batch, self.sizer, LossComparison(self._shares.count))
+            verifier.verdict(*self._shares.outline(), strict=self._verify)
+        self._shares.count_all(None if self.sizer.is_automatic else self.sizer.next_rows(self.batch.rows))
+
+    def begin(self, rows: range) -> bool:
+        self._share = self._shares.of(rows) if self.is_checked else 1.0
         return self._share > 0  # The mean over a chunk without weight would be 0/0.
 
-    def compute(self, start: int, stop: int) -> Tensor:
-        last = not self._weights.total or self._weights.none_after(stop)
+    def compute(self, rows: range) -> tuple[Tensor, float]:
+        last = not self.is_checked or self._shares.none_after(rows.stop)
         with contextlib.ExitStack() as stack:
-            for wrapper in [] if last else self.watcher.wrappers:
-                stack.enter_context(wrapper.no_sync())
-            self.watcher.on_wrapper = None if last else lambda wrapper: stack.enter_context(wrapper.no_sync())
-            with self._upstream.arguments(start, stop, last) as (chunk, shared):
-                loss = self.watched(lambda: self.batch.call(self.fn, chunk, shared), chunk, stop - start)
-            del chunk[:], shared[:]  # Backward can then free what only it still needs.
-            if not isinstance(loss, Tensor):
-                raise TypeError(f"loss_fn returned a {type(loss).__name__}; return the mean loss as a tensor")
-            if loss.numel() != 1:
-                raise ValueError(f"loss_fn returned a tensor of shape {tuple(loss.shape)}; return its mean")
-            self.no_retry = "their backward has begun to add to the gradients; zero those and pass a smaller chunk_size"
-            # The caller's autocast is meant for the forward alone.
-            for kind in {device.type for device in (loss.device, *self.devices)}:
-                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
-            try:
-                self._backward(loss * self._share)
-            except RuntimeError as error:
-                if "through the graph a second time" in str(error):
-                    add_note(error, "leakcb: pass a tensor that was computed outside loss_fn as an input or in kwargs")
-                raise
-            if last:
-                self._upstream.finish()
-        return loss.detach()
-
-    def keep(self, start: int, stop: int, result: Tensor) -> None:
-        self._dtype = result.dtype
-        self._loss = self._loss + result.to(torch.promote_types(result.dtype, torch.float32)) * self._share
-        self._shares += self._share
+            loss, _ = self._forward(rows, last, stack, taped=False)
+            self._shares.add(self._share)
+            return self._propagate(loss, self._share, last, stack)
 
     def result(self) -> Tensor:
-        if not math.isclose(self._shares, 1, rel_tol=_SHARE_TOLERANCE):
-            raise ValueError(
-                f"the chunks' weights add up to {self._shares:.3g} times the batch's, so the gradients are wrong; "
-                "weight must return a count or a sum over the chunk's rows"
-            )
-        return self._loss.to(self._dtype)
+        self._shares.finish()
+        return super().result()
+
+
+class _PlannedBackward(_Backward):
+    """Scales each term of a chunk's loss as the loss's own calls demand."""
+
+    def __init__(
+        self, callee: Callee, batch: Batch, sizer: Sizer, backward: Callable[[Tensor], object] | None, verify: bool
+    ) -> None:
+        super().__init__(callee, batch, sizer, backward, verify)
+        self._plan = Plan()
+        self._shares = Shares(batch, self._plan)
+        #: Whether the plan is an earlier call's, and the first chunk has yet to show that it still fits.
+        self._is_unconfirmed = False
+
+    def next_piece(self) -> range | None:
+        piece, stops = super().next_piece(), self._shares.stops
+        if piece is None or not stops:
+            return piece
+        return range(piece.start, min(piece.stop, stops[bisect.bisect_right(stops, piece.start)]))
+
+    def check(self, afresh: bool = False) -> None:
+        verifier = Verifier(self.callee, self.batch, self.sizer, LossComparison(None))
+        self._plan = plan = verifier.verdict(strict=self._verify, afresh=afresh)
+        self._shares = Shares(self.batch, plan)
+        is_compiled = self.callee.references.compiled or not self.callee.can_be_watched()
+        # The labels are counted by this call's own settings, which its first chunk shows at no extra cost.
+        can_wait = plan.replays and plan.form is not None and not is_compiled and not self.sizer.is_measuring
+        self._is_unconfirmed = verifier.is_remembered and can_wait
+        if self._is_unconfirmed or Kind.COUNTED not in plan.kinds:
+            return
+        trials = verifier.trials
+        if plan.replays:
+            with trials.series():
+                trial = trials.run(range(verifier.fewest_rows))
+                if self._confirm(trial.mode, checked_loss(trial.result)):
+                    return
+            if verifier.is_remembered:
+                return self.check(afresh=True)
+        self._shares.count_by_running(trials, copy.copy(self.sizer))
+        self.sizer = Sizer(self.batch.rows, None)
+
+    def compute(self, rows: range) -> tuple[Tensor, float]:
+        last, confirms = rows.stop == self.batch.rows, self._is_unconfirmed
+        share = None if confirms else self._shares.of(rows)
+        random_state = torch.get_rng_state() if confirms else None
+        with contextlib.ExitStack() as stack:
+            loss, tape = self._forward(rows, last, stack, taped=share is None)
+            if tape is None or not confirms or self._confirm(tape, loss):
+                share = self._shares.of(rows) if confirms else share
+                if share is None and tape is not None:
+                    loss = self._shares.weighted(loss, tape, rows)
+                self._is_unconfirmed = False
+                return self._propagate(loss, share or 1.0, last, stack)
+        # The function has changed in a way that its references do not show. No gradient has been added yet.
+        del loss, tape
+        torch.set_rng_state(random_state)  # type: ignore[arg-type]
+        self.check(afresh=True)
+        return self.compute(rows)
+
+    def result(self) -> Tensor:
+        self._shares.finish()
+        return super().result()
+
+    def _confirm(self, tape: Tape, loss: Tensor) -> bool:
+        """Count the batch's labels as this chunk has counted its own. False if the chunk does not fit the plan."""
+        plan, terms = self._plan, terms_of(tape.node_of(loss))
+        if form_of(terms, tape) != plan.form:
+            return False
+        counted = [term for term, kind in zip(terms, plan.kinds, strict=True) if kind is Kind.COUNTED]
+        if not all(Count(term).can_replay(tape) for term in counted):
+            return False
+        self._shares.count_labels(terms)
+        return True

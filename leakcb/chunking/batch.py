@@ -2,45 +2,56 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leakcb.chunking import columns
 from leakcb.chunking.checks.aliasing import same_elements
-from leakcb.chunking.checks.warn import warn
 from leakcb.chunking.nesting import Nest
 from leakcb.support import torch_private
+
+_KEEP_WHOLE = "pass what every chunk needs whole in kwargs"
 
 
 class Batch:
     """`tensors` are cut along `dims`. `shared`, the tensors in `kwargs`, go whole to every chunk.
 
-    `overlaps` is given for tiles, with one number for each of `dims`.
+    `columns` are the sequences among the inputs that are as long as the batch. Those named in `split` are cut too.
     """
 
     def __init__(
         self,
         inputs: tuple[Any, ...],
-        kwargs: Mapping[str, Any] | None,
+        kwargs: Mapping[str, Any],
         dims: Sequence[int],
         device: torch.device | str | None,
-        overlaps: Sequence[int] | None = None,
+        *,
+        tiled: bool = False,
+        loaded: bool = False,
     ) -> None:
-        self.dims, self.dim, self.overlaps = dims, dims[0], overlaps
+        self.dims, self.dim, self.is_tiled, self.is_loaded = dims, dims[0], tiled, loaded
         self.device = None if device is None else torch.device(device)
         self._inputs = Nest(inputs)
-        self._kwargs = Nest(dict(kwargs or {}))
         self.names = [f"inputs{path}" for path in self._inputs.tensors]
-        given = list(self._inputs.tensors.values())
+        self.tensors = [_versioned(tensor) for tensor in self._inputs.tensors.values()]
         # A tensor that is passed twice is one tensor in each chunk too, as autograd and in-place work can tell.
-        self._firsts = [next(index for index, other in enumerate(given) if other is tensor) for tensor in given]
-        self.tensors = [_versioned(tensor) for tensor in given]
-        self.lengths = [self._length(dim) for dim in dims]
+        first_places: dict[int, int] = {}
+        given = enumerate(self._inputs.tensors.values())
+        self._firsts = [first_places.setdefault(id(tensor), index) for index, tensor in given]
+        self._is_passed_as_cut = device is None and len(first_places) == len(self.tensors)
+        self.lengths = [self._length(dim) for dim in dims] if self.tensors or tiled else [self._entries(inputs)]
         self.rows = self.lengths[0]
+        is_column = None if tiled else functools.partial(columns.is_column, rows=self.rows)
+        if self._inputs.others:
+            self._inputs = Nest(inputs, is_column)
+        self._kwargs = Nest(dict(kwargs), is_column)
         self.shared = [_versioned(self.move(tensor)) for tensor in self._kwargs.tensors.values()]
+        self.columns = self._columns_in(self._inputs)
+        self.split = set(self.columns)
 
     @property
     def home(self) -> torch.device | None:
@@ -48,8 +59,9 @@ class Batch:
         return None if self.device is None else self.tensors[0].device if self.tensors else torch.device("cpu")
 
     def others(self) -> list[Any]:
-        """The arguments that are not tensors."""
-        return [*self._inputs.others.values(), *self._kwargs.others.values()]
+        """The arguments that are neither tensors nor columns."""
+        inputs = [value for path, value in self._inputs.others.items() if path not in self.columns]
+        return [*inputs, *self._kwargs.others.values()]
 
     def all_names(self) -> list[str]:
         """The names of `tensors`, and then of `shared`."""
@@ -59,9 +71,25 @@ class Batch:
         return [tensor.narrow(self.dim, start, stop - start) for tensor in self.tensors]
 
     def take(self, rows: Sequence[int]) -> list[Tensor]:
-        """Copies of these rows."""
+        """Copies of these rows, which have no graph."""
+        runs: list[list[int]] = []
+        for row in rows:
+            if runs and row == sum(runs[-1]):
+                runs[-1][1] += 1
+            else:
+                runs.append([row, 1])
         with torch.no_grad():
-            return [torch.cat([tensor.narrow(self.dim, row, 1) for row in rows], self.dim) for tensor in self.tensors]
+            return [torch.cat([each.narrow(self.dim, *run) for run in runs], self.dim) for each in self.tensors]
+
+    def joined(self, *others: Batch) -> Batch | None:
+        """A copy of these rows and then the others'. None if they differ in form."""
+        batches = (self, *others)
+        if any(_form(each) != _form(self) for each in others):
+            return None
+        tensors = [torch.cat(parts, self.dim) for parts in zip(*(each.tensors for each in batches), strict=True)]
+        lists = {path: columns.join([each.columns[path] for each in batches]) for path in self.columns}
+        inputs, kwargs = self._inputs.rebuild(tensors, lists), self._kwargs.rebuild(self.shared)
+        return Batch(inputs, kwargs, self.dims, self.device, loaded=self.is_loaded)
 
     def write_counts(self) -> list[int | None]:
         return [torch_private.write_count(tensor) for tensor in (*self.tensors, *self.shared)]
@@ -69,43 +97,48 @@ class Batch:
     def move(self, tensor: Tensor) -> Tensor:
         return tensor if self.device is None else tensor.to(self.device)
 
-    def inputs(self, chunk: Iterable[Tensor]) -> tuple[Any, ...]:
-        return tuple(self._inputs.rebuild(chunk))
+    def inputs(self, chunk: Iterable[Tensor], rows: Sequence[int], whole: Mapping[str, Any] | None = None) -> Any:
+        """The positional arguments for a chunk that has these `rows`."""
+        others = dict(whole or {})
+        if rows != range(self.rows):
+            for path in self.split:
+                others[path] = columns.take(self.columns[path], rows)
+        return self._inputs.rebuild(chunk, others)
 
-    def call(self, fn: Callable[..., Any], chunk: Sequence[Tensor], shared: Iterable[Tensor] | None = None) -> Any:
-        return fn(*self.inputs(self._moved(chunk)), **self._kwargs.rebuild(self.shared if shared is None else shared))
+    def call(
+        self,
+        fn: Callable[..., Any],
+        chunk: Sequence[Tensor],
+        rows: Sequence[int] = (),
+        shared: Iterable[Tensor] | None = None,
+        whole: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Run `fn` on a chunk. `whole` has stand-ins, by path, for the columns that are not split."""
+        inputs = self.inputs(self._moved(chunk), rows, whole)
+        return fn(*inputs, **self._kwargs.rebuild(self.shared if shared is None else shared, whole))
 
-    def call_on(self, rows: Sequence[int], fn: Callable[..., Any], chunk: Sequence[Tensor]) -> Any:
-        """Like `call`, where it is known which `rows` the chunk has."""
-        return self.call(fn, chunk)
+    def whole_columns(self) -> dict[str, Any]:
+        """The columns that every chunk gets in full, by path."""
+        unsplit = {path: column for path, column in self.columns.items() if path not in self.split}
+        return unsplit if self.is_loaded else {**unsplit, **self._columns_in(self._kwargs)}
 
-    def unsplit_rows(self) -> str | None:
-        """The name of an argument that is not split although it is as long as the inputs."""
+    def unsplit_arguments(self) -> list[str]:
+        """The names of the keyword arguments that are as long as the inputs."""
+        if self.is_loaded:
+            return []  # Nothing in kwargs can belong to the rows of one batch.
+        paths = list(self._columns_in(self._kwargs))
         for path, tensor in self._kwargs.tensors.items():
             # A weight has no rows, and whoever passes an input in kwargs as well means it to stay whole.
             if tensor.is_nested or isinstance(tensor, nn.Parameter) or not self._has_the_length(tensor.shape):
                 continue
             if not any(same_elements(tensor, each) for each in self.tensors):
-                return f"kwargs{path}"
-        for name, nest in (("inputs", self._inputs), ("kwargs", self._kwargs)):
-            for path, value in nest.others.items():
-                if found := self._unsplit_in(value, name + path):
-                    return found
-        return None
-
-    def warn_of_unsplit_rows(self) -> None:
-        if name := self.unsplit_rows():
-            warn(
-                f"{name} is as long as the inputs but is not split, so every chunk gets all of it. If it has one entry "
-                "a row, as a mask does, pass it as a tensor among the inputs: chunked_apply(lambda x, m: fn(x, mask=m),"
-                " x, mask). If every chunk needs it whole, the result is right, and binding it with "
-                "functools.partial avoids this warning."
-            )
+                paths.append(path)
+        return [f"kwargs{path}" for path in paths]
 
     def advice_on_fields(self) -> str | None:
         """What to write if the function has choked on a lone container."""
-        (value, *rest) = self.inputs(self.tensors)
-        if rest or not isinstance(value, Mapping | list | tuple):
+        (value, *rest) = self.inputs(self.tensors, range(self.rows))
+        if rest or not self.tensors or not isinstance(value, Mapping | list | tuple):
             return None
         call = "model(**batch)" if isinstance(value, Mapping) else "model(batch[0])"
         return (
@@ -113,42 +146,62 @@ class Batch:
             f"chunked_apply(lambda batch: {call}, ..., module=model)"
         )
 
-    def _unsplit_in(self, value: Any, name: str) -> str | None:
-        if isinstance(value, Mapping):
-            found = (self._unsplit_in(item, f"{name}[{key!r}]") for key, item in value.items())
-            return next(filter(None, found), None)
-        shape = value.shape if isinstance(value, np.ndarray) else (len(value),) if isinstance(value, list) else ()
-        return name if self._has_the_length(shape) else None
+    def _columns_in(self, nest: Nest) -> dict[str, Any]:
+        if self.is_tiled:
+            return {}
+        return {path: value for path, value in nest.others.items() if path and columns.is_column(value, self.rows)}
 
     def _has_the_length(self, shape: Sequence[int]) -> bool:
-        count = len(self.dims)
         here = [shape[dim] for dim in self.dims if -len(shape) <= dim < len(shape)]
         # A mask keeps its rows first when the inputs do not, and an image's mask often has no channels.
-        elsewhere = shape[:1] if self.overlaps is None else shape[-count:]
+        elsewhere = shape[-len(self.dims) :] if self.is_tiled else shape[:1]
         return self.lengths in (here, list(elsewhere))
 
-    def _moved(self, chunk: Sequence[Tensor]) -> list[Tensor]:
+    def _moved(self, chunk: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._is_passed_as_cut:
+            return chunk
         moved = {index: self.move(chunk[index]) for index in set(self._firsts)}
         return [moved[index] for index in self._firsts]
 
-    def _length(self, dim: int) -> int:
-        if not self.tensors:
-            raise ValueError(
-                "the inputs hold no tensor to split; pass a DataLoader alone, or tensors by position, also in tuples, "
-                "lists, dicts or dataclasses (torch.from_numpy wraps an array; give a tokenizer return_tensors='pt')"
+    def _entries(self, inputs: tuple[Any, ...]) -> int:
+        """The rows of inputs that have no tensor."""
+        lengths: dict[str, int] = {}
+        for index, value in enumerate(inputs):
+            lengths.update(columns.lengths(value, f"inputs[{index}]", arrays=self.is_loaded))
+        if self.is_loaded and len(set(lengths.values())) != 1:
+            raise TypeError(
+                f"the loader gave a {type(inputs[0]).__name__} with no rows to count; "
+                "make its collate_fn return tensors, or a list with one entry a row"
             )
-        way_out = "pass a tensor that every chunk needs whole in kwargs"
+        return _common_length(lengths, self.dim)
+
+    def _length(self, dim: int) -> int:
         lengths = {}
         for name, tensor in zip(self.names, self.tensors, strict=True):
             if tensor.layout != torch.strided or tensor.is_nested:
-                raise TypeError(f"{name} is sparse or nested, and cannot be split; make it dense, or {way_out}")
+                raise TypeError(f"{name} is sparse or nested, and cannot be split; make it dense, or {_KEEP_WHOLE}")
             if not -tensor.ndim <= dim < tensor.ndim:
-                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, so no dim {dim} to split; {way_out}")
+                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, so no dim {dim} to split; {_KEEP_WHOLE}")
             lengths[name] = tensor.size(dim)
-        if len(set(lengths.values())) > 1:
-            listing = ", ".join(f"{name} has {length:,} rows" for name, length in lengths.items())
-            raise ValueError(f"the inputs differ in length along dim {dim}: {listing}; {way_out}")
-        return lengths[self.names[0]]
+        return _common_length(lengths, dim)
+
+
+def _form(batch: Batch) -> list[Any]:
+    arrays = [(path, getattr(column, "shape", None)) for path, column in batch.columns.items()]
+    return [batch.names, *arrays, *(tensor.shape for tensor in batch.tensors)]
+
+
+def _common_length(lengths: dict[str, int], dim: int) -> int:
+    if not lengths:
+        raise ValueError(
+            "the inputs hold no tensor to split; pass a DataLoader alone, a list with one entry a row, or tensors by "
+            "position, also in tuples, lists, dicts or dataclasses (torch.from_numpy wraps an array)"
+        )
+    distinct = set(lengths.values())
+    if len(distinct) > 1:
+        listing = ", ".join(f"{name} has {length:,} rows" for name, length in lengths.items())
+        raise ValueError(f"the inputs differ in length along dim {dim}: {listing}; {_KEEP_WHOLE}")
+    return distinct.pop()
 
 
 def checked_dim(dim: object) -> int:
@@ -158,15 +211,17 @@ def checked_dim(dim: object) -> int:
 
 
 def checked_kwargs(kwargs: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if not isinstance(kwargs, Mapping | None):
+    if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs is a {type(kwargs).__name__}; pass a dict of the function's keyword arguments")
     return kwargs or {}
 
 
 def _versioned(tensor: Tensor) -> Tensor:
     """`tensor`, or an alias that counts its writes: those made in inference mode do not."""
+    if not torch.is_inference_mode_enabled():
+        return tensor
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if not (plain and tensor.is_inference() and torch.is_inference_mode_enabled()):
+    if not (plain and tensor.is_inference()):
         return tensor
     with torch.inference_mode(False):
         alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

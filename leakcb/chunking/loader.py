@@ -5,21 +5,20 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import data
 
 from leakcb.chunking.batch import Batch
+from leakcb.chunking.callee import Callee
 from leakcb.chunking.checks import aliasing
+from leakcb.chunking.checks.order import check_order
 from leakcb.chunking.checks.references import References
-from leakcb.chunking.checks.warn import warn
-from leakcb.chunking.checks.watching import Watcher
 from leakcb.chunking.fill import Fill
-from leakcb.chunking.loop import progress_bar, run_rows, verify_job
+from leakcb.chunking.loop import progress_bar, work_through
 from leakcb.chunking.modules import with_fields, without_autocast_cache
 from leakcb.chunking.nesting import Nest
 from leakcb.chunking.outputs import Buffer, Layout
@@ -28,7 +27,6 @@ from leakcb.probes.malloc import trim_heap
 
 # An output of unknown length grows by blocks of this share of its size, which is then what joining them takes extra.
 _BLOCK_SHARE = 1 / 16
-_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 def apply_to_loader(
@@ -46,105 +44,74 @@ def apply_to_loader(
 ) -> Any:
     expected = _expected_rows(loader)
     _check_out(loader, out, dim)
-    if _is_shuffled(loader):
-        warn("the loader shuffles, so the output's rows are not in the data set's order; make it with shuffle=False")
+    if verify:
+        check_order(loader)
     shared = Nest(dict(kwargs))
     kwargs = shared.rebuild(tensor if device is None else tensor.to(device) for tensor in shared.tensors.values())
-    watcher = Watcher(module, fn, *shared.others.values())
     job: _Gather | None = None
-    with without_autocast_cache(), progress_bar(expected, progress) as advance, watcher.hooked():
+    with without_autocast_cache(), progress_bar(expected, progress) as advance:
         for value in loader:
-            batch = _LoadedBatch(value, kwargs, dim, device)
+            batch = Batch((value,), kwargs, [dim], device, loaded=True)
             if job is None:
                 # A collate function may drop or multiply samples, and then their number says nothing.
                 trusted = loader.batch_size is None or batch.rows in (loader.batch_size, expected)
-                call = with_fields(fn, (value,), from_loader=True)
-                job = _Gather(call, batch, sizer, watcher, out, expected if trusted else None)
+                callee = Callee(with_fields(fn, (value,), from_loader=True), module, batch)
+                job = _Gather(callee, batch, sizer, out, verify, expected if trusted else None)
             job.take_on(batch)
-            if verify and batch.rows > 1:
-                verify_job(job)
-                verify = False
             if batch.rows or job.layout is None:
-                run_rows(job, advance)
+                work_through(job, advance)
             job.trimmer.between_chunks()
     if job is None:
         raise ValueError("the loader gave no batch, so the output's shape is unknown; check its data set and drop_last")
-    if verify:
-        warn("nothing was verified, since no batch had two rows; give the loader a larger batch_size")
     return job.result()
-
-
-class _LoadedBatch(Batch):
-    """A loader's batch. Whatever in it has one entry a row is cut, since names and texts come in lists."""
-
-    def __init__(self, value: Any, kwargs: Mapping[str, Any], dim: int, device: torch.device | str | None) -> None:
-        self._value = value
-        super().__init__((value,), kwargs, [dim], device)
-
-    def call_on(self, rows: Sequence[int], fn: Callable[..., Any], chunk: Sequence[Tensor]) -> Any:
-        others = self._inputs.others if len(rows) < self.rows else {}
-        if not self.tensors:
-            inputs = (self._rows_of(self._value, rows) if others else self._value,)
-        else:
-            cut = {path: self._rows_of(value, rows) for path, value in others.items()}
-            inputs = self._inputs.rebuild(self._moved(chunk), cut)
-        return fn(*inputs, **self._kwargs.rebuild(self.shared))
-
-    def unsplit_rows(self) -> str | None:
-        return None  # Nothing in kwargs can belong to the rows of one batch.
-
-    def _rows_of(self, value: Any, rows: Sequence[int]) -> Any:
-        if isinstance(value, Mapping):
-            return {key: self._rows_of(item, rows) for key, item in value.items()}
-        if isinstance(value, np.ndarray) and value.shape[:1] == (self.rows,):
-            return value[list(rows)]
-        if type(value) not in (list, tuple):
-            return value
-        if len(value) == self.rows:
-            return type(value)(value[row] for row in rows)
-        return type(value)(self._rows_of(item, rows) for item in value)
-
-    def _length(self, dim: int) -> int:
-        if self.tensors:
-            return super()._length(dim)
-        fields = list(self._value.values()) if isinstance(self._value, Mapping) else [self._value]
-        if not all(isinstance(field, list | tuple | np.ndarray) for field in fields) or len({*map(len, fields)}) != 1:
-            raise TypeError(
-                f"the loader gave a {type(self._value).__name__} with no rows to count; "
-                "make its collate_fn return tensors, or a list with one entry a row"
-            )
-        return len(fields[0])
 
 
 class _Gather(Fill):
     """Fills one buffer from many batches. Rows beyond those expected go to further blocks, joined at the end."""
 
     def __init__(
-        self, fn: Callable[..., Any], batch: Batch, sizer: Sizer, watcher: Watcher, out: Any, expected: int | None
+        self, callee: Callee, batch: Batch, sizer: Sizer, out: Any, verify: bool, expected: int | None
     ) -> None:
-        super().__init__(fn, batch, sizer, watcher, out)
+        super().__init__(callee, batch, sizer, out, verify)
+        self.is_checked = not verify
         self._expected = expected
+        self._lone_row: Batch | None = None
         self._full_blocks: collections.deque[tuple[Buffer, int]] = collections.deque()
         self._before_batch = self._before_block = self._capacity = self._row_elements = 0
         self._done = 0
 
     def take_on(self, batch: Batch) -> None:
-        self.batch, self._before_batch = batch, self._done
+        self.batch, self._before_batch, self.start = batch, self._done, 0
         elements = sum(tensor.numel() for tensor in batch.tensors) // max(1, batch.rows)
         if elements > self._row_elements > 0:
             self.sizer.rows_grew(elements / self._row_elements)
         self._row_elements = max(self._row_elements, elements)
 
-    def describe(self, start: int, stop: int) -> tuple[str, str]:
-        start, stop = self._before_batch + start, self._before_batch + stop
-        return f"rows [{start}, {stop})", f"rows [0, {start}) of the loader's were done"
+    def prepare(self, piece: range) -> range:
+        batch = self.batch
+        # Batches are a split too, unless there is only one.
+        if self.is_checked or not batch.rows or len(piece) == self._expected:
+            return piece
+        if batch.rows == 1:
+            earlier, self._lone_row = self._lone_row, batch.joined()
+            if earlier is None or (both := earlier.joined(batch)) is None:
+                return piece
+            self.check_on(both, Sizer(1, self.sizer.max_bytes))
+        else:
+            self.check_on(batch, self.sizer)
+        self.is_checked, self._lone_row = True, None
+        return piece
 
-    def keep(self, start: int, stop: int, result: Any) -> None:
-        super().keep(start, stop, result)
-        self._done += stop - start
+    def describe(self, piece: range) -> tuple[str, str]:
+        start, stop = self._before_batch + piece.start, self._before_batch + piece.stop
+        return f"the chunk of rows [{start}, {stop})", f"rows [0, {start}) of the loader's were done"
 
-    def make_room(self, chunk: Nest, layout: Layout, start: int, stop: int) -> int:
-        used, rows, dim = self._done - self._before_block, stop - start, self.batch.dim
+    def keep(self, rows: range, result: Any) -> None:
+        super().keep(rows, result)
+        self._done += len(rows)
+
+    def make_room(self, chunk: Nest, layout: Layout, piece: range) -> int:
+        used, rows, dim = self._done - self._before_block, len(piece), self.batch.dim
         if self.buffer.is_given:
             if self.layout is None:
                 first = next(iter(self.buffer.tensors.values()))
@@ -204,12 +171,6 @@ def _expected_rows(loader: data.DataLoader[Any]) -> int | None:
         if size is not None:
             return count - count % size if getattr(sampler, "drop_last", False) else count
     return None
-
-
-def _is_shuffled(loader: data.DataLoader[Any]) -> bool:
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    arrives_unordered = loader.num_workers > 1 and not getattr(loader, "in_order", True)
-    return isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", None) is True or arrives_unordered
 
 
 def _check_out(loader: data.DataLoader[Any], out: Any, dim: int) -> None:

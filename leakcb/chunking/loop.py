@@ -1,4 +1,4 @@
-"""The loop over chunks: sizes, progress, and what happens when one fails."""
+"""The one loop over chunks and tiles: progress, and what happens when one fails."""
 
 from __future__ import annotations
 
@@ -7,168 +7,184 @@ import contextlib
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
 
 from leakcb.chunking.batch import Batch
-from leakcb.chunking.checks.verify import Verifier, verify_rows
-from leakcb.chunking.checks.watching import Watcher
+from leakcb.chunking.callee import Callee
+from leakcb.chunking.checks.refusal import Refusal
 from leakcb.chunking.modules import without_autocast_cache
 from leakcb.chunking.sizing import Sizer, log
 from leakcb.chunking.trimming import Trimmer
 from leakcb.support.oom_errors import is_out_of_memory
 
 Advance = Callable[[int], object]
+Piece = TypeVar("Piece")
 
 
-class Job(abc.ABC):
-    """One way of working through a batch's rows."""
+class Job(abc.ABC, Generic[Piece]):
+    """One way of working through a batch, a piece at a time."""
 
+    #: What is said when the smallest piece does not fit.
+    too_large: str
+
+    def __init__(self, callee: Callee, batch: Batch, sizer: Sizer) -> None:
+        self.callee, self.batch, self.sizer = callee, batch, sizer
+        self.trimmer = Trimmer(callee.devices)
+        #: Once the current piece can no longer be run again, this says why.
+        self.no_retry: str | None = None
+
+    @abc.abstractmethod
+    def next_piece(self) -> Piece | None:
+        """The piece to do now. It stays the same until it is finished or has to shrink."""
+
+    @abc.abstractmethod
+    def prepare(self, piece: Piece) -> Piece:
+        """Check the split, before the first piece that is not all. Return the piece to do in this one's place."""
+
+    @abc.abstractmethod
+    def work(self, piece: Piece) -> int:
+        """Finish a piece, and return how much of the work it was."""
+
+    @abc.abstractmethod
+    def shrink(self, piece: Piece) -> str | None:
+        """Make the pieces smaller than this one, and say how. None if that cannot be done."""
+
+    @abc.abstractmethod
+    def describe(self, piece: Piece) -> tuple[str, str]:
+        """Which piece this is, and what was done before it."""
+
+
+class RowJob(Job[range]):
+    """Works through the rows. An empty batch is one empty chunk, so that the outputs get their shapes."""
+
+    too_large = "even on one row, so splitting cannot help; free other memory, or split along another dim"
     #: Whether what a chunk frees will be needed all at once later, as in a recomputation.
     keeps_all = False
 
-    def __init__(self, fn: Callable[..., Any], batch: Batch, sizer: Sizer, watcher: Watcher) -> None:
-        self.fn, self.batch, self.sizer, self.watcher = fn, batch, sizer, watcher
-        self.devices = devices_of(batch, watcher)
-        #: Once the current chunk can no longer be run again, this says why.
-        self.no_retry: str | None = None
-        #: What `verify` still has to see of the first chunk's result.
-        self.check_first: Callable[[Any], None] | None = None
-        self.trimmer = Trimmer(self.devices)
-        self._is_split = False
+    def __init__(self, callee: Callee, batch: Batch, sizer: Sizer) -> None:
+        super().__init__(callee, batch, sizer)
+        #: The first row that is still to do, or None when all are done.
+        self.start: int | None = 0
+        self.is_checked = False
 
-    def begin(self, start: int, stop: int) -> bool:
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raise if the split would change the result."""
+
+    def begin(self, rows: range) -> bool:
         """Prepare a chunk. False means that it needs no work, and so says nothing about memory."""
         return True
 
     @abc.abstractmethod
-    def compute(self, start: int, stop: int) -> Any:
+    def compute(self, rows: range) -> Any:
         """The part of a chunk's work whose memory grows with its rows."""
 
     @abc.abstractmethod
-    def keep(self, start: int, stop: int, result: Any) -> None:
+    def keep(self, rows: range, result: Any) -> None:
         """Store what `compute` returned."""
 
-    def watched(self, call: Callable[[], Any], chunk: Sequence[Tensor], rows: int) -> Any:
-        """Return `call()`, which runs the function on `chunk`, and warn if the split changes its result."""
-        if rows == self.batch.rows or not chunk:
-            return call()
-        if not self._is_split:
-            self._is_split = True
-            self.batch.warn_of_unsplit_rows()
-        return self.watcher.call_rows(call, chunk, self.batch.dim)
+    def next_piece(self) -> range | None:
+        if self.start is None:
+            return None
+        return range(self.start, self.start + self.sizer.next_rows(self.batch.rows - self.start))
 
-    def describe(self, start: int, stop: int) -> tuple[str, str]:
-        """Which rows these are, and which were done before them."""
-        return f"rows [{start}, {stop})", f"rows [0, {start}) of {self.batch.rows} were done"
+    def prepare(self, piece: range) -> range:
+        # One chunk is the unsplit call. It may still have to be split, if it does not fit.
+        if self.is_checked or len(piece) == self.batch.rows:
+            return piece
+        self.check()
+        self.is_checked = True
+        return self.next_piece() or piece
 
+    def work(self, piece: range) -> int:
+        is_last = piece.stop == self.batch.rows
+        if self.begin(piece):
+            self._note_collectives(piece)
+            # The last chunk sizes no other, but it too must keep to `max_memory`.
+            if not self.sizer.is_measuring or (is_last and not self.sizer.max_bytes):
+                result = self.compute(piece)
+            else:
+                with self.sizer.measure(len(piece), self.callee.devices, keeps_all=self.keeps_all):
+                    result = self.compute(piece)
+            self.keep(piece, result)
+        self.start = None if is_last else piece.stop
+        return len(piece)
 
-def devices_of(batch: Batch, watcher: Watcher) -> set[torch.device]:
-    devices = {tensor.device for tensor in (*batch.tensors, *batch.shared, *watcher.parameters())}
-    # A tensor names the device with its index. Otherwise "cuda" and "cuda:0" would count as two.
-    return devices if batch.device is None else {*devices, torch.empty(0, device=batch.device).device}
+    def shrink(self, piece: range) -> str | None:
+        if len(piece) < 2:
+            return None
+        size = self.sizer.shrink(len(piece))
+        # The trials may not have fitted either.
+        self.is_checked &= piece.start > 0
+        return f"a chunk of {len(piece)} rows; going on from row {piece.start} with chunk_size={size}"
 
+    def describe(self, piece: range) -> tuple[str, str]:
+        done = f"rows [0, {piece.start}) of {self.batch.rows} were done"
+        return f"the chunk of rows [{piece.start}, {piece.stop})", done
 
-def run(job: Job, progress: bool, verify: bool = False) -> None:
-    with without_autocast_cache(), job.watcher.hooked():
-        if verify:
-            verify_job(job)
-        with progress_bar(job.batch.rows, progress) as advance:
-            run_rows(job, advance)
-
-
-def run_rows(job: Job, advance: Advance) -> None:
-    """Work through every row. An empty batch is one empty chunk, so that the outputs get their shapes."""
-    total, start = job.batch.rows, 0
-    while True:
-        stop = start + job.sizer.next_rows(total - start)
-        if _attempt(job, start, stop):
-            advance(stop - start)
-            if stop == total:
-                return
-            start = stop
-            job.trimmer.between_chunks()
-        else:
-            _back_off(job, start, stop - start)
-
-
-def verify_job(job: Job) -> None:
-    while job.batch.rows > 1:
-        rows = job.sizer.next_rows(job.batch.rows)
-        try:
-            verifier = Verifier(job.fn, job.batch, job.watcher, job.devices)
-            job.check_first = verify_rows(verifier, job.batch, job.sizer, job.devices)
-            return
-        except Exception as error:
-            if not is_out_of_memory(error):
-                _explain(job, error, "leakcb: raised while verifying a sample, before anything was written")
-                raise
-            traceback.clear_frames(error.__traceback__)
-            if rows <= 2:
-                raise torch.cuda.OutOfMemoryError("out of memory on the fewest rows that verify can compare") from error
-        _back_off(job, 0, rows)
-
-
-def _back_off(job: Job, start: int, rows: int) -> None:
-    # This cannot be done in the handler, since the failed attempt's tensors live as long as its error.
-    free_leftovers(job.devices)
-    log.warning(
-        "leakcb: out of memory on a chunk of %d rows; going on from row %d with chunk_size=%d",
-        *(rows, start, job.sizer.shrink(rows)),
-    )
-
-
-def _attempt(job: Job, start: int, stop: int) -> bool:
-    """Run one chunk. False means that memory ran out and that a smaller one is worth trying."""
-    writes = job.batch.write_counts()
-    job.no_retry = None
-    try:
-        _run_chunk(job, start, stop)
-    except BaseException as error:
-        rows, done = job.describe(start, stop)
-        if not is_out_of_memory(error):
-            _explain(job, error, f"leakcb: raised in the chunk of {rows}; {done}")
-            raise
-        traceback.clear_frames(error.__traceback__)
+    def _note_collectives(self, rows: range) -> None:
         # Without gradients, DDP's only collective is the first forward's broadcast of buffers.
-        wrappers = job.watcher.running_wrappers()
-        if any(torch.is_grad_enabled() or (start == 0 and list(wrapper.buffers())) for wrapper in wrappers):
-            job.no_retry = job.no_retry or "the other DDP ranks would not repeat it; pass a smaller chunk_size, or none"
-        if not job.no_retry and writes != job.batch.write_counts():
-            job.no_retry = "the function has already changed its input in place; make it return a new tensor"
-        if job.no_retry:
-            problem = f"on {rows}, which cannot be tried again: {job.no_retry}"
-        elif stop - start > 1:
-            return False
+        for wrapper in self.callee.wrappers:
+            if torch.is_grad_enabled() or (rows.start == 0 and list(wrapper.buffers())):
+                self.no_retry = "the other DDP ranks would not repeat it; pass a smaller chunk_size, or none"
+
+
+def run(job: Job[Any], total: int, progress: bool, unit: str = "row") -> None:
+    with without_autocast_cache():
+        if not progress:
+            return work_through(job)
+        with progress_bar(total, progress, unit) as advance:
+            return work_through(job, advance)
+
+
+def work_through(job: Job[Any], advance: Advance | None = None) -> None:
+    piece = job.next_piece()
+    while piece is not None:
+        job.no_retry = None
+        writes = None
+        try:
+            piece = job.prepare(piece)
+            writes = job.batch.write_counts()
+            amount = job.work(piece)
+        except BaseException as error:
+            if writes is not None and writes != job.batch.write_counts() and not job.no_retry:
+                job.no_retry = "the function has already changed its input in place; make it return a new tensor"
+            change = _back_off(job, piece, error)
         else:
-            problem = "even on one row, so splitting cannot help; free other memory, or split along another dim"
+            if advance:
+                advance(amount)
+            if (piece := job.next_piece()) is not None:
+                job.trimmer.between_chunks()
+            continue
+        # This cannot be done in the handler, since the failed attempt's tensors live as long as its error.
+        free_leftovers(job.callee.devices)
+        log.warning("leakcb: out of memory on %s", change)
+        piece = job.next_piece()
+
+
+def _back_off(job: Job[Any], piece: Any, error: BaseException) -> str:
+    """Make the pieces smaller if that can mend `error`, and say how. Otherwise raise."""
+    where, done = job.describe(piece)
+    try:
+        if not is_out_of_memory(error):
+            if not isinstance(error, Refusal) or job.no_retry:
+                add_note(error, f"leakcb: raised in {where}; {done}")
+            if isinstance(error, AttributeError | TypeError) and (advice := job.batch.advice_on_fields()):
+                add_note(error, advice)
+            raise error
+        traceback.clear_frames(error.__traceback__)
+        if job.no_retry:
+            problem = f"on {where}, which cannot be tried again: {job.no_retry}"
+        elif change := job.shrink(piece):
+            return change
+        else:
+            problem = job.too_large
         raise torch.cuda.OutOfMemoryError(f"out of memory {problem} ({done})") from error
-    return True
-
-
-def _run_chunk(job: Job, start: int, stop: int) -> None:
-    if not job.begin(start, stop):
-        return
-    # The last chunk sizes no other, but it too must keep to `max_memory`.
-    if stop == job.batch.rows and not job.sizer.max_bytes:
-        result = job.compute(start, stop)
-    else:
-        with job.sizer.measure(stop - start, job.devices, keeps_all=job.keeps_all):
-            result = job.compute(start, stop)
-    if job.check_first:
-        check, job.check_first = job.check_first, None
-        with torch.no_grad():
-            check(result)
-    job.keep(start, stop, result)
-
-
-def _explain(job: Job, error: BaseException, note: str) -> None:
-    add_note(error, note)
-    if isinstance(error, AttributeError | TypeError) and (advice := job.batch.advice_on_fields()):
-        add_note(error, advice)
+    finally:
+        del error  # The traceback holds this frame, and a cycle would keep the chunk's tensors alive.
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from leakcb.chunking.checks.aliasing import overlap
+from leakcb.chunking.checks.refusal import Misfit, Refusal
 from leakcb.chunking.nesting import Nest
 from leakcb.model.sizes import MIB, format_bytes
 from leakcb.probes.limits import host_available_bytes
@@ -20,6 +21,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 # Reading the free memory costs more than a small output could, so only a larger one is checked against it.
 _CHECKED_OUTPUT_BYTES = 64 * MIB
+# Rounding to bfloat16 loses less than this share of the largest value.
+_LOST_SHARE = 0.01
 
 
 class Layout:
@@ -123,6 +126,33 @@ class Buffer:
             for path, value in chunk.tensors.items()
         }
 
+    def check_values(self, values: Mapping[str, Tensor], *, is_sample: bool = False) -> None:
+        """Refuse values that a narrower `out` would wrap or turn into infinity. Fractions may be rounded.
+
+        A sample stands for the whole output, so its values must not all vanish either.
+        """
+        for path, value in values.items() if self.is_given else ():
+            target = self.tensors.get(path)
+            if target is None or value.dtype == target.dtype or value.is_meta or not value.numel():
+                continue
+            if not torch.can_cast(value.dtype, target.dtype):
+                continue
+            back = value.to(target.dtype)
+            back = (back.real if back.is_complex() and not value.is_complex() else back).to(value.dtype)
+            if value.is_floating_point() or value.is_complex():
+                lost = value.isfinite() & ~back.isfinite()
+                if is_sample and torch.finfo(target.dtype).bits >= 16:
+                    lost |= (back - value).abs() > _LOST_SHARE * value.abs().nan_to_num(0, 0).max()
+            else:
+                lost = back != value
+                if not target.dtype.is_signed:
+                    lost |= value < 0
+            if lost.any():
+                raise Refusal(
+                    f"out{path} is {target.dtype}, which cannot hold the output's value {value[lost][0].item():g}; "
+                    f"make it {value.dtype}"
+                )
+
     def _check(self, first: Nest, shapes: Shapes) -> None:
         if self.tensors.keys() != shapes.keys():
             raise ValueError(
@@ -140,7 +170,7 @@ def check_rows(chunk: Nest, dim: int, rows: int) -> None:
     for path, tensor in chunk.tensors.items():
         if not -tensor.ndim <= dim < tensor.ndim or tensor.size(dim) != rows:
             hint = "give squeeze() a dim, and " if rows == 1 else ""
-            raise ValueError(
+            raise Misfit(
                 f"output{path} has shape {tuple(tensor.shape)} for a chunk of {rows} rows, so it lacks the batch "
                 f"dimension at dim {dim}; {hint}return one entry a row, or use chunked_backward for a loss"
             )

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,11 +11,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from leakcb.chunking.batch import Batch
+from leakcb.chunking.callee import Callee
 from leakcb.chunking.checks import rounding
 from leakcb.chunking.checks.lineage import Lineage
-from leakcb.chunking.checks.warn import warn
-from leakcb.chunking.checks.watching import Watcher
-from leakcb.chunking.loop import Job
+from leakcb.chunking.checks.refusal import Refusal
+from leakcb.chunking.checks.rows import RowComparison
+from leakcb.chunking.checks.state import RandomState
+from leakcb.chunking.checks.verify import Verifier
+from leakcb.chunking.loop import RowJob
 from leakcb.chunking.modules import bypassing
 from leakcb.chunking.nesting import Nest
 from leakcb.chunking.outputs import Layout
@@ -28,33 +29,44 @@ from leakcb.support import torch_private
 _SAMPLED_ELEMENTS = 61
 
 
-class Recompute(Job):
+class Recompute(RowJob):
     """Uses `split` and `cat`: with `narrow` and `copy_`, each chunk's backward would handle a whole-batch tensor."""
 
     keeps_all = True
 
-    def __init__(self, fn: Callable[..., Any], batch: Batch, sizer: Sizer, watcher: Watcher) -> None:
-        super().__init__(fn, batch, sizer, watcher)
+    def __init__(self, callee: Callee, batch: Batch, sizer: Sizer, verify: bool) -> None:
+        super().__init__(callee, batch, sizer)
+        self.verify = verify
         self.lineage = Lineage([*batch.tensors, *batch.shared], batch.all_names(), len(batch.tensors))
+        #: Whether the function may draw from generators that `checkpoint` does not rewind.
+        self.has_other_noise = True
         self._ahead: collections.deque[tuple[Tensor, ...]] = collections.deque()
         self._outputs: list[Nest] = []
         self._layout: Layout | None = None
 
-    def compute(self, start: int, stop: int) -> Any:
+    def check(self) -> None:
+        if self.verify or (self.batch.columns and self.batch.tensors):
+            verifier = Verifier(self.callee, self.batch, self.sizer, RowComparison())
+            is_random = verifier.verdict(strict=self.verify)
+            self.has_other_noise = is_random or bool(self.callee.references.generators)
+
+    def compute(self, rows: range) -> Any:
         batch, dim = self.batch, self.batch.dim
-        if not self._ahead or self._ahead[0][0].size(dim) != stop - start:
-            pieces = (rest.split(max(1, stop - start), dim) for rest in batch.cut(start, batch.rows))
+        if not batch.tensors:
+            self._ahead = collections.deque([()])
+        elif not self._ahead or self._ahead[0][0].size(dim) != len(rows):
+            pieces = (rest.split(max(1, len(rows)), dim) for rest in batch.cut(rows.start, batch.rows))
             self._ahead = collections.deque(zip(*pieces, strict=True))
         # checkpoint replays the random state only of the devices that its arguments are on.
-        markers = [torch.empty(0, device=device) for device in self.devices]
+        markers = [torch.empty(0, device=device) for device in self.callee.devices]
         # A recomputation runs to its end, so that its result can be compared with the first.
-        with set_checkpoint_early_stop(False):
-            return checkpoint(_Replay(self, start, stop), *self._ahead[0], *markers, use_reentrant=False)
+        with set_checkpoint_early_stop(not self.verify), self.callee.meeting_wrappers():
+            return checkpoint(_Replay(self, rows), *self._ahead[0], *markers, use_reentrant=False)
 
-    def keep(self, start: int, stop: int, result: Any) -> None:
+    def keep(self, rows: range, result: Any) -> None:
         chunk = Nest(result)
         self._layout = self._layout or Layout(chunk, self.batch.dims)
-        self._layout.check(chunk, stop - start)
+        self._layout.check(chunk, len(rows))
         if self.batch.device is not None:
             chunk = Nest(chunk.rebuild(tensor.to(self.batch.home) for tensor in chunk.tensors.values()))
         self._outputs.append(chunk)
@@ -71,18 +83,19 @@ class Recompute(Job):
 class _Replay:
     """One chunk's forward. Called again in backward, it must compute what it did the first time."""
 
-    def __init__(self, job: Recompute, start: int, stop: int) -> None:
-        self._fn, self._batch, self._lineage, self._trimmer = job.fn, job.batch, job.lineage, job.trimmer
-        self._wrappers, self._is_first_chunk = job.watcher.wrappers, start == 0
-        # The job is dropped with the first call, or the graph would keep the chunks' outputs alive through it.
-        self._watched: Callable[..., Any] | None = functools.partial(job.watched, rows=stop - start)
-        self._states = [(generator, generator.get_state()) for generator in job.watcher.references.generators]
+    def __init__(self, job: Recompute, rows: range) -> None:
+        # The job is not kept, or the graph would keep the chunks' outputs alive through it.
+        self._callee, self._batch, self._lineage, self._trimmer = job.callee, job.batch, job.lineage, job.trimmer
+        self._rows, self._verify = rows, job.verify
+        self._random_state = RandomState(job.callee.references.generators) if job.has_other_noise else None
+        self._has_run = False
         self._writes: dict[int, int | None] = {}
         self._fingerprints: list[Tensor] | None = None
 
     def __call__(self, *tensors: Tensor) -> Any:
-        batch, watched, self._watched = self._batch, self._watched, None
-        if watched is None:
+        batch, callee = self._batch, self._callee
+        is_first, self._has_run = not self._has_run, True
+        if not is_first:
             self._trimmer.between_chunks()
             self._check_kwargs()
         before = list(map(torch_private.write_count, batch.shared))
@@ -90,15 +103,15 @@ class _Replay:
         copies = [tensor.to(batch.device or tensor.device, copy=True) for tensor in tensors[: len(batch.tensors)]]
         with contextlib.ExitStack() as stack:
             # DDP sees one forward, however many chunks and recomputations this rank has.
-            stack.enter_context(bypassing([] if watched and self._is_first_chunk else self._wrappers))
+            if callee.wrappers and not (is_first and self._rows.start == 0):
+                stack.enter_context(bypassing(callee.wrappers))
+            if not is_first and self._random_state:
+                stack.callback(RandomState(callee.references.generators).restore)
+                self._random_state.restore()
             arguments = stack.enter_context(self._lineage.guarding([*copies, *batch.shared]))
-            chunk = arguments[: len(copies)]
-            call = functools.partial(batch.call, self._fn, chunk, arguments[len(copies) :])
-            if watched is None:
-                stack.enter_context(self._earlier_random_state())
-            result = call() if watched is None else watched(call, chunk)
-        outputs = [tensor for tensor in Nest(result).tensors.values() if _has_fingerprint(tensor)]
-        if watched is not None:
+            result = batch.call(callee.fn, arguments[: len(copies)], self._rows, arguments[len(copies) :])
+        outputs = [tensor for tensor in Nest(result).tensors.values() if self._verify and _has_fingerprint(tensor)]
+        if is_first:
             after = map(torch_private.write_count, batch.shared)
             self._writes = {index: count for index, count in enumerate(after) if count == before[index]}
             self._fingerprints = list(map(_fingerprint, outputs))
@@ -117,27 +130,23 @@ class _Replay:
 
     def _compare(self, outputs: list[Tensor], fingerprints: list[Tensor]) -> None:
         for output, first in zip(outputs, fingerprints, strict=False):
-            second, tolerance = _fingerprint(output), rounding.tolerance([output.dtype], [output.device])
-            # The last entry is the output's norm, which is the scale of its sum. The others have their own norm.
-            if first.shape != second.shape or (
-                ((first - second)[-2:].abs().max() > tolerance * first[-1].abs())
-                | ((first - second)[:-2].norm() > tolerance * first[:-2].norm())
-            ):
-                warn(
-                    "the function gave another result when backward recomputed it, so the gradients are not those of "
-                    "the result. It may draw from NumPy's or Python's random numbers, or read a tensor, a weight or a "
-                    "mode that has changed since. Pass noise as an input, and change things only after backward."
+            if not _agree(first.cpu(), _fingerprint(output).cpu(), output):
+                raise Refusal(
+                    "the function gave another result when backward recomputed it, so the gradients would not be "
+                    "those of the result. It may draw from a generator that it makes itself, or read a tensor, a "
+                    "weight or a mode that has changed since. Pass noise as an input and change things only after "
+                    "backward, or pass verify=False to accept that."
                 )
-                return
 
-    @contextlib.contextmanager
-    def _earlier_random_state(self) -> Iterator[None]:
-        """Rewind the user's own generators, as checkpoint rewinds torch's."""
-        with contextlib.ExitStack() as undo:
-            for generator, state in self._states:
-                undo.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
-            yield
+
+def _agree(first: Tensor, second: Tensor, output: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    tolerance = rounding.tolerance([output.dtype], [output.device])
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    # The last entry is the output's norm, which is the scale of its sum. The others have their own norm.
+    totals_agree = (first - second)[-2:].abs().max() <= tolerance * first[-1].abs()
+    return bool(totals_agree and (first - second)[:-2].norm() <= tolerance * first[:-2].norm())
 
 
 def _has_fingerprint(tensor: Tensor) -> bool:
@@ -147,6 +156,6 @@ def _has_fingerprint(tensor: Tensor) -> bool:
 
 def _fingerprint(output: Tensor) -> Tensor:
     """A few of the elements, the sum and the norm. The output itself may be changed or freed before backward."""
-    flat = output.detach().flatten().to(torch.promote_types(output.dtype, torch.float32)).nan_to_num(0, 0, 0)
+    flat = output.detach().flatten().to(torch.promote_types(output.dtype, torch.float32))
     sample = flat[:: 1 + len(flat) // _SAMPLED_ELEMENTS]
-    return torch.cat([sample, flat.sum()[None], flat.norm()[None]])
+    return torch.cat([sample, flat.sum(0, keepdim=True), torch.linalg.vector_norm(flat, keepdim=True)])

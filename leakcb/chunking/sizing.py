@@ -33,7 +33,7 @@ AMPLE_HOST_BYTES, _AMPLE_ROWS = 64 * MIB, 32
 class Sizer:
     """Keeps a given `chunk_size`, or starts small and grows while measured chunks fit the budget.
 
-    Measured chunks are real work: no row is computed twice.
+    Measured chunks are real work, whose results are kept.
     """
 
     def __init__(self, chunk_size: Any, max_memory: int | str | None) -> None:
@@ -41,6 +41,8 @@ class Sizer:
         self.max_bytes = None if max_memory is None else _checked_bytes(max_memory)
         self.is_automatic = self.is_measuring = chunk_size is None or max_memory is not None
         self._measured: tuple[int, ...] = ()
+        #: What a row took in the last chunk that was measured.
+        self.row_bytes = 0.0
         # The first chunk has two rows where that is safe, since squeeze() and BatchNorm break on one.
         self._rows = 1 if max_memory is not None else self._max_rows or 2
         self._free_bytes = {torch.device("cpu"): host_available_bytes()} if self.is_measuring else {}
@@ -88,6 +90,7 @@ class Sizer:
                 f"one row takes {format_bytes(peak)}, and max_memory is {format_bytes(self.max_bytes)}; "
                 "raise max_memory, or split along another dim"
             )
+        self.row_bytes = max(peaks.values(), default=0) / max(1, rows)
         fitting = [self._rows_that_fit(device, peak / rows) for device, peak in peaks.items() if peak and rows]
         self._rows = max(1, min(rows * MAX_GROWTH, self._max_rows or rows * MAX_GROWTH, *fitting))
         # The first chunk also pays for what is set up once, so the second is always measured too.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import time
 
 import torch
 
@@ -15,6 +16,8 @@ from leakcb.support.signals import pass_on_signals
 
 # Less growth than this is not worth the page faults of a trim.
 _TOLERATED_BYTES = 16 * MIB
+# Touching that much new memory takes longer than this, so there is no need to look more often.
+_SECONDS_BETWEEN_LOOKS = 0.004
 
 
 class Trimmer:
@@ -29,10 +32,12 @@ class Trimmer:
         self.output_bytes = 0
         self._wanted = sys.platform == "linux" and all(device.type == "cpu" for device in devices)
         self._level: float | None = None
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
     def between_chunks(self) -> None:
-        if not self._wanted:
+        if not self._wanted or (now := time.monotonic()) < self._next_look:
             return
+        self._next_look = now + _SECONDS_BETWEEN_LOOKS
         try:
             # The file is opened each time, since a graph may keep this object for long.
             with contextlib.closing(Resident()) as resident:

@@ -12,6 +12,8 @@ from torch import Tensor
 from leakcb.chunking.batch import Batch
 from leakcb.chunking.checks.lineage import Lineage
 
+_Arguments = tuple[list[Tensor], list[Tensor]]
+
 
 class Upstream:
     """Gathers the chunks' gradients for the inputs, and sends them on within the last chunk's backward.
@@ -34,9 +36,14 @@ class Upstream:
     def is_split(self, index: int) -> bool:
         return index < len(self.batch.tensors)
 
-    @contextlib.contextmanager
-    def arguments(self, start: int, stop: int, last: bool) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    def arguments(self, start: int, stop: int, last: bool) -> contextlib.AbstractContextManager[_Arguments]:
         """A chunk's split tensors and its shared ones, for a call of the function in this block."""
+        if self.sums or self._lineage.has_paths:
+            return self._gathering(start, stop, last)
+        return contextlib.nullcontext((self.batch.cut(start, stop), self.batch.shared))
+
+    @contextlib.contextmanager
+    def _gathering(self, start: int, stop: int, last: bool) -> Iterator[_Arguments]:
         tensors = [*self.batch.cut(start, stop), *self.batch.shared]
         if self.sums:
             sources = [self._sources[index] for index in self.sums]

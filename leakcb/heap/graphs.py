@@ -9,11 +9,12 @@ from __future__ import annotations
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from leakcb.heap import tensors
 from leakcb.heap.objects import Reader, is_a
@@ -26,6 +27,8 @@ _MORE_AFTER_AN_ERROR = 2400
 _KEPT_FOR_MARKS = 400
 # A walk touches so many nodes to tell whether a graph is old, to follow it back, and to check one step of it.
 _FIRST_NODES, _CHAIN_NODES, _STEP_NODES = 48, 160, 24
+# A path between two arguments of a call is looked for among so many nodes.
+_ANCESTRY_NODES = 400
 # A leaf's gradient accumulator has a sequence number of at least this.
 _ACCUMULATOR = 1 << 63
 
@@ -57,7 +60,9 @@ class Reach:
 class _GraphWalk:
     """Visits the oldest known node first, which leads straight down a chain."""
 
-    def __init__(self, tensor: torch.Tensor, allowance: int, *, more: int = 0, skipped: Container[int] = ()) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, allowance: int, *, more: int = 0, skipped: Container[int] = (), head: Any = None
+    ) -> None:
         self._allowance = min(allowance, MAX_TOUCHED + more - _KEPT_FOR_MARKS - _Lease.touched)
         self._skipped = skipped
         self._heap: list[tuple[int, int, Any]] = []
@@ -66,7 +71,7 @@ class _GraphWalk:
         self._floor = -1
         self._oldest: tuple[int, Any] = (_ACCUMULATOR, None)
         if self._allowance > 0:
-            self._push(_head(tensor))
+            self._push(head or _head(tensor))
 
     def __enter__(self) -> _GraphWalk:
         return self
@@ -133,6 +138,30 @@ def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach:
         saved = [entries for node in old if (entries := torch_private.saved_tensors(node))]
         freed = sum(all(entry is None for entry in entries) for entries in saved)
         return Reach(steps, len(visited), spent=freed > len(saved) / 2)
+
+
+def ancestry(graphed: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
+    """For each of these tensors, which require grad, the keys of the others that it may have been computed from.
+
+    A tensor that is there twice descends from its first entry. Where the budget ends a walk, any older tensor
+    may lie beyond.
+    """
+    edges = {key: tuple(get_gradient_edge(tensor))[:2] for key, tensor in graphed.items()}
+    keys: dict[Any, list[int]] = {}
+    for key, edge in edges.items():
+        keys.setdefault(edge, []).append(key)
+    ages = {key: torch_private.sequence_number(edge[0]) for key, edge in edges.items()}
+    found: dict[int, list[int]] = {}
+    for key, tensor in graphed.items():
+        ancestors = {other for other in keys[edges[key]] if other < key}
+        if ages[key] < _ACCUMULATOR:
+            with _GraphWalk(tensor, _ANCESTRY_NODES, head=edges[key][0]) as walk:
+                for _, node in walk.nodes(_ANCESTRY_NODES):
+                    ancestors.update(other for edge in node.next_functions for other in keys.get(edge, ()))
+                if not walk.complete:
+                    ancestors.update(other for other, age in ages.items() if not ages[key] <= age < _ACCUMULATOR)
+        found[key] = sorted(ancestors)
+    return found
 
 
 def is_spent(tensor: torch.Tensor) -> bool:

@@ -40,13 +40,16 @@ def found_at_run_time(model):
 @pytest.mark.parametrize("wrap", [behind_attributes, found_at_run_time, lambda m: lambda x: m[1].forward(x)])
 def test_batch_norm_is_noticed_wherever_it_runs(wrap):
     model, x = normed(), torch.randn(8, 3)
-    with pytest.warns(UserWarning, match="BatchNorm1d takes its statistics"):
+    with pytest.raises(ValueError, match="BatchNorm1d takes its statistics"):
         chunked_apply(wrap(model), x, chunk_size=4)
+    assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()
+    chunked_apply(wrap(model), x, chunk_size=4, verify=False)
+    assert model[1].num_batches_tracked > 0
     chunked_apply(wrap(model.eval()), x, chunk_size=4)
     assert not nn.modules.module._global_forward_pre_hooks
 
 
-def test_batch_norm_that_does_not_run_is_not_warned_of():
+def test_batch_norm_that_does_not_run_is_not_refused():
     model = normed()
     chunked_backward(lambda x: model[0](x).mean(), torch.randn(8, 3), chunk_size=4)
     chunked_apply(lambda x: model.eval()(x), torch.randn(8, 3), chunk_size=4)
@@ -54,13 +57,12 @@ def test_batch_norm_that_does_not_run_is_not_warned_of():
 
 def test_batch_norm_is_noticed_when_only_the_back_off_splits():
     model = normed()
-    with pytest.warns(UserWarning, match="BatchNorm1d"):
+    with pytest.raises(ValueError, match="BatchNorm1d"):
         chunked_apply(lambda x: torch.empty(1 << 58) if len(x) > 4 else model(x), torch.randn(8, 3), chunk_size=8)
 
 
-def test_batch_norm_as_a_function_is_noticed(monkeypatch):
-    monkeypatch.setattr("leakcb.support.torch_private.compilations", lambda: 0)  # Another test may have compiled.
-    with pytest.warns(UserWarning, match="batch_norm takes its statistics"):
+def test_batch_norm_as_a_function_is_noticed():
+    with pytest.raises(ValueError, match="batch_norm takes its statistics"):
         chunked_apply(lambda x: F.batch_norm(x, None, None, training=True), torch.randn(8, 3), chunk_size=4)
 
 
@@ -69,22 +71,36 @@ def test_compiled_code_is_compiled_once(wrap):
     graphs, model, x = [], normed(), torch.randn(8, 3)
     torch.compiler.reset()
     compiled = torch.compile(lambda x: model(x), backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    with pytest.raises(ValueError, match="BatchNorm1d"):
+        chunked_apply(wrap(compiled), x, chunk_size=4)
+    model.eval()
     for _ in range(3):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            chunked_apply(wrap(compiled), x, chunk_size=4)
-        # Whether a module that is found only at run time shows from inside compiled code depends on torch's version.
-        assert wrap is found_at_run_time or any("BatchNorm1d" in str(each.message) for each in caught)
+        assert_close(chunked_apply(wrap(compiled), x, chunk_size=4), wrap(model)(x))
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("mask", [torch.ones(8, 3), np.ones((8, 3)), [1] * 8, {"inner": torch.ones(8)}])
-def test_an_unsplit_argument_with_the_batchs_length_is_warned_of(mask):
+MASK = torch.arange(8.0)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("mask", "read"),
+    [
+        (MASK, lambda mask: mask),
+        (MASK.numpy(), torch.from_numpy),
+        (MASK.tolist(), torch.tensor),
+        ({"inner": MASK}, lambda mask: mask["inner"]),
+    ],
+)
+@pytest.mark.parametrize("cuts", [False, True])
+def test_an_unsplit_argument_with_an_entry_for_each_row_is_refused(mask, read, cuts):
+    def masked(x, mask):
+        return x * read(mask)[: len(x) if cuts else None]
+
     x = torch.randn(8, 3)
-    with pytest.warns(UserWarning, match=r"kwargs\['mask'\].* is as long as the inputs"):
-        chunked_apply(lambda x, mask: x, x, kwargs={"mask": mask}, chunk_size=4)
-    chunked_apply(lambda x, mask: x, x, kwargs={"mask": mask}, chunk_size=8)
-    chunked_apply(functools.partial(lambda x, mask: x, mask=mask), x, chunk_size=4)
+    with pytest.raises(ValueError, match=r"kwargs\['mask'\].* not split"):
+        chunked_apply(masked, x, kwargs={"mask": mask}, chunk_size=4)
+    assert_close(chunked_apply(masked, x, kwargs={"mask": mask}, chunk_size=8), x * MASK)
+    assert_close(chunked_apply(lambda x, mask: x + read(mask).sum(), x, kwargs={"mask": mask}, chunk_size=4), x + 28)
     assert_close(chunked_apply(torch.cdist, x, kwargs={"x2": x}, chunk_size=4), torch.cdist(x, x))
 
 
@@ -103,10 +119,10 @@ def test_out_is_compared_by_address():
     assert_close(double(x[1:, :4], out=x[:-1, :4], kwargs={"column": x[:3, 4]}), expected)
 
 
-def test_a_function_that_reads_out_through_a_closure_is_warned_of():
+def test_a_function_that_reads_out_through_a_closure_is_refused():
     x = torch.randn(9, 2)
     chunked_apply(lambda t: t / len(x) + x.new_ones(2), x, out=x, chunk_size=4)
-    with pytest.warns(UserWarning, match="reaches the memory of out"):
+    with pytest.raises(ValueError, match="reaches the memory of out"):
         chunked_apply(lambda t: t - x[5], x, out=x, chunk_size=4)
 
 
@@ -131,11 +147,11 @@ def test_a_change_between_forward_and_backward_is_noticed():
     queue.mul_(3)
     with pytest.raises(RuntimeError, match=r"kwargs\['queue'\] was modified"):
         result.sum().backward()
-    with pytest.warns(UserWarning, match="another result when backward recomputed"):
+    with pytest.raises(ValueError, match="another result when backward recomputed"):
         closed_over.sum().backward()
 
 
-def test_the_users_generator_is_replayed_and_other_noise_is_warned_of():
+def test_the_users_generators_are_replayed():
     x, own = torch.ones(8, 3, requires_grad=True), torch.Generator()
     result = chunked_apply(lambda t: t * torch.randn(t.shape, generator=own), x, grad=True, chunk_size=3)
     state = own.get_state()
@@ -143,8 +159,9 @@ def test_the_users_generator_is_replayed_and_other_noise_is_warned_of():
     assert_close((x.grad, own.get_state()), (result, state))
     noise = np.random.default_rng(0)
     result = chunked_apply(lambda t: t * torch.from_numpy(noise.random(t.shape)), x, grad=True, chunk_size=3)
-    with pytest.warns(UserWarning, match="NumPy's or Python's random numbers"):
-        result.sum().backward()
+    x.grad = None
+    result.sum().backward()
+    assert_close(x.grad, result.float())
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -176,7 +193,7 @@ def test_a_hugging_face_model_takes_an_encoding():
     fields = {"input_ids": torch.randint(20, (5, 6)), "attention_mask": torch.rand(5, 6).round().long()}
     expected = copy.deepcopy(model).eval()(**fields).logits
     for encoding in (transformers.BatchEncoding(fields), fields):
-        assert_close(chunked_apply(model, encoding, chunk_size=2, verify=True).logits, expected)
+        assert_close(chunked_apply(model, encoding, chunk_size=2).logits, expected)
     with pytest.raises(AttributeError) as caught:
         chunked_apply(lambda batch: model(batch), transformers.BatchEncoding(fields))
     assert "lambda batch: model(**batch)" in caught.value.__notes__[-1]
@@ -204,8 +221,8 @@ def test_a_function_that_takes_the_whole_dict_still_gets_it():
 )
 def test_verify_refuses_rows_that_depend_on_each_other(fn, chunk_size):
     x = torch.linspace(1, -1, 40)[:, None] + torch.randn(40, 8)
-    with pytest.raises(ValueError, match=r"(differs by up to \d|has shape).*rows depend on each other"):
-        chunked_apply(fn, x, chunk_size=chunk_size, verify=True)
+    with pytest.raises(ValueError, match=r"(differs by up to \d|shape of output differs).*rows depend on each other"):
+        chunked_apply(fn, x, chunk_size=chunk_size)
 
 
 @pytest.mark.parametrize("chunk_size", [2, 8, None])
@@ -213,11 +230,11 @@ def test_verify_names_the_likely_reason(chunk_size):
     model, x, weights = normed(), torch.randn(40, 3), torch.randn(40, 1)
     for fn, kwargs, reason in [
         (lambda x: model(x), {}, "BatchNorm1d takes its statistics"),
-        (lambda x: F.dropout(x), {}, "random numbers"),
+        (lambda x: F.dropout(x - x.mean(0)), {}, "rows depend on each other"),
         (lambda x, w: x * w[: len(x)], {"w": weights}, r"kwargs\['w'\] has one entry a row"),
     ]:
         with pytest.raises(ValueError, match=reason):
-            chunked_apply(fn, x, kwargs=kwargs, chunk_size=chunk_size, verify=True)
+            chunked_apply(fn, x, kwargs=kwargs, chunk_size=chunk_size)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -227,17 +244,17 @@ def test_verify_allows_for_rounding(dtype):
 
     x = torch.randn(40, 64)
     assert not torch.equal(rounds_by_size(x[:8])[:3], rounds_by_size(x[:3]))
-    assert_close(chunked_apply(rounds_by_size, x, chunk_size=8, verify=True), x, rtol=0.02, atol=0)
+    assert_close(chunked_apply(rounds_by_size, x, chunk_size=8), x, rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2, 8, 50])
-def test_verify_adds_at_most_three_chunks_and_changes_nothing(chunk_size):
+def test_verify_adds_a_few_small_calls_and_changes_nothing(chunk_size):
     sizes, x = [], torch.arange(100.0)
-    chunked_apply(lambda c: sizes.append(len(c)) or c.add_(1), x, chunk_size=chunk_size, out=x, verify=True)
+    chunked_apply(lambda c: sizes.append(len(c)) or c.add_(1), x, chunk_size=chunk_size, out=x)
     assert_close(x, torch.arange(100.0) + 1)
-    assert 100 < sum(sizes) <= 100 + 3 * chunk_size and max(sizes) <= max(2, chunk_size)
+    assert 100 < sum(sizes) <= 100 + 2 * max(2, chunk_size) and max(sizes) <= max(2, chunk_size)
 
 
 def test_verify_backs_off_too():
     x = torch.randn(40)
-    assert_close(chunked_apply(lambda c: torch.empty(1 << 58) if len(c) > 5 else -c, x, chunk_size=20, verify=True), -x)
+    assert_close(chunked_apply(lambda c: torch.empty(1 << 58) if len(c) > 5 else -c, x, chunk_size=20), -x)

@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import pytest
 import torch
@@ -48,7 +47,6 @@ def error(actual, expected):
 
 
 @both_ways
-@pytest.mark.filterwarnings("ignore:kwargs.*as long as the inputs")
 @settings(max_examples=40, deadline=None, database=None)
 @given(rows=st.integers(1, 12), chunk_size=st.none() | st.integers(1, 13), dim=st.sampled_from([0, 1, -2]))
 def test_gradients_equal_the_unsplit_ones_when_inputs_have_a_graph(way, rows, chunk_size, dim):
@@ -79,7 +77,7 @@ def test_gradients_are_added_to_those_already_there(way):
 
 def test_an_input_that_the_last_chunk_ignores_gets_its_gradient():
     x, scale = torch.arange(4.0, requires_grad=True), torch.ones((), requires_grad=True)
-    chunked_backward(lambda c: c.mean() if c[0] == 0 else scale * 1, x.exp() - 1, chunk_size=2)
+    chunked_backward(lambda c: c.mean() if c[0] == 0 else scale * 1, x.exp() - 1, chunk_size=2, verify=False)
     assert_close(x.grad, torch.tensor([1, torch.e, 0, 0]) / 4)
 
 
@@ -151,7 +149,7 @@ def test_backward_is_linear_in_the_number_of_chunks(way):
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2, 3, None])
-def test_padded_labels_need_their_own_weight(chunk_size):
+def test_padded_labels_give_the_unsplit_gradient_with_or_without_weight(chunk_size):
     model, ids = nn.Sequential(nn.Embedding(11, 8), nn.Linear(8, 11)), torch.randint(11, (8, 20))
     labels = ids.roll(1, 1).masked_fill(torch.arange(20) >= torch.tensor([1, 1, 0, 20, 20, 2, 0, 0])[:, None], -100)
 
@@ -164,8 +162,8 @@ def test_padded_labels_need_their_own_weight(chunk_size):
     loss = chunked_backward(loss_fn, ids, labels, chunk_size=chunk_size, weight=lambda _, y: (y != -100).sum())
     assert_close((loss, take_gradient(*model.parameters())), (expected_loss, expected))
 
-    chunked_backward(loss_fn, ids[:6], labels[:6], chunk_size=2)
-    assert error(take_gradient(*model.parameters()), expected) > 0.5
+    loss = chunked_backward(loss_fn, ids, labels, chunk_size=chunk_size)
+    assert_close((loss, take_gradient(*model.parameters())), (expected_loss, expected))
 
 
 @pytest.mark.parametrize("rows", [0, 5])
@@ -187,17 +185,16 @@ class Task:
 
 @both_ways
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: lambda x: m(x), lambda m: Task(m).losses])
-def test_batch_norm_in_training_mode_gets_one_warning(way, wrap):
+def test_batch_norm_in_training_mode_is_refused(way, wrap):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(8, 3)
-    with pytest.warns(UserWarning, match="BatchNorm1d takes its statistics from each chunk") as caught:
+    with pytest.raises(ValueError, match="BatchNorm1d takes its statistics from each chunk"):
         way(wrap(model), x, chunk_size=4)
-    assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
+    assert model[0].weight.grad is None and model[1].num_batches_tracked == 0
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        way(wrap(model), x, chunk_size=8)
-        way(wrap(copy.deepcopy(model).eval()), x, chunk_size=4)
-        chunked_apply(model, x, chunk_size=4)
+    way(wrap(model), x, chunk_size=4, verify=False)
+    way(wrap(model), x, chunk_size=8)
+    way(wrap(copy.deepcopy(model).eval()), x, chunk_size=4)
+    chunked_apply(model, x, chunk_size=4)
 
 
 def test_a_graph_that_loss_fn_closes_over_gets_advice():

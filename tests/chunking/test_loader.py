@@ -8,7 +8,16 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    Subset,
+    TensorDataset,
+)
 
 from leakcb import chunked_apply
 
@@ -31,7 +40,7 @@ class Boastful(Stream):
     [
         DataLoader(X, batch_size=8),
         DataLoader(X, batch_size=64),
-        DataLoader(X, batch_size=8, drop_last=True),
+        DataLoader(X, batch_size=10, drop_last=True),
         DataLoader(X, batch_sampler=[[4, 2], [9], [0, 1, 3]]),
         DataLoader(X.split(7), batch_size=None),
         DataLoader(Stream(), batch_size=3),
@@ -40,7 +49,7 @@ class Boastful(Stream):
         DataLoader(X, batch_size=4, collate_fn=lambda rows: torch.stack(rows * (1 + int(rows[0][0] > 50)))),
     ],
 )
-@pytest.mark.parametrize("options", [{}, {"chunk_size": 3, "verify": True}, {"max_memory": "1MiB"}])
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 3}, {"max_memory": "1MiB"}])
 def test_the_batches_are_gathered_in_order(loader, options):
     whole = torch.cat(list(loader))
     result = chunked_apply(lambda batch: {"y": batch * 2, "sum": (batch.sum(1), None)}, loader, **options)
@@ -65,8 +74,8 @@ def test_lists_are_split_with_their_batch():
         return torch.tensor([len(text) for text in texts])
 
     named = DataLoader([(row, {"name": text}) for row, text in zip(X, texts, strict=True)], batch_size=8)
-    assert_close(chunked_apply(lambda _, meta: lengths(meta["name"]), named, chunk_size=3, verify=True), expected)
-    assert_close(chunked_apply(lengths, DataLoader(texts, batch_size=8), chunk_size=3, verify=True), expected)
+    assert_close(chunked_apply(lambda _, meta: lengths(meta["name"]), named, chunk_size=3), expected)
+    assert_close(chunked_apply(lengths, DataLoader(texts, batch_size=8), chunk_size=3), expected)
 
 
 def test_only_a_batch_that_does_not_fit_is_split(caplog):
@@ -76,7 +85,7 @@ def test_only_a_batch_that_does_not_fit_is_split(caplog):
         sizes.append(len(batch))
         return torch.empty(1 << 58) if batch[0, 0] > 0 and len(batch) > 10 else -batch
 
-    assert_close(chunked_apply(fn, DataLoader(X, batch_size=20)), -X)
+    assert_close(chunked_apply(fn, DataLoader(X, batch_size=20), verify=False), -X)
     assert sizes == [20, 20, 10, 10, 10] and "out of memory" in caplog.text
 
 
@@ -112,13 +121,34 @@ def test_out_may_be_the_data_set_only_when_that_is_read_in_order():
         chunked_apply(torch.neg, DataLoader(Subset(x, range(49, -1, -1)), batch_size=8), out=x)
 
 
-def test_shuffling_and_an_empty_loader_are_objected_to():
-    with pytest.warns(UserWarning, match="shuffle=False"):
-        chunked_apply(torch.neg, DataLoader(X, batch_size=8, shuffle=True))
+class Shuffler(Sampler):
+    def __iter__(self):
+        return iter(np.random.permutation(len(X)).tolist())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shuffle": True}, "shuffle=False"),
+        ({"sampler": Shuffler()}, "shuffle=False"),
+        ({"sampler": DistributedSampler(X, 1, 0)}, "shuffle=False"),
+        ({"batch_size": None, "sampler": BatchSampler(RandomSampler(X), 8, False)}, "shuffle=False"),
+        ({"drop_last": True}, "drop_last=False"),
+        ({"dataset": Stream(), "drop_last": True}, "drop_last=False"),
+    ],
+)
+def test_a_loader_that_mixes_or_drops_rows_is_refused(options, message):
+    loader = DataLoader(**{"dataset": X, "batch_size": 8, **options})
+    with pytest.raises(ValueError, match=message):
+        chunked_apply(torch.neg, loader)
+    assert len(chunked_apply(torch.neg, loader, verify=False)) == sum(map(len, loader))
+
+
+def test_an_empty_loader_and_rows_that_depend_on_each_other_are_refused():
     with pytest.raises(ValueError, match="no batch"):
-        chunked_apply(torch.neg, DataLoader(X, batch_size=64, drop_last=True))
+        chunked_apply(torch.neg, DataLoader(X[:0], batch_size=64))
     with pytest.raises(ValueError, match="depends on the split"):
-        chunked_apply(lambda batch: batch - batch.mean(0), DataLoader(X, batch_size=8), verify=True)
+        chunked_apply(lambda batch: batch - batch.mean(0), DataLoader(X, batch_size=8))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts file descriptors")

@@ -32,13 +32,13 @@ def wide(sizes, row_bytes):
 
 
 @pytest.mark.parametrize("profiled", [False, True])
-def test_chunks_fit_max_memory_and_no_row_is_computed_twice(profiled):
+def test_chunks_fit_max_memory_and_only_the_checks_rows_are_computed_twice(profiled):
     sizes, x = [], torch.arange(2000.0)
     with torch.profiler.profile() if profiled else contextlib.nullcontext() as profile:
         result = chunked_apply(wide(sizes, 1 << 16), x, max_memory="8MiB")
 
     assert_close(result, x + 1)
-    assert sum(sizes) == 2000
+    assert 2000 < sum(sizes) < 2100
     assert MIB <= max(sizes) << 16 <= 4 * MIB
     if profiled:
         assert sum(event.name == "aten::repeat" for event in profile.events()) >= len(sizes)
@@ -81,7 +81,7 @@ def test_recomputed_chunks_are_sized_for_all_their_activations():
 def test_chunks_skipped_for_their_zero_weight_do_not_make_later_ones_larger():
     sizes, scale = [], torch.ones((), requires_grad=True)
     fn, x = wide(sizes, 1 << 16), (torch.arange(600.0) > 300).float()
-    chunked_backward(lambda c: (fn(c) * scale).mean(), x, weight=torch.sum, max_memory="2MiB")
+    chunked_backward(lambda c: (fn(c) * scale).mean(), x, weight=torch.sum, max_memory="2MiB", verify=False)
     assert max(sizes) << 16 <= 2 * MIB
 
 
@@ -105,7 +105,7 @@ def test_back_off_frees_the_attempt_keeps_finished_chunks_and_logs(caplog, grad)
         return x * x
 
     x = torch.arange(16.0, requires_grad=True)
-    result = chunked_apply(fn, x, chunk_size=8, grad=grad)
+    result = chunked_apply(fn, x, chunk_size=8, grad=grad, verify=False)
 
     assert calls == [(0, 8), (8, 8), (8, 4), (8, 2), (10, 2), (12, 2), (14, 2)]
     assert "out of memory on a chunk of 4 rows; going on from row 8 with chunk_size=2" in caplog.text
@@ -196,6 +196,7 @@ def in_child(code):
 
 
 @linux
+@pytest.mark.slow
 def test_under_a_real_address_space_limit():
     (backed_off, planned, right), log = in_child("""
         def fn(x):
@@ -206,19 +207,20 @@ def test_under_a_real_address_space_limit():
         limit = int(status_mib("VmSize") + 100) << 20
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         sizes = backed_off = []
-        chunked_apply(fn, x, chunk_size=512, out=x)
+        chunked_apply(fn, x, chunk_size=512, out=x, verify=False)
         sizes = planned = []
         chunked_apply(fn, x, out=x)
         print(json.dumps([backed_off, planned, torch.equal(x, torch.arange(600.0) + 2)]))
     """)
     assert right
     assert backed_off[:4] == [512, 256, 128, 64]
-    assert sum(planned) == 600 and max(planned) > 8
+    assert 600 < sum(planned) < 700 and max(planned) > 8
     # Whether 64 rows fit depends on the address space that glibc reserves after a failure.
     assert log.count("out of memory on a chunk") == backed_off.index(backed_off[-2])
 
 
 @linux
+@pytest.mark.slow
 def test_resident_memory_keeps_to_its_bounds():
     peaks, _ = in_child("""
         model = torch.nn.Sequential(torch.nn.Linear(4, 512), torch.nn.ReLU(), torch.nn.Linear(512, 4))
@@ -241,6 +243,7 @@ def test_resident_memory_keeps_to_its_bounds():
 
 
 @linux
+@pytest.mark.slow
 def test_recomputation_does_not_leave_the_heap_full_of_holes():
     peak, _ = in_child("""
         model = torch.nn.Sequential(torch.nn.Linear(4, 128), torch.nn.ReLU(), torch.nn.Linear(128, 128))

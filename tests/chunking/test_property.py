@@ -1,4 +1,4 @@
-"""The promise itself: over seeded random calls, the result and gradients are the unsplit ones, or leakcb objects."""
+"""The promise itself: over seeded random calls, the result and gradients are the unsplit ones, or leakcb refuses."""
 
 import collections
 import contextlib
@@ -61,13 +61,13 @@ def shape_and_dim(rng):
 
 @contextlib.contextmanager
 def objections():
-    """Yield a list of the refusals and warnings in the block."""
+    """Yield a list of the refusals in the block. A warning is a failure."""
     found = []
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         try:
             yield found
-        except (ValueError, UserWarning) as objection:
+        except ValueError as objection:
             found.append(objection)
 
 
@@ -94,11 +94,11 @@ def inference_case(seed):
                 home = torch.from_numpy(memory.numpy())
             strides = a.stride() if place in ("same strides", "other storage") else None
             out = {"y": view(rng, home, shape, strides=strides, lazy=False), "b": torch.empty(shape, dtype=dtype)}
-        options = {"chunk_size": rng.choice([1, 2, 3, 4, 4, None]), "verify": rng.random() < 0.15}
+        options = {"chunk_size": rng.choice([1, 2, 3, 4, 4, None])}
         with objections() as found:
             result = chunked_apply(fn, *inputs, kwargs=kwargs, dim=dim, out=out, **options)
             assert_close(result, expected, rtol=0, atol=0, check_dtype=out is None)
-    assert not found or place not in (None, "apart") or "as long as the inputs" in str(found[0])
+    assert not found or place not in (None, "apart")
     return bool(found)
 
 
@@ -160,6 +160,7 @@ def tile_case(seed):
         lambda: (pool(2, ceil_mode=rng.random() < 0.5), 0, 2),
         lambda: (nn.Upsample(scale_factor=2), 0, 1 / 2),
         lambda: (transposed(2, 2, 4, stride=2, padding=1), 1, 1 / 2),
+        lambda: (nn.Sequential(getattr(nn, f"ZeroPad{count}d")((2, 0) * count), conv(2, 2, 3)), 2, 1),
         lambda: (nn.ReLU(inplace=True), 0, 1),
     ]
     layers, overlap, step = [], 0, 1
@@ -173,7 +174,7 @@ def tile_case(seed):
     size = rng.choice([None, rng.randint(7, 30), [rng.randint(7, 30) for _ in dims]])
     with rng.choice(MODES)(), objections() as found:
         expected = net(x.clone())
-        result = chunked_apply(net, x, dim=dims, overlap=overlap, chunk_size=size, verify=rng.random() < 0.3)
+        result = chunked_apply(net, x, dim=dims, overlap=rng.choice([overlap, None]), chunk_size=size)
         assert_close(result, expected)
     assert not found
     return False
@@ -182,7 +183,7 @@ def tile_case(seed):
 @pytest.mark.parametrize(
     ("case", "seeds", "most_refused"), [(inference_case, 800, 0.4), (gradient_case, 250, 0.25), (tile_case, 100, 0)]
 )
-def test_the_result_is_the_unsplit_one_or_there_is_an_objection(case, seeds, most_refused):
+def test_the_result_is_the_unsplit_one_or_refused(case, seeds, most_refused):
     refused = 0
     for seed in range(seeds):
         try:

@@ -50,7 +50,7 @@ def noting(fn, shapes):
         (lambda: lambda x: {"fine": x * 2, "coarse": [F.avg_pool2d(x, 4)]}, (41, 57), 0),
     ],
 )
-@pytest.mark.parametrize("options", [{"chunk_size": 18}, {"chunk_size": (30, 1), "verify": True}, {}])
+@pytest.mark.parametrize("options", [{"chunk_size": 18}, {"chunk_size": (30, 1)}, {}])
 def test_tiles_equal_the_unsplit_call(make, size, overlap, options):
     fn, x = make(), torch.randn(2, 2, *size)
     assert_close(chunked_apply(fn, x, dim=(2, 3), overlap=overlap, **options), fn(x), atol=1e-4, rtol=0)
@@ -77,22 +77,21 @@ def test_channels_last_images_keep_to_the_stride_too():
 
 def test_chunk_size_is_the_side_without_the_overlap():
     shapes = []
-    chunked_apply(noting(conv(), shapes), torch.ones(1, 2, 16, 40), dim=(2, 3), overlap=2, chunk_size=16)
+    chunked_apply(noting(conv(), shapes), torch.ones(1, 2, 16, 40), dim=(2, 3), overlap=2, chunk_size=16, verify=False)
     assert shapes[-3:] == [(16, 18), (16, 20), (16, 10)] and len(shapes) <= 5
 
 
-@pytest.mark.parametrize("dim", [2, -1, (2, 3)])
-def test_a_convolution_without_overlap_is_warned_of(dim):
+@pytest.mark.parametrize(("dim", "advice"), [(2, r"dim=\(2,\)"), (-1, r"dim=\(-1,\)"), ((2, 3), "at least overlap=1")])
+def test_a_convolution_without_overlap_is_refused(dim, advice):
     x, weight = torch.randn(1, 2, 20, 24), torch.randn(2, 2, 3, 3)
     for fn in (conv(), conv(padding_mode="reflect"), lambda t: F.conv2d(t, weight, padding="same")):
-        with pytest.warns(UserWarning, match="convolution.*no overlap.*at least overlap=1") as caught:
-            chunked_apply(fn, x, dim=dim, chunk_size=8)
-        assert [warning.filename for warning in caught] == [__file__]
+        with pytest.raises(ValueError, match=advice):
+            chunked_apply(fn, x, dim=dim, overlap=0, chunk_size=8)
     chunked_apply(nn.Conv2d(2, 2, 1), x, dim=dim, chunk_size=8)
     chunked_apply(conv(), x, dim=dim, chunk_size=24)
 
 
-def test_a_convolution_along_other_dimensions_is_not_warned_of():
+def test_a_convolution_along_other_dimensions_is_not_refused():
     net, video = conv(), torch.randn(1, 2, 6, 4, 4)
     chunked_apply(nn.Conv3d(2, 2, (1, 3, 3), padding=(0, 1, 1)), video, dim=2, chunk_size=4)
     chunked_apply(lambda v: net(v[0].transpose(0, 1)).transpose(0, 1)[None], video, dim=2, chunk_size=4)
@@ -108,18 +107,17 @@ def test_a_convolution_along_other_dimensions_is_not_warned_of():
         (lambda: lambda x: x - x.mean((2, 3), keepdim=True), "mean makes"),
     ],
 )
-def test_tiles_that_depend_on_each_other_are_warned_of_and_refused_by_verify(make, reason):
+def test_tiles_that_depend_on_each_other_are_refused(make, reason):
     x, options = torch.randn(1, 2, 40, 40), {"dim": (2, 3), "overlap": 2, "chunk_size": 16}
-    with pytest.warns(UserWarning, match=reason):
-        chunked_apply(make(), x, **options)
     with pytest.raises(ValueError, match=reason):
-        chunked_apply(make(), x, verify=True, **options)
+        chunked_apply(make(), x, **options)
+    assert chunked_apply(make(), x, verify=False, **options).shape == x.shape
 
 
 @pytest.mark.parametrize("fn", [lambda x: x.cumsum(3), lambda x: x.roll(-3, 2), lambda x: x / x.shape[3]])
 def test_verify_refuses_what_no_trace_knows_of(fn):
-    with pytest.raises(ValueError, match=r"differs by up to \d.*overlap is smaller"):
-        chunked_apply(fn, torch.randn(1, 1, 30, 70), dim=(2, 3), overlap=2, chunk_size=16, verify=True)
+    with pytest.raises(ValueError, match="depends on the split"):
+        chunked_apply(fn, torch.randn(1, 1, 30, 70), dim=(2, 3), overlap=2, chunk_size=16)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -128,18 +126,23 @@ def test_scripted_and_compiled_models_are_checked_too():
     net, x = UNet().eval(), torch.randn(1, 2, 96, 96)
     traced, compiled = torch.jit.trace(net, x), torch.compile(net, backend="eager")
     assert_close(chunked_apply(traced, x, dim=(2, 3), overlap=16, chunk_size=32), net(x))
-    with pytest.warns(UserWarning, match="depends on the split.*convolution"):
-        chunked_apply(traced, x, dim=(2, 3), chunk_size=32)
+    assert_close(chunked_apply(traced, x, dim=(2, 3), chunk_size=30), net(x))
+    with pytest.raises(ValueError, match="at least overlap=12"):
+        chunked_apply(traced, x, dim=(2, 3), overlap=4, chunk_size=32)
     assert_close(chunked_apply(compiled, x, dim=(2, 3), overlap=25, chunk_size=(50, 96)), net(x))
-    with pytest.warns(UserWarning, match="no overlap"):
+    with pytest.raises(ValueError, match="depends on the split"):
         chunked_apply(compiled, x, dim=2, chunk_size=48)
 
 
-def test_verify_adds_at_most_three_tiles():
-    plain, verified, net, x = [], [], conv().bfloat16(), torch.randn(1, 2, 70, 70).bfloat16()
-    for shapes in (plain, verified):
-        chunked_apply(noting(net, shapes), x, dim=(2, 3), overlap=2, chunk_size=16, verify=shapes is verified)
-    assert 0 < np.prod(verified, 1).sum() - np.prod(plain, 1).sum() <= 3 * 20 * 20
+def test_the_check_costs_the_same_for_any_size_of_image():
+    def extra_elements(side):
+        plain, verified, x = [], [], torch.randn(1, 2, side, side).bfloat16()
+        for shapes in (plain, verified):
+            chunked_apply(noting(net, shapes), x, dim=(2, 3), overlap=2, chunk_size=64, verify=shapes is verified)
+        return np.prod(verified, 1).sum() - np.prod(plain, 1).sum()
+
+    net = conv().bfloat16()
+    assert 0 < extra_elements(100) == extra_elements(300) < 6 * 64 * 64
 
 
 def test_a_function_that_works_in_place_leaves_its_neighbours_context():
@@ -166,7 +169,7 @@ def test_tiles_fit_max_memory():
         chunked_apply(wide, x, dim=(2, 3), overlap=40, max_memory="4MiB")
 
 
-@pytest.mark.parametrize("options", [{"chunk_size": 100}, {"chunk_size": 64, "verify": True}, {}])
+@pytest.mark.parametrize("options", [{"chunk_size": 100}, {"chunk_size": 64}, {}])
 def test_a_tile_that_does_not_fit_is_halved(caplog, options):
     net, x = nn.Sequential(conv(stride=2), conv()), torch.randn(1, 2, 99, 100)
 

@@ -13,6 +13,8 @@ from compatibility.surface import STORED
 import leakcb
 
 RELEASES = sorted(STORED.iterdir())
+# Defaults that were changed on purpose. The changelog has the upgrade steps.
+NEW_DEFAULTS = {("chunked_apply", "verify"): "True", ("chunked_apply", "overlap"): "None"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -65,7 +67,11 @@ def test_the_comparison_of_signatures_allows_only_additions():
 
 def test_signatures(promised):
     now = surface.signatures()
-    assert [name for name, old in promised["signatures"].items() if not accepts_the_same_calls(old, now[name])] == []
+    intended = {
+        name: [[parameter, kind, NEW_DEFAULTS.get((name, parameter), default)] for parameter, kind, default in old]
+        for name, old in promised["signatures"].items()
+    }
+    assert [name for name, old in intended.items() if not accepts_the_same_calls(old, now[name])] == []
 
 
 @pytest.mark.parametrize("what", ["attributes", "flags"])

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+
+from leakcb.heap import graphs
 
 
 class Lineage:
@@ -20,16 +21,13 @@ class Lineage:
         tracked = {index: tensor for index, tensor in enumerate(tensors) if tensor.requires_grad}
         if len(tracked) < 2:
             return
-        edges = {index: tuple(get_gradient_edge(tensor))[:2] for index, tensor in tracked.items()}
-        for index, edge in edges.items():
-            reached = _edges_behind(edge[0])
-            found = [
-                other
-                for other, theirs in edges.items()
-                if other < cut and (theirs in reached or (theirs == edge and other < index))
-            ]
-            if found:
-                self._ancestors[index] = found
+        for index, found in graphs.ancestry(tracked).items():
+            if cut_off := [other for other in found if other < cut]:
+                self._ancestors[index] = cut_off
+
+    @property
+    def has_paths(self) -> bool:
+        return bool(self._ancestors)
 
     @contextlib.contextmanager
     def guarding(self, chunk: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -67,13 +65,3 @@ class _Tripwire(torch.autograd.Function):
         if ctx.armed:
             raise RuntimeError(ctx.problem)
         return None, None, grad, *[None] * ctx.count
-
-
-def _edges_behind(start: Any) -> set[tuple[Any, int]]:
-    edges: set[tuple[Any, int]] = set()
-    nodes = [start]
-    while nodes:
-        fresh = {edge for edge in nodes.pop().next_functions if edge[0] is not None} - edges
-        edges |= fresh
-        nodes += [node for node, _ in fresh]
-    return edges

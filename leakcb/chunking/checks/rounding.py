@@ -64,3 +64,17 @@ def difference(a: Tensor, b: Tensor, tolerance: float) -> Difference | None:
         return found if largest > tolerance * scale else None
     # Rounding flips a near tie in an argmax or a threshold, and then the size of the difference means nothing.
     return found if found.share > tolerance else None
+
+
+def is_systematic(a: Tensor, b: Tensor, margin: float, dim: int) -> bool:
+    """Whether the results differ in many elements, or at the same place in most rows."""
+    wide = torch.complex128 if a.is_complex() else torch.float64
+    x, y = (each.cpu().to(wide).movedim(dim, 0).reshape(each.size(dim), -1) for each in (a, b))
+    is_exact = not (a.is_floating_point() or a.is_complex())
+    differs = (x != y) & ~(x.isnan() & y.isnan()) & ~((x - y).abs() <= (0 if is_exact else margin))
+    if differs.sum() < 2:
+        return False
+    shares = differs.double().mean(0)
+    # Among the many places of a large output, a few rows agree somewhere by chance.
+    by_chance = len(shares) * float(shares.mean()) ** (len(differs) // 2 + 1)
+    return bool(shares.mean() > 0.25 or (shares.max() > 0.5 and (by_chance < 0.01 or shares.max() == 1 < len(x) - 2)))

@@ -1,161 +1,301 @@
-"""`verify=True`: computes a sample under two splits, and refuses a result that depends on the split."""
+"""Checks a function on samples of the rows before the first chunk, and remembers what has passed."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import copy
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import dataclasses
+import itertools
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from leakcb.chunking import columns
 from leakcb.chunking.batch import Batch
-from leakcb.chunking.checks import rounding
-from leakcb.chunking.checks.tracing import Spread
-from leakcb.chunking.checks.watching import Watcher, class_name
-from leakcb.chunking.modules import bypassing
-from leakcb.chunking.nesting import Nest
-from leakcb.chunking.outputs import Layout, check_rows
-from leakcb.chunking.sizing import Sizer
+from leakcb.chunking.callee import Callee
+from leakcb.chunking.checks.refusal import Misfit, Refusal, Unrepeatable, depends_on_split
+from leakcb.chunking.checks.sampling import Sample, samples
+from leakcb.chunking.checks.trials import Manner, Trials
+from leakcb.chunking.loop import free_leftovers
+from leakcb.chunking.sizing import Sizer, log
+from leakcb.support.oom_errors import is_out_of_memory
+from leakcb.support.signals import pass_on_signals
 
-# More rows than this cost time and show nothing new.
-_SAMPLE_ROWS = 32
+T = TypeVar("T")
+
+# A sample has a sixteenth of the rows, within these bounds. More rows cost time and show nothing new.
+_FEWEST_ROWS, _MOST_ROWS = 8, 32
+# A sample may be two whole chunks only if they are this small.
+_DOUBLED_ROWS = 16
+_MAX_GROUP_SIZES, _MAX_COLUMN_CHOICES = 8, 8
+# A loop's first calls are checked, and then one in this many, since new weights may show what the old ones hid.
+_FIRST_CALLS, _CALLS_BETWEEN_CHECKS = 2, 200
+_REMEMBERED = 256
 
 
-class DependsOnSplitError(ValueError):
-    """Two splits of the same sample gave different results."""
+@dataclasses.dataclass(frozen=True)
+class Verdict(Generic[T]):
+    """What a comparison has learnt."""
+
+    value: T
+    #: Whether that holds for other data too.
+    lasts: bool = False
+    #: The columns that must be split.
+    split: frozenset[str] = frozenset()
+    #: How trials must be run, and the fewest rows that they are known to work with.
+    manner: Manner = Manner.LIGHT
+    fewest_rows: int = 0
 
 
-class Verifier:
-    """Runs the function on samples, leaving the inputs and the random state as they were, and compares results."""
+class Comparison(Protocol[T]):
+    """What one helper compares. Each method raises `Refusal` if the split changes the result."""
 
-    def __init__(self, fn: Callable[..., Any], batch: Batch, watcher: Watcher, devices: set[torch.device]) -> None:
-        self._fn, self._batch, self._watcher, self._devices = fn, batch, watcher, devices
-        self._dtypes: set[torch.dtype] = set()
-        self._is_random = self._has_batch_norm = False
-        self._spread: Spread | None = None
+    #: So many ordinary rows are compared, however small the chunks are.
+    fewest_rows: int
 
-    def run(self, copies: list[Tensor], dims: Sequence[int], call: Callable[..., Any] | None = None) -> Nest:
-        """The function's result for `copies`, which it may change."""
-        writes, watcher = self._batch.write_counts(), self._watcher
-        tiles = self._batch.overlaps is not None
-        # DDP's other ranks need not make these calls.
-        with (
-            torch.no_grad(),
-            bypassing(watcher.wrappers),
-            self._same_random_state(),
-            watcher.tracing(copies, dims, tiles=tiles) as trace,
-        ):
-            result = (call or self._batch.call)(self._fn, copies)
-        self._dtypes |= trace.dtypes
-        self._is_random |= trace.dropout
-        self._has_batch_norm |= trace.batch_norm
-        self._spread = trace.spread_of(result)
-        if writes != self._batch.write_counts():
-            raise ValueError("verify: the function changes a tensor in kwargs, so each chunk depends on those before")
-        return Nest(result)
+    def across_sizes(self, trials: Trials, sample: list[Sample]) -> Verdict[T]:
+        """Compare each sample with its parts."""
 
-    def compare(self, path: str, first: Tensor, second: Tensor, splits: str) -> None:
-        if first.shape != second.shape:
-            raise self.refusal(f"output{path} has shape {tuple(first.shape)} or {tuple(second.shape)} {splits}")
-        parameters = (each for module in self._watcher.ran.values() for each in module.parameters(recurse=False))
-        dtypes = {first.dtype, *self._dtypes, *(parameter.dtype for parameter in parameters)}
-        if found := rounding.difference(first, second, rounding.tolerance(dtypes, {first.device, *self._devices})):
-            raise self.refusal(f"output{path} differs {found}, {splits}")
+    def at_one_size(self, trials: Trials, sample: Sample) -> Verdict[T]:
+        """For a function that runs only on as many rows as this sample has, which may be one."""
 
-    def refusal(self, problem: str) -> ValueError:
-        return DependsOnSplitError(f"the result depends on the split: {problem}. Likely reason: {self._reason()}")
+    def unchecked(self) -> Verdict[T]:
+        """What is assumed of a function that cannot be compared."""
 
-    def uses_batch_norm(self) -> bool:
-        return self._has_batch_norm or self._watcher.batch_norm() is not None
 
-    def _reason(self) -> str:
-        spread, overlaps = self._spread, self._batch.overlaps
-        if self.uses_batch_norm():
-            name = "BatchNorm" if (module := self._watcher.batch_norm()) is None else class_name(module)
-            return f"{name} takes its statistics from each chunk; put it in eval mode, as module= does"
-        if self._is_random:
-            return "the function draws random numbers, as dropout does in training mode; module= puts it in eval mode"
-        if spread and spread.spanned_by:
-            return f"{spread.spanned_by} makes each element depend on its whole tile or chunk, which no overlap mends"
-        if suspect := self._batch.unsplit_rows():
-            return f"{suspect} has one entry a row but is not split; pass it as a tensor among the inputs"
-        needed = math.ceil(max(spread.reach, default=0)) if spread else 0
-        if needed > min(overlaps or [0]):
-            return f"a convolution or another layer reads across the seams; pass at least overlap={needed}"
-        if overlaps is not None:
-            return (
-                "the overlap is smaller than the context that a convolution or another step reads, or the function "
-                "normalises over a tile, or chunk_size and overlap are not multiples of a stride inside it"
-            )
-        return (
-            "rows depend on each other or on their place in the chunk, as with a mean, a softmax or attention along "
-            f"dim {self._batch.dim}; split along another dim, or do that step outside the function"
-        )
+class Verifier(Generic[T]):
+    """Finds a way to run trials that suits the function, and which of the columns it needs split."""
 
-    @contextlib.contextmanager
-    def _same_random_state(self) -> Iterator[None]:
-        """Undo the block's draws, so that `verify` changes no later result."""
-        sources: list[tuple[Callable[[], Tensor], Callable[[Tensor], object]]] = [
-            (generator.get_state, generator.set_state)
-            for generator in (torch.default_generator, *self._watcher.references.generators)
-        ]
-        for device in self._devices:
-            if device.type != "cpu" and hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
-                read, write = module.get_rng_state, module.set_rng_state  # type: ignore[union-attr]
-                sources.append((functools.partial(read, device), functools.partial(write, device=device)))
-        states = [read() for read, _ in sources]
+    _passed: collections.OrderedDict[int, tuple[int, Verdict[Any]]] = collections.OrderedDict()  # noqa: RUF012
+    _lock = threading.Lock()
+
+    def __init__(
+        self, callee: Callee, batch: Batch, sizer: Sizer, comparison: Comparison[T], out: Sequence[Tensor] = ()
+    ) -> None:
+        self._callee, self._batch, self._sizer, self._comparison, self._out = callee, batch, sizer, comparison, out
+        self._chunk_rows = sizer.next_rows(batch.rows)
+        self._trials: Trials | None = None
+        self._manner = Manner.LIGHT
+        self.is_remembered = False
+        #: The fewest rows that a trial is known to work with.
+        self.fewest_rows = self._chunk_rows
+
+    @property
+    def trials(self) -> Trials:
+        if self._trials is None:
+            self._trials = Trials(self._callee, self._batch, self._out)
+            self._trials.manner = self._manner
+        return self._trials
+
+    def verdict(self, *settings: Any, strict: bool = True, afresh: bool = False) -> T:
+        """`settings` are whatever else the comparison depends on. Unless `strict`, nothing is refused."""
+        batch = self._batch
+        key = self._key_of(*settings, strict)
+        with self._lock:
+            calls, verdict = self._passed.pop(key, (0, None))
+        is_due = afresh or calls < _FIRST_CALLS or calls % _CALLS_BETWEEN_CHECKS == 0
+        self.is_remembered = verdict is not None and not is_due
+        if verdict is None or is_due:
+            try:
+                verdict = self._choose_columns()
+            except (Refusal, Misfit):
+                if strict:
+                    raise
+                verdict = dataclasses.replace(self._comparison.unchecked(), lasts=True, split=frozenset(batch.columns))
+        batch.split, self._manner = set(verdict.split), verdict.manner
+        self.fewest_rows = min(verdict.fewest_rows or self._chunk_rows, batch.rows)
+        # What an argument as long as the batch does to the result depends on each call's values.
+        if verdict.lasts and not batch.whole_columns() and not batch.unsplit_arguments():
+            with self._lock:
+                self._passed[key] = (calls + 1, verdict)
+                if len(self._passed) > _REMEMBERED:
+                    self._passed.popitem(last=False)
+        return verdict.value  # type: ignore[no-any-return]
+
+    def _key_of(self, *settings: Any) -> int:
+        """Lengths are left out, since padded batches vary in them."""
+        batch, references = self._batch, self._callee.references
+        inputs = [(tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in (*batch.tensors, *batch.shared)]
+        named = (*batch.all_names(), *batch.columns, *batch.whole_columns(), *batch.unsplit_arguments())
+        sizes = (batch.dim, self._sizer.is_automatic or self._chunk_rows, *(tensor.dtype for tensor in self._out))
+        modes = (torch.is_grad_enabled(), type(self._comparison))
+        return hash((*references.outline, *inputs, *named, *sizes, *modes, *settings))
+
+    def _choose_columns(self) -> Verdict[T]:
+        """A list that is as long as the batch may have an entry for each row, or may have that length by chance."""
+        batch, paths = self._batch, list(self._batch.columns)
+        if not paths or batch.is_loaded:
+            return self._with_columns(paths) or self._give_up()
+        counts = range(len(paths), -1 if batch.tensors else 0, -1)
+        choices = itertools.chain.from_iterable(itertools.combinations(paths, count) for count in counts)
+        choices_made = list(itertools.islice(choices, _MAX_COLUMN_CHOICES))
+        objection: ValueError | None = None
+        for choice in choices_made:
+            try:
+                verdict = self._with_columns(choice)
+            except (Refusal, Misfit) as error:
+                objection = objection or error
+                continue
+            if verdict is not None:
+                self._refuse_ambiguity(choice)
+                return verdict
+        batch.split = set(paths)
+        if objection:
+            raise objection
+        return self._give_up()
+
+    def _refuse_ambiguity(self, split: Sequence[str]) -> None:
+        """Refuse a column that is read to its end, as a table is, but has no effect on the sample either way."""
+        batch, trials = self._batch, self.trials
+        rows = list(range(min(self._chunk_rows, batch.rows - 1, _FEWEST_ROWS)))
+        for path in split if batch.tensors else ():
+            column, rest = batch.columns[path], [each for each in split if each != path]
+            if all(entry is column[0] or (type(entry) is str and entry == column[0]) for entry in column):
+                continue
+            batch.split, trials.whole = set(rest), {}
+            if self._failure(rows):
+                continue
+            trials.whole = {path: [*column[: len(rows)], *[_Untouchable()] * (batch.rows - len(rows))]}
+            if not isinstance(self._failure(rows), _Touched):
+                continue
+            try:
+                is_ambiguous = self._with_columns(rest) is not None
+            except (Refusal, Misfit):
+                continue
+            if is_ambiguous:
+                raise Refusal(
+                    f"inputs{path} is as long as the batch, and a sample does not show whether it has one entry a "
+                    "row. If it has, pass it as a tensor; if every chunk needs all of it, pass it in kwargs."
+                )
+        batch.split, trials.whole = set(split), {}
+
+    def _with_columns(self, split: Sequence[str]) -> Verdict[T] | None:
+        """None if no trial can be run with these columns split."""
+        self._batch.split = set(split)
+        trials = self.trials
+        trials.manner = Manner.LIGHT
+        while True:
+            try:
+                verdict = self._compare()
+                return verdict and dataclasses.replace(verdict, split=frozenset(split), manner=trials.manner)
+            except Unrepeatable:
+                if trials.restore_variables():
+                    continue
+            finally:
+                trials.whole = {}
+            if self._callee.references.has_iterator:
+                raise depends_on_split(
+                    "the function gives another result each time, and draws from an iterator that trials have advanced",
+                    "Pass what it draws as an input",
+                )
+            log.warning("leakcb: the split was not checked, since the function's noise cannot be repeated")
+            return dataclasses.replace(self._comparison.unchecked(), split=frozenset(split))
+
+    def _compare(self) -> Verdict[T] | None:
+        trials, comparison = self.trials, self._comparison
+        first_chunk = list(range(self._chunk_rows))
+        size, errors = self._sample_size(), list[Exception]()
+        if size > 1 and (verdict := self._across_sizes(size, 1, errors)):
+            return verdict
+        # Whatever fails on a real chunk too is for that chunk to raise.
+        for trials.manner in Manner:
+            if not (failure := self._failure(first_chunk)):
+                break
+            if is_out_of_memory(failure):
+                return None
+        else:
+            trials.refuse_unsplit_argument(failure)
+            return None
+        for unit in self._group_sizes() if size > 1 else ():
+            if verdict := self._across_sizes(size, unit, errors):
+                return verdict
+        if misfit := next((error for error in errors if isinstance(error, Misfit)), None):
+            raise misfit
+        if len(first_chunk) == 1:
+            log.warning("leakcb: rows were not compared, since the function can be run on only one at a time")
+        half = len(first_chunk) // 2
         try:
-            yield
-        finally:
-            for (read, write), state in zip(sources, states, strict=True):
-                self._is_random |= not torch.equal(read(), state)
-                write(state)
+            return comparison.at_one_size(trials, Sample(first_chunk[:half], first_chunk[half:]))
+        except (Refusal, Misfit, Unrepeatable):
+            raise
+        except Exception as error:
+            pass_on_signals(error)
+            self._emptied(error)
+            return None
+
+    def _across_sizes(self, size: int, unit: int, errors: list[Exception]) -> Verdict[T] | None:
+        chosen = samples(self._batch, size, unit, self._comparison.fewest_rows)
+        # The unsplit call would pair these entries with the sample's rows.
+        order = [*chosen[0].rows, *range(len(chosen[0].rows), self._batch.rows)] if self._batch.whole_columns() else []
+        self.trials.whole = {path: columns.take(each, order) for path, each in self._batch.whole_columns().items()}
+        try:
+            verdict = self._comparison.across_sizes(self.trials, chosen)
+            return dataclasses.replace(verdict, fewest_rows=len(chosen[0].first))
+        except (Refusal, Unrepeatable):
+            raise
+        except Exception as error:
+            pass_on_signals(error)
+            errors.append(self._emptied(error))
+        if is_out_of_memory(errors[-1]) and size >= 4 * unit:
+            return self._across_sizes(size // 2, unit, errors)
+        return None
+
+    def _sample_size(self) -> int:
+        """As many rows as a chunk has, so that trials add nothing to the peak. One means that two do not fit."""
+        batch, sizer = self._batch, copy.copy(self._sizer)
+        rows = self._chunk_rows
+        if sizer.is_measuring:
+            with sizer.measure(rows, self._callee.devices, keeps_all=False):
+                self._failure(range(rows))
+            if sizer.max_bytes and 2 * sizer.row_bytes > sizer.max_bytes:
+                return 1
+            rows = sizer.next_rows(batch.rows)
+        wanted = min(max(_FEWEST_ROWS, batch.rows // 16), _MOST_ROWS)
+        return max(2, min(rows, wanted))
+
+    def _group_sizes(self) -> list[int]:
+        """A function may take rows only in groups, as pairs or a clip's frames. A chunk then holds whole groups."""
+        rows = self._chunk_rows
+        sizes = [size for size in range(1, min(rows // 2, 1024) + 1) if rows % size == 0][:_MAX_GROUP_SIZES]
+        sizes += [rows] if rows <= _DOUBLED_ROWS else []
+        return [size for size in sizes if 2 * size <= self._batch.rows]
+
+    def _failure(self, rows: Sequence[int]) -> Exception | None:
+        try:
+            with self.trials.series():
+                self.trials.run(rows)
+        except Refusal:
+            raise
+        except Exception as error:
+            pass_on_signals(error)
+            return self._emptied(error)
+        return None
+
+    def _emptied(self, error: Exception) -> Exception:
+        """The error, without the failed trial's tensors."""
+        traceback.clear_frames(error.__traceback__)
+        if is_out_of_memory(error):
+            free_leftovers(self._callee.devices)
+        return error
+
+    def _give_up(self) -> Verdict[T]:
+        """Every trial has failed, so the first chunk will raise the function's own error, or be halved."""
+        return dataclasses.replace(self._comparison.unchecked(), split=frozenset(self._batch.columns))
 
 
-def verify_rows(
-    verifier: Verifier, batch: Batch, sizer: Sizer, devices: set[torch.device]
-) -> Callable[[Any], None] | None:
-    """Compare a chunk's worth of rows with the same rows in two parts.
+class _Touched(Exception):
+    pass
 
-    Where chunks have one row, the first part is the real first chunk: its result must be given to what is returned.
-    """
-    dim, sizer = batch.dim, copy.copy(sizer)
-    dims = [dim] if batch.tensors and dim % batch.tensors[0].ndim else []
 
-    def run(rows: Sequence[int]) -> Nest:
-        return verifier.run(batch.take(rows), dims, functools.partial(batch.call_on, rows))
+def _touch(*_: object) -> Any:
+    raise _Touched
 
-    def compare(part: Nest, start: int, stop: int) -> None:
-        splits = f"between a chunk of {len(rows)} rows and one of {stop - start}"
-        layout.check_structure(part)
-        for path, tensor in whole.tensors.items():
-            verifier.compare(path, tensor.narrow(dim, start, stop - start), part.tensors[path], splits)
 
-    parts: dict[tuple[int, int], Nest] = {}
-    count = min(sizer.next_rows(batch.rows), _SAMPLE_ROWS)
-    # The parts are unequal, or a pattern that repeats could look the same in both splits.
-    cut = max(1, (count - 1) // 2)
-    if sizer.is_measuring:
-        # Nothing is known of a row's size yet, so the first part is as small as a first chunk, and sizes the sample.
-        cut = min(count, batch.rows - 1)
-        with sizer.measure(cut, devices, keeps_all=False):
-            parts[0, cut] = run(range(cut))
-        count = min(sizer.next_rows(batch.rows), _SAMPLE_ROWS)
-    # The rest is spread over the batch, since neighbours are often alike, or all padding.
-    others = max(1, count - cut)
-    rows = [*range(cut), *(cut + (2 * index + 1) * (batch.rows - cut) // (2 * others) for index in range(others))]
-    whole = run(rows)
-    if verifier.uses_batch_norm() and min(cut, others) == 1:  # BatchNorm may not even accept one row.
-        raise verifier.refusal("a row's result changes with the other rows in its chunk")
-    layout = Layout(whole, [dim])
-    check_rows(whole, dim, len(rows))
-    parts[cut, len(rows)] = run(rows[cut:])
-    if (0, cut) not in parts and count > 1:
-        parts[0, cut] = run(rows[:cut])
-    for (start, stop), part in parts.items():
-        compare(part, start, stop)
-    return None if (0, cut) in parts else lambda result: compare(Nest(result), 0, 1)
+#: Stands for an entry that a function must not use.
+_Untouchable: Callable[[], object] = type(
+    "Untouchable", (), dict.fromkeys(("__eq__", "__hash__", "__lt__", "__gt__", "__radd__", "__float__"), _touch)
+)

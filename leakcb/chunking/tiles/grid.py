@@ -19,14 +19,19 @@ Box = tuple[tuple[int, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """One tiled dimension. Tiles start at multiples of `stride`, and `overlap` is such a multiple."""
+    """One tiled dimension. Tiles start at multiples of `stride`, and their context on each side is such a multiple."""
 
     length: int
     stride: int
-    overlap: int
+    before: int = 0
+    after: int = 0
+
+    @property
+    def overlap(self) -> int:
+        return max(self.before, self.after)
 
     def window(self, start: int, stop: int) -> tuple[int, int]:
-        return max(0, start - self.overlap), min(self.length, stop + self.overlap)
+        return max(0, start - self.before), min(self.length, stop + self.after)
 
     def side(self, wanted: int) -> int:
         """The longest side that keeps to the stride and, where that is possible, to `wanted`."""
@@ -52,11 +57,10 @@ class Grid:
         self.sides = [axis.side(side) for axis, side in zip(axes, sides, strict=True)]
         self._pending: list[Box] = [tuple((0, axis.length) for axis in axes)]
 
-    def __bool__(self) -> bool:
-        return bool(self._pending)
-
-    def next_tile(self) -> Box:
+    def next_tile(self) -> Box | None:
         """The next tile, without its overlap. It stays the next until `finish` or `shrink`."""
+        if not self._pending:
+            return None
         box = self._pending.pop()
         for index, (axis, side) in enumerate(zip(self.axes, self.sides, strict=True)):
             start, stop = box[index]
@@ -111,8 +115,8 @@ def round_up(number: int, multiple: int) -> int:
     return -round_down(-number, multiple)
 
 
-def checked_tiling(dim: Any, overlap: Any, chunk_size: Any) -> tuple[list[int], list[int], list[int] | None]:
-    """The dimensions, with an overlap and perhaps a side for each."""
+def checked_tiling(dim: Any, overlap: Any, chunk_size: Any) -> tuple[list[int], list[int] | None, list[int] | None]:
+    """The dimensions, perhaps with an overlap and a side for each."""
     dims = [checked_dim(each) for each in (dim if isinstance(dim, tuple | list) else [dim])]
     if not dims:
         raise ValueError(f"dim is {dim!r}; pass the dimensions to tile, such as (2, 3)")
@@ -126,4 +130,5 @@ def checked_tiling(dim: Any, overlap: Any, chunk_size: Any) -> tuple[list[int], 
         return list(map(operator.index, values))
 
     sides = None if chunk_size is None else one_for_each("chunk_size", chunk_size, 1)
-    return dims, one_for_each("overlap", overlap, 0), sides
+    overlaps = None if overlap is None else one_for_each("overlap", overlap, 0)
+    return dims, overlaps, sides

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from leakcb.chunking.batch import Batch
-from leakcb.chunking.checks.tracing import Spread, Trace
-from leakcb.chunking.checks.watching import Watcher
+from leakcb.chunking.checks.refusal import Refusal
+from leakcb.chunking.checks.trials import Trial, Trials
 from leakcb.chunking.loop import add_note
-from leakcb.chunking.modules import bypassing
 from leakcb.chunking.nesting import Nest
 from leakcb.chunking.outputs import Layout
 from leakcb.chunking.tiles.grid import Axis, Box, Scale, crop, describe, round_down, round_up, sides_of
+from leakcb.chunking.tiles.tracing import Spread, Trace
 from leakcb.support.oom_errors import is_out_of_memory
 
 # The first window's side for one, two and more dimensions. These are small, and multiples of the usual strides.
@@ -44,8 +44,10 @@ class Geometry:
     #: The last window that was tried, and its result.
     sides: list[int]
     sample: Nest
-    trace: Trace
+    trial: Trial
     spread: Spread
+    #: Whether the trace has seen the layers.
+    is_seen: bool
 
 
 def copies(batch: Batch, window: Box) -> list[Tensor]:
@@ -56,12 +58,12 @@ def copies(batch: Batch, window: Box) -> list[Tensor]:
 class Prober:
     """Tries windows until one is a multiple of every stride that the function shows."""
 
-    def __init__(self, fn: Callable[..., Any], batch: Batch, watcher: Watcher) -> None:
-        self._fn, self._batch, self._watcher = fn, batch, watcher
-        self._strides = [1] * len(batch.dims)
+    def __init__(self, trials: Trials) -> None:
+        self._trials, self._batch = trials, trials.batch
+        self._strides = [1] * len(trials.batch.dims)
 
-    def geometry(self, wanted: Sequence[int] | None) -> Geometry:
-        batch, overlaps = self._batch, self._batch.overlaps or ()
+    def geometry(self, wanted: Sequence[int] | None, overlaps: Sequence[int]) -> Geometry:
+        batch = self._batch
         first = _FIRST_SIDES[min(len(batch.dims), len(_FIRST_SIDES)) - 1]
         limits = [side + overlap for side, overlap in zip(wanted, overlaps, strict=True)] if wanted else batch.lengths
         sides = [
@@ -72,7 +74,7 @@ class Prober:
         failures = 0
         for _ in range(_MAX_PROBES):
             try:
-                sample, trace, spread = self._run(tuple((0, side) for side in sides))
+                sample, trial, spread = self._run(tuple((0, side) for side in sides))
             except Exception as error:
                 failures += 1
                 sides = self._after_failure(error, sides, wanted, failures)
@@ -81,7 +83,7 @@ class Prober:
             if (rounded := self._rounded(sides)) != sides:
                 sides = rounded
             elif (earlier and self._agree(ratios, earlier, sides)) or self._is_explained(ratios, sides, spread):
-                return self._geometry(ratios, sides, sample, trace, spread)
+                return self._geometry(ratios, sides, sample, trial, spread)
             elif earlier is None:
                 # An output of fixed size would pass for a fraction of the input, until a second window is tried.
                 earlier, sides = ratios, self._another(sides)
@@ -92,14 +94,20 @@ class Prober:
             "or fraction of it. Do global pooling and resizing to a fixed size outside the function"
         )
 
-    def _run(self, window: Box) -> tuple[Nest, Trace, Spread]:
-        batch, chunk = self._batch, copies(self._batch, window)
-        with bypassing(self._watcher.wrappers), self._watcher.tracing(chunk, batch.dims, tiles=True) as trace:
-            try:
-                result = batch.call(self._fn, chunk)
-            finally:
+    def _run(self, window: Box) -> tuple[Nest, Trial, Spread]:
+        traces: list[Trace] = []
+
+        def watch(chunk: list[Tensor], run: Any) -> Trace:
+            traces.append(Trace(self._batch.dims, chunk, run))
+            return traces[-1]
+
+        try:
+            with self._trials.series():
+                trial = self._trials.call(lambda: copies(self._batch, window), watch)
+        finally:
+            for trace in traces:
                 self._strides = list(map(math.lcm, self._strides, trace.strides))
-        return Nest(result), trace, trace.spread_of(result)
+        return Nest(trial.result), trial, trial.mode.spread_of(trial.result)
 
     def _after_failure(
         self, error: Exception, sides: list[int], wanted: Sequence[int] | None, failures: int
@@ -108,9 +116,12 @@ class Prober:
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)
             if (smaller := self._rounded([max(1, side // 2) for side in sides])) == sides:
-                raise _no_room(sides) from error
+                raise no_room(sides) from error
             return smaller
+        if isinstance(error, Refusal):
+            raise error
         if failures > _MAX_FAILURES or sides == lengths:
+            self._trials.refuse_unsplit_argument(error)
             add_note(error, f"leakcb: raised on each trial tile, the last of {describe(sides)}; nothing was written")
             raise error
         if (rounded := self._rounded(sides)) != sides:
@@ -178,15 +189,11 @@ class Prober:
             for ratio, step, side, length in zip(each, spread.step, sides, self._batch.lengths, strict=True)
         )
 
-    def _geometry(self, ratios: Ratios, sides: list[int], sample: Nest, trace: Trace, spread: Spread) -> Geometry:
+    def _geometry(self, ratios: Ratios, sides: list[int], sample: Nest, trial: Trial, spread: Spread) -> Geometry:
         batch, axes = self._batch, []
-        for length, side, stride, overlap in zip(
-            batch.lengths, sides, self._strides, batch.overlaps or (), strict=True
-        ):
+        for length, side, stride in zip(batch.lengths, sides, self._strides, strict=True):
             # A dimension whose every window is all of it has one tile.
-            axes.append(
-                Axis(length, max(1, length), 0) if side == length else Axis(length, stride, round_up(overlap, stride))
-            )
+            axes.append(Axis(length, max(1, length) if side == length else stride))
         corner = tuple(
             (round_down(axis.length - side, axis.stride), axis.length) for axis, side in zip(axes, sides, strict=True)
         )
@@ -199,14 +206,14 @@ class Prober:
             ]
             for path, each in ratios.items()
         }
-        return Geometry(axes, scales, sides, sample, trace, spread)
+        return Geometry(axes, scales, sides, sample, trial, spread, trial.mode.has_seen(trial.result))
 
     def _corner(self, corner: Box) -> Nest:
         try:
             return self._run(corner)[0]
         except Exception as error:
             if is_out_of_memory(error):
-                raise _no_room(sides_of(corner)) from error
+                raise no_room(sides_of(corner)) from error
             add_note(
                 error,
                 f"leakcb: raised on the last tile; the input's {describe(self._batch.lengths)} may have to be padded "
@@ -215,7 +222,7 @@ class Prober:
             raise
 
 
-def _no_room(sides: Sequence[int]) -> Exception:
+def no_room(sides: Sequence[int]) -> Exception:
     return torch.cuda.OutOfMemoryError(
         f"out of memory even on a tile of {describe(sides)}; free other memory, or tile more dimensions"
     )

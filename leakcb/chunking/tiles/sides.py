@@ -16,7 +16,7 @@ from leakcb.model.sizes import format_bytes
 _AMPLE_OVERLAPS = 8
 # Where the usual share leaves tiles that are mostly overlap, they may take this much of the budget.
 _TIGHT_SHARE = 2 / 3
-# Sides are multiples of one of these where they can be, for the sake of strides that a trace cannot see.
+# Sides are multiples of one of these where they can be, which suits kernels and strides that nothing has shown.
 _ROUND_SIDES = (32, 8)
 
 Peaks = dict[torch.device, int]
@@ -38,7 +38,7 @@ def choose_sides(
         return [axis.side(min(side, limit)) for axis, limit in zip(axes, limits, strict=True)]
 
     def window(side: int) -> list[int]:
-        return [min(axis.length, each + 2 * axis.overlap) for axis, each in zip(axes, sides(side), strict=True)]
+        return [min(axis.length, each + axis.before + axis.after) for axis, each in zip(axes, sides(side), strict=True)]
 
     def longest(elements: float, shape: Callable[[int], list[int]] = window) -> int:
         return max(1, bisect.bisect_right(options, elements, key=lambda side: math.prod(shape(side))))

@@ -1,25 +1,23 @@
-"""Follows a chunk through torch's functions, to learn how far along the split dimensions its elements spread."""
+"""Follows a tile through torch's functions, for their strides and a first idea of how far its elements spread."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from leakcb.chunking.checks.aliasing import overlap
+from leakcb.chunking.checks.tape import Runner
+from leakcb.chunking.checks.witness import tensors_in
 from leakcb.chunking.nesting import Nest
 
 _REDUCTIONS = frozenset({"mean", "sum", "std", "var", "std_mean", "var_mean", "amax", "amin", "max", "min"})
-# These take only a shape, a dtype or a device from a tensor.
-_READS_NO_VALUES = ("new_", "_like", "_as", "__get__")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +43,11 @@ class _Kernel:
 
 
 class Trace(TorchFunctionMode):
-    """Notes what the functions in a block do to `chunk`. With no `dims`, it only looks for BatchNorm and dropout.
+    """Notes what the functions in a block do to `chunk`, a tile. `run` runs each of them."""
 
-    `watched` are tensors whose reading, other than through the chunk, sets `reads_watched`.
-    """
-
-    def __init__(
-        self, chunk: Sequence[Tensor], dims: Sequence[int], watched: Sequence[Tensor] = (), *, tiles: bool = False
-    ) -> None:
+    def __init__(self, dims: Sequence[int], chunk: Sequence[Tensor], run: Runner) -> None:
         super().__init__()
-        self._shape, self._watched, self._tiles = tuple(chunk[0].shape) if dims else (), watched, tiles
+        self._shape, self._run = tuple(chunk[0].shape), run
         self._dims = [dim % len(self._shape) - len(self._shape) for dim in dims]
         self._start = Spread((Fraction(1),) * len(dims), (Fraction(0),) * len(dims))
         self._spreads = WeakIdKeyDictionary()
@@ -62,10 +55,11 @@ class Trace(TorchFunctionMode):
             self._spreads[tensor] = self._start
         #: Along each dimension, the multiple at which a piece must start for strided layers to see the same groups.
         self.strides = [1] * len(dims)
-        self.dtypes: set[torch.dtype] = set()
-        self.batch_norm = self.dropout = self.reads_watched = False
-        #: Whether operators were called directly, as an exported model does. Those are not understood here.
-        self.met_operators = False
+        self._met_operators = False
+
+    def has_seen(self, result: Any) -> bool:
+        """False if scripted code made the result, or an exported model, which calls operators directly."""
+        return not self._met_operators and all(tensor in self._spreads for tensor in Nest(result).tensors.values())
 
     def spread_of(self, result: Any) -> Spread:
         tensors = Nest(result).tensors.values()
@@ -79,31 +73,25 @@ class Trace(TorchFunctionMode):
             value = args[position] if position < len(args) else kwargs.get(keyword)
             return default if value is None or (isinstance(value, tuple | list) and not value) else value
 
-        self.batch_norm |= name == "batch_norm" and bool(argument(5, "training"))
-        self.dropout |= "dropout" in name and bool(kwargs.get("training") and kwargs.get("p"))
-        self.met_operators |= type(func).__name__.startswith("OpOverload")
-        operands = list(_tensors((*args, *kwargs.values()))) if self._dims or self._watched else []
+        self._met_operators |= type(func).__name__.startswith("OpOverload")
+        operands = list(tensors_in((*args, *kwargs.values())))
         known = [self._spreads[tensor] for tensor in operands if tensor in self._spreads]
         spread = _merged(known) if known else None
         if name.startswith("new_") or name.endswith("_like"):
             spread = None
         # This comes before the call, so that the stride is known even if the chunk's size does not suit it.
-        if spread and self._dims and not operands[0].is_nested:
+        if spread and not operands[0].is_nested:
             # Arguments of an unexpected kind belong to another function of that name, or are torch's to refuse.
             with contextlib.suppress(ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
                 spread = self._through(spread, name, operands[0], argument)
-        result = func(*args, **kwargs)
-        results = [args[0]] if name == "__setitem__" else list(_tensors((result,)))
-        self.dtypes.update(tensor.dtype for tensor in results)
-        if self._watched and results and not any(part in name for part in _READS_NO_VALUES):
-            outside = [tensor for tensor in operands if tensor not in self._spreads]
-            self.reads_watched |= any(overlap(tensor, target) for tensor in outside for target in self._watched)
+        result = self._run(func, name, args, kwargs)
+        results = [args[0]] if name == "__setitem__" else list(tensors_in((result,)))
         for tensor in results if spread else ():
             self._spreads[tensor] = spread
         return result
 
     def _through(self, spread: Spread, name: str, operand: Tensor, argument: Callable[..., Any]) -> Spread:
-        if self._tiles and name in _REDUCTIONS and operand.ndim == len(self._shape):
+        if name in _REDUCTIONS and operand.ndim == len(self._shape):
             over = argument(1, "dim", range(operand.ndim))
             over = [over] if type(over) is int else over if isinstance(over, Sequence) else []
             if {dim % operand.ndim for dim in self._dims} <= {dim % operand.ndim for dim in over if type(dim) is int}:
@@ -128,7 +116,7 @@ class Trace(TorchFunctionMode):
         axes = range(-min(len(kernel.sizes), operand.ndim), 0)
         if not axes:
             return {}
-        if self._tiles and len(self._dims) > 1 and all(dim in axes for dim in self._dims):
+        if len(self._dims) > 1 and all(dim in axes for dim in self._dims):
             return dict(enumerate(self._dims))
         found: dict[int, int] = {}
         for index, dim in enumerate(self._dims):
@@ -139,8 +127,6 @@ class Trace(TorchFunctionMode):
                 for axis in axes
                 if axis not in found.values() and length - 1 < operand.size(axis) < length + max(1, kernel.sizes[axis])
             ]
-            if not self._tiles and operand.size(0) != self._shape[0] and operand.size(0) % self._shape[dim] == 0:
-                continue  # The dimension has become part of the batch, as a video's frames do.
             if fitting:
                 found[index] = dim if dim in fitting else fitting[0]
             elif dim in axes and operand.ndim == len(self._shape) and operand.size(0) == self._shape[0]:
@@ -213,11 +199,3 @@ def _merged(spreads: list[Spread]) -> Spread:
         tuple(map(max, zip(*(spread.reach for spread in spreads), strict=True))),
         next((spread.spanned_by for spread in spreads if spread.spanned_by), None),
     )
-
-
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from (item for item in value if isinstance(item, Tensor))

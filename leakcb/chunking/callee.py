@@ -1,0 +1,88 @@
+"""The function that a helper splits, with the modules and devices behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from leakcb.chunking.batch import Batch
+from leakcb.chunking.checks.references import References
+from leakcb.support import torch_private
+
+
+class Callee:
+    """`fn` is what gets called. It may be a wrapper that passes a lone input's fields to the user's function."""
+
+    def __init__(self, fn: Callable[..., Any], module: nn.Module | None, batch: Batch) -> None:
+        self.fn = fn
+        self.references = References(module, fn, *batch.others())
+        #: The modules that the function refers to, and those that it has been seen to call, by id.
+        self.modules = {id(each): each for each in self.references.modules}
+        self.wrappers: list[Any] = [each for each in self.modules.values() if isinstance(each, DistributedDataParallel)]
+        self.devices = {tensor.device for tensor in (*batch.tensors, *batch.shared, *self.parameters())}
+        if batch.device is not None:
+            # A tensor names the device with its index. Otherwise "cuda" and "cuda:0" would count as two.
+            self.devices.add(torch.empty(0, device=batch.device).device)
+        self.devices = self.devices or {torch.device("cpu")}
+
+    def parameters(self) -> list[Tensor]:
+        tables = [module._parameters for module in self.modules.values()]
+        return [parameter for table in tables for parameter in table.values() if parameter is not None]
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for module in self.modules.values() for buffer in module.buffers(recurse=False)]
+
+    @contextlib.contextmanager
+    def meeting(self, on_module: Callable[[nn.Module], object]) -> Iterator[None]:
+        """Call `on_module` just before the block first runs a module that no reference led to.
+
+        The block must not compile anything, since the hook would be traced into the user's graph.
+        """
+        thread = threading.get_ident()
+
+        def on_call(module: nn.Module, _: Any) -> None:
+            if torch.compiler.is_compiling() or id(module) in self.modules or threading.get_ident() != thread:
+                return
+            new = [each for each in module.modules() if id(each) not in self.modules]
+            self.modules.update({id(each): each for each in new})
+            self.wrappers += [each for each in new if isinstance(each, DistributedDataParallel)]
+            self.references.compiled |= any(torch_private.is_compiled(vars(each)) for each in new)
+            for each in reversed(new):
+                on_module(each)
+
+        with register_module_forward_pre_hook(on_call):
+            yield
+
+    def meeting_wrappers(
+        self, on_wrapper: Callable[[DistributedDataParallel], object] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Look out for a DDP wrapper that no reference led to, where there can be one."""
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not is_distributed or self.wrappers or self.references.compiled or torch_private.compilations():
+            return contextlib.nullcontext()
+
+        def on_module(module: nn.Module) -> None:
+            if on_wrapper and isinstance(module, DistributedDataParallel):
+                on_wrapper(module)
+
+        return self.meeting(on_module)
+
+    def can_be_watched(self) -> bool:
+        """Whether a mode or a hook may be used. Before torch 2.6 compiled code cannot be made to run eagerly."""
+        return hasattr(torch.compiler, "set_stance") or not self.references.compiled
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled functions eagerly, so that they can be watched, and new shapes compile nothing."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
+    return contextlib.nullcontext()

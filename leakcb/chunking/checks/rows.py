@@ -1,0 +1,203 @@
+"""Compares `chunked_apply`'s outputs for a sample with those for its parts."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from leakcb.chunking.checks import rounding
+from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Misfit, Refusal, Unrepeatable, depends_on_split
+from leakcb.chunking.checks.sampling import Sample, replaced
+from leakcb.chunking.checks.tape import Node, ancestors
+from leakcb.chunking.checks.trials import Trial, Trials
+from leakcb.chunking.checks.verify import Verdict
+from leakcb.chunking.checks.witness import varies
+from leakcb.chunking.nesting import Nest
+from leakcb.chunking.outputs import Layout, check_rows
+
+Outputs = dict[str, Tensor]
+
+# How many numbers these draw depends on the values, so a row's noise depends on the rows before it.
+_UNEVEN_SAMPLERS = frozenset({"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"})
+# A difference this many times larger than that between two equal calls is no noise.
+_ABOVE_NOISE = 10
+
+
+@dataclasses.dataclass
+class _Run:
+    trial: Trial
+    outputs: Outputs
+    nodes: list[Node]
+
+
+class RowComparison:
+    """Its verdict says whether the function may draw random numbers. `inspect` sees each sample's outputs."""
+
+    fewest_rows = 0
+
+    def __init__(self, inspect: Callable[[Mapping[str, Tensor]], None] | None = None) -> None:
+        self._inspect = inspect
+
+    def unchecked(self) -> Verdict[bool]:
+        return Verdict(True)
+
+    def across_sizes(self, trials: Trials, sample: list[Sample]) -> Verdict[bool]:
+        lasts = [self._compare(trials, each) for each in sample]
+        return Verdict(trials.is_random, lasts[0])
+
+    def at_one_size(self, trials: Trials, sample: Sample) -> Verdict[bool]:
+        (whole,) = _series(trials, sample.rows)
+        if sample.first:
+            _refuse_noise(trials, sample, whole.outputs, None)
+            if problem := _other_rows_matter(trials, sample):
+                raise mixed_rows(trials, problem)
+        return Verdict(trials.is_random, lasts=True)
+
+    def _compare(self, trials: Trials, sample: Sample) -> bool:
+        """Return whether the sample has shown enough to speak for other data."""
+        dim = trials.batch.dim
+        (whole,) = _series(trials, sample.rows)
+        first, second = _series(trials, sample.first, sample.second)
+        trials.refuse_prefixes(whole.trial, second.trial)
+        for part, rows in ((first, sample.first), (second, sample.second)):
+            _check_fit(trials, whole.outputs, part.outputs, len(rows))
+        if self._inspect:
+            self._inspect(whole.outputs)
+        joined = {path: torch.cat([first.outputs[path], second.outputs[path]], dim) for path in whole.outputs}
+        for path, tensor in whole.outputs.items():
+            if found := rounding.difference(tensor, joined[path], trials.tolerance(tensor)):
+                self._look_closer(trials, sample, whole.outputs, path, found, joined[path])
+        # Equal rows would pass whatever the function does with them.
+        is_telling = all(varies(tensor, dim) for tensor in whole.outputs.values())
+        return is_telling and not pools_rows(whole.nodes, first.nodes)
+
+    def _look_closer(
+        self, trials: Trials, sample: Sample, whole: Outputs, path: str, found: rounding.Difference, joined: Tensor
+    ) -> None:
+        """Refuse a difference, unless noise or rounding explains it."""
+        sizes = f"a chunk of {len(sample.rows)} rows and its two parts"
+        problem = f"output{path} differs {found}, between {sizes}"
+        _refuse_noise(trials, sample, whole, found)
+        if trials.is_random:
+            if other := _other_rows_matter(trials, sample):
+                raise mixed_rows(trials, other)
+            return
+        # Kernels round by the chunk's size, which may flip an argmax here and there. At one size they do not.
+        tolerance = trials.tolerance(joined)
+        if rounding.is_systematic(whole[path], joined, tolerance * found.scale, trials.batch.dim):
+            raise mixed_rows(trials, problem)
+        if _other_rows_matter(trials, sample) or _place_matters(trials, sample, whole):
+            raise mixed_rows(trials, problem)
+
+
+def pools_rows(whole: Iterable[Node], part: Iterable[Node]) -> bool:
+    """Whether something that was made from the rows has one shape for two numbers of rows, as their maximum has."""
+
+    def shapes(nodes: Iterable[Node]) -> set[tuple[str, torch.Size]]:
+        made = (node for node in ancestors(nodes) if node.sources and node.name != "input")
+        return {(node.name, node.shape) for node in made if not node.name.startswith("new_")}
+
+    return bool(shapes(whole) & shapes(part))
+
+
+def draws_unevenly(trial: Trial) -> bool:
+    return bool(trial.witness.names & _UNEVEN_SAMPLERS)
+
+
+def mixed_rows(trials: Trials, problem: str, way_out: str | None = None) -> Refusal:
+    """A refusal that names the likely reason."""
+    batch = trials.batch
+    if trials.batch_norm() is not None and not trials.has_seen_layers:
+        return trials.batch_norm_refusal()
+    if names := batch.unsplit_arguments():
+        return depends_on_split(
+            f"{problem}. Likely reason: {names[0]} has one entry a row but is not split",
+            AMONG_THE_INPUTS,
+        )
+    is_sequence_first = any(getattr(each, "batch_first", True) is False for each in trials.callee.modules.values())
+    if is_sequence_first and batch.dim == 0:
+        return depends_on_split(
+            f"{problem}. Likely reason: rows depend on each other, since a layer with batch_first=False takes dim 0 "
+            "for the sequence",
+            "Pass dim=1, or make the layer with batch_first=True",
+        )
+    if way_out is None and batch.dim == 0:
+        way_out = "Split along another dim, or do that step outside the function"
+    elif way_out is None:
+        way_out = f"For a convolution pass dim=({batch.dim},), which gives tiles an overlap. Otherwise split elsewhere"
+    return depends_on_split(
+        f"{problem}. Likely reason: rows depend on each other or on their place in the chunk, as with a mean, a "
+        f"softmax or attention along dim {batch.dim}",
+        way_out,
+    )
+
+
+def _series(trials: Trials, *chunks: Sequence[int]) -> list[_Run]:
+    runs = []
+    with trials.series():
+        for rows in chunks:
+            trial = trials.run(rows)
+            trials.refuse_what_was_seen(trial)
+            nest, trial.result = Nest(trial.result), None
+            Layout(nest, trials.batch.dims)
+            check_rows(nest, trials.batch.dim, len(rows))
+            nodes = [trial.mode.node_of(tensor) for tensor in nest.tensors.values()]
+            # An output may be a buffer that the next call overwrites.
+            outputs = {path: tensor.detach().clone() for path, tensor in nest.tensors.items()}
+            runs.append(_Run(trial, outputs, nodes))
+    return runs
+
+
+def _check_fit(trials: Trials, whole: Outputs, part: Outputs, rows: int) -> None:
+    if whole.keys() != part.keys():
+        raise Misfit("the output's structure differs between chunks; return the same fields for every chunk")
+    for path, tensor in whole.items():
+        if tensor.dtype != part[path].dtype:
+            raise Misfit(f"the dtype of output{path} differs between chunks; cast it to one")
+        if (expected := tensor.narrow(trials.batch.dim, 0, rows).shape) != part[path].shape:
+            raise Refusal(
+                f"the shape of output{path} differs between chunks: {tuple(part[path].shape)} where a larger chunk "
+                f"implies {tuple(expected)}, so rows depend on each other. If the function pads them, pad every "
+                "chunk's output to one shape, or pool over the length that varies."
+            )
+
+
+def _refuse_noise(trials: Trials, sample: Sample, whole: Outputs, found: rounding.Difference | None) -> None:
+    """Raise `Unrepeatable` if the function differs from itself by about as much as the splits do."""
+    (again,) = _series(trials, sample.rows)
+    for path, tensor in whole.items():
+        if tensor.shape != again.outputs[path].shape:
+            raise Unrepeatable
+        noise = rounding.difference(tensor, again.outputs[path], trials.tolerance(tensor))
+        if noise and (found is None or found.largest < _ABOVE_NOISE * noise.largest):
+            raise Unrepeatable
+
+
+def _other_rows_matter(trials: Trials, sample: Sample) -> str | None:
+    """Replace some rows and look at the rest. The shape stays, and with it each row's noise and rounding."""
+    (whole,) = _series(trials, sample.rows)
+    random_state, cut = trials.random_state, len(sample.first)
+    kept = [(0, cut)] if draws_unevenly(whole.trial) else [(0, cut), (cut, len(sample.second))]
+    for rows, span in zip(replaced(trials.batch, sample), kept, strict=False):
+        (other,) = _series(trials, rows)
+        if trials.random_state != random_state:
+            continue
+        for path, tensor in whole.outputs.items():
+            mine, theirs = (each.narrow(trials.batch.dim, *span) for each in (tensor, other.outputs[path]))
+            if mine.shape != theirs.shape:
+                return f"output{path} has shape {tuple(mine.shape)} or {tuple(theirs.shape)}, by the rows beside it"
+            if found := rounding.difference(mine, theirs, trials.tolerance(tensor)):
+                return f"output{path} differs {found}, when other rows of the chunk are replaced"
+    return None
+
+
+def _place_matters(trials: Trials, sample: Sample, whole: Outputs) -> bool:
+    (swapped,) = _series(trials, sample.second + sample.first)
+    for path, tensor in whole.items():
+        back = swapped.outputs[path].roll(len(sample.first), trials.batch.dim)
+        if back.shape != tensor.shape or rounding.difference(tensor, back, trials.tolerance(tensor)):
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""How much each chunk's loss counts towards the whole batch's."""

@@ -1,0 +1,175 @@
+"""Takes a loss apart into the terms that it adds up, such as a cross entropy, a mean and a weight penalty."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leakcb.chunking.checks.tape import CLASS_LOSSES, Node
+
+_SAME_VALUE = frozenset(
+    {"to", "float", "double", "half", "bfloat16", "type", "type_as", "cpu", "cuda", "clone", "contiguous", "positive"}
+    | {"view", "view_as", "reshape", "squeeze", "unsqueeze", "flatten", "getitem"}
+)
+_LOSSES = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", *CLASS_LOSSES})
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+_SYNONYMS |= {"radd": "add", "iadd": "add", "rmul": "mul", "imul": "mul", "isub": "sub", "idiv": "div"}
+_SYNONYMS |= {"itruediv": "div", "negative": "neg", "nansum": "sum"}
+
+
+class Term(NamedTuple):
+    """`node * factor * scales / divisor`. Without a node it is a plain number."""
+
+    node: Node | None
+    factor: float = 1.0
+    #: Single numbers that do not come from the rows, each with 1 to multiply by it or -1 to divide.
+    scales: tuple[tuple[Node, int], ...] = ()
+    #: A count that comes from the rows, such as a mask's sum.
+    divisor: Node | None = None
+    is_detached: bool = False
+
+    @property
+    def reduction(self) -> str | None:
+        """`mean` or `sum`, if the node is known to be one."""
+        return None if self.node is None else _reduction(self.node)
+
+    def coefficient(self) -> float:
+        """What the node is multiplied by, apart from the divisor."""
+        product = self.factor
+        for scale, power in self.scales:
+            number = float(scale.value.detach())
+            product *= number**power if number else 0.0
+        return product
+
+    def value(self, stand_in: Tensor | None = None) -> Any:
+        """The term, with its graph. A `stand_in` replaces the node and the divisor."""
+        result: Any = stand_in
+        if stand_in is None:
+            result = 1.0 if self.node is None else self.node.value.reshape(())
+            result = result if self.divisor is None else result / self.divisor.value.reshape(())
+        for scale, power in self.scales:
+            number = scale.value.reshape(())
+            result = result * number if power > 0 else result / number
+        result = result * self.factor
+        return result.detach() if self.is_detached and isinstance(result, Tensor) else result
+
+
+def terms_of(loss: Node) -> list[Term]:
+    """The terms, in an order that is the same for each chunk."""
+    terms, pending = [], [Term(loss)]
+    while pending:
+        term = pending.pop()
+        # What does not come from the rows is one term, however many weights it adds up.
+        is_whole = term.node is None or (loss.sources and not term.node.sources)
+        parts = None if is_whole else _parts(term)
+        if parts is None:
+            terms.append(term)
+        else:
+            pending += reversed(parts)
+    return terms
+
+
+@functools.cache
+def operation(name: str) -> str:
+    """One name for a function, its operator and its in-place form."""
+    name = name.strip("_")
+    return _SYNONYMS.get(name, name)
+
+
+def is_number(value: Any) -> bool:
+    if isinstance(value, Node):
+        return value.value is not None and math.prod(value.shape) == 1
+    return isinstance(value, int | float)
+
+
+def _parts(term: Term) -> list[Term] | None:
+    """The terms that this one is the sum of. None if its node is no linear function of single numbers."""
+    node = term.node
+    assert node is not None
+    name = operation(node.name)
+    if not node.args or node.kwargs.get("rounding_mode"):
+        return None
+    first = node.args[0]
+    if name in ("sum", "mean") and isinstance(first, Node) and first.name == "stack":
+        return _stacked(term, first, name)
+    if not is_number(first) or (name != "detach" and _has_own_backward(node)):
+        return None
+    if name in ("sum", "mean"):
+        # A row's own value may be a single number too, where the chunk has one row.
+        return [_with(term, first)] if not first.shape and first.func else None
+    if name in _SAME_VALUE:
+        return [_with(term, first)] if node.value.is_floating_point() else None
+    if name == "detach":
+        return [_with(term, first)._replace(is_detached=True)]
+    if name == "neg":
+        return [_with(term, first, -1)]
+    second = node.argument(1, "other")
+    if not is_number(second):
+        return None
+    alpha = node.kwargs.get("alpha", 1)
+    if name in ("add", "sub"):
+        return [_with(term, first), _with(term, second, alpha if name == "add" else -alpha)]
+    if name == "rsub":
+        return [_with(term, first, -alpha), _with(term, second)]
+    if name == "mul":
+        return _scaled(term, first, second, 1) or _scaled(term, second, first, 1)
+    if name == "div":
+        return _scaled(term, first, second, -1) or _divided(term, first, second)
+    return None
+
+
+def _with(term: Term, operand: Any, factor: float = 1) -> Term:
+    if isinstance(operand, Node):
+        return Term(operand, term.factor * factor, *term[2:])
+    return Term(None, term.factor * factor * operand, *term[2:])
+
+
+def _stacked(term: Term, stack: Node, name: str) -> list[Term] | None:
+    if not all(map(is_number, stack.parents)):
+        return None
+    return [_with(term, each, 1 if name == "sum" else 1 / len(stack.parents)) for each in stack.parents]
+
+
+def _scaled(term: Term, operand: Any, scale: Any, power: int) -> list[Term] | None:
+    if not isinstance(scale, Node):
+        return [_with(term, operand, scale**power if scale or power > 0 else math.inf)]
+    if scale.sources or not (isinstance(operand, Node) and operand.sources):
+        return None
+    return [_with(term, operand)._replace(scales=(*term.scales, (scale, power)))]
+
+
+def _divided(term: Term, operand: Any, divisor: Any) -> list[Term] | None:
+    if term.divisor is not None or divisor.value.requires_grad:
+        return None
+    return [_with(term, operand)._replace(divisor=divisor)]
+
+
+def _has_own_backward(node: Node) -> bool:
+    """Whether the node is the result of a custom function, inside which nothing has a graph."""
+    return node.value.requires_grad and not any(is_number(each) and each.value.requires_grad for each in node.parents)
+
+
+def _reduction(node: Node) -> str | None:
+    name = operation(node.name)
+    if name in ("sum", "mean"):
+        return name
+    if name not in _LOSSES and not name.endswith("_loss"):
+        return None
+    options = node.kwargs
+    is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
+    # With weights, these two divide by the weights' sum.
+    if is_legacy or (name in ("mse_loss", "l1_loss") and options.get("weight") is not None):
+        return None
+    return {"mean": "mean", "batchmean": "mean", "sum": "sum"}.get(options.get("reduction", ""))
+
+
+def empty_stand_in(node: Node) -> Tensor:
+    """Zero, for a mean over nothing. It keeps the graph, since DDP waits for each weight's gradient."""
+    if node.origin is not None:
+        # Classes of weight zero make the loss's own gradient 0/0.
+        node.origin.register_hook(lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads))
+    return torch.nan_to_num(node.value.reshape(()), 0, 0, 0) * 0

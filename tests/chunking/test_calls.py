@@ -1,0 +1,100 @@
+"""Each listed call equals the unsplit one or is refused, and none of the right ones is refused."""
+
+import random
+
+import pytest
+import torch
+from chunking import calls
+from torch.testing import assert_close
+
+from leakcb import chunked_apply, chunked_backward
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+# Each has data of its own. The sizes include one row, a lone last row, and the measured size.
+SPLITS = list(enumerate([1, 2, 7, 16, 59, None]))
+
+
+def take_gradients(p):
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in p.parameters]
+    for each in p.parameters:
+        each.grad = None
+    return gradients
+
+
+def refusal(call):
+    """The call's result, or None if it is refused. A refusal says how to accept the split."""
+    try:
+        return call()
+    except ValueError as error:
+        assert "verify=False" in str(error)
+        return None
+
+
+def split_loss(loss, seed, chunk_size):
+    """Return whether the call was refused."""
+    p = calls.parts(seed)
+    expected = loss(p, p.x, p.y)
+    expected.backward()
+    gradients, statistics, state = take_gradients(p), p.norm.running_mean.clone(), torch.get_rng_state()
+    actual = refusal(lambda: chunked_backward(lambda x, y: loss(p, x, y), p.x, p.y, chunk_size=chunk_size))
+    if actual is None:
+        assert all(each.grad is None for each in p.parameters)
+        assert_close((p.norm.running_mean, torch.get_rng_state()), (statistics, state), rtol=0, atol=0)
+    else:
+        assert_close((actual, take_gradients(p)), (expected.detach(), gradients), rtol=1e-4, atol=1e-4)
+    return actual is None
+
+
+def split_function(fn, seed, chunk_size, grad):
+    """Return whether the call was refused."""
+    p = calls.parts(seed)
+    with torch.no_grad():
+        expected = fn(p, p.x)
+    out = None if grad else torch.zeros_like(expected)
+    actual = refusal(lambda: chunked_apply(lambda x: fn(p, x), p.x, chunk_size=chunk_size, grad=grad, out=out))
+    if actual is None:
+        assert grad or not out.any()
+    else:
+        assert_close(actual, expected, equal_nan=True)
+    return actual is None
+
+
+@pytest.mark.parametrize("name", calls.RIGHT_LOSSES)
+def test_a_right_loss_gives_the_unsplit_gradients(name):
+    assert not [split for split in SPLITS if split_loss(calls.RIGHT_LOSSES[name], *split)]
+
+
+@pytest.mark.parametrize("name", calls.WRONG_LOSSES)
+def test_any_other_loss_is_refused_and_leaves_no_trace(name):
+    assert any([split_loss(calls.WRONG_LOSSES[name], *split) for split in SPLITS])  # noqa: C419
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", calls.RIGHT_FUNCTIONS)
+def test_a_right_function_gives_the_unsplit_result(name, grad):
+    assert not [split for split in SPLITS if split_function(calls.RIGHT_FUNCTIONS[name], *split, grad)]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", calls.WRONG_FUNCTIONS)
+def test_a_function_that_mixes_rows_is_refused_before_anything_is_written(name, grad):
+    assert all(split_function(calls.WRONG_FUNCTIONS[name], *split, grad) for split in SPLITS)
+
+
+@pytest.mark.slow
+def test_random_sums_of_losses_are_right_or_refused():
+    for seed in range(60):
+        rng = random.Random(seed)
+        right = rng.sample(sorted(calls.RIGHT_LOSSES), 2)
+        wrong = rng.sample(sorted(set(calls.WRONG_LOSSES) - {"centred, with dropout"}), rng.choice([0, 0, 1]))
+        losses = [calls.RIGHT_LOSSES[name] for name in right] + [calls.WRONG_LOSSES[name] for name in wrong]
+        factors = [rng.choice([1, 0.1, -3]) for _ in losses]
+
+        def total(p, x, y, losses=losses, factors=factors):
+            return sum(factor * loss(p, x, y) for factor, loss in zip(factors, losses, strict=True))
+
+        try:
+            assert not split_loss(total, seed, rng.choice([3, 8, 25, None])) or wrong or "loop over rows" in right
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {right + wrong}") from error
