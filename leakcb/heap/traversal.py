@@ -191,6 +191,7 @@ def _child_label(name: str) -> str:
 
 
 def _function_edges(function: types.FunctionType) -> list[Edge]:
+    vocabulary.learn_function(function)
     code, defaults = function.__code__, function.__defaults__ or ()
     names = code.co_varnames[: code.co_argcount][-len(defaults) :]
     pairs = [*zip(names, defaults, strict=False), *(function.__kwdefaults__ or {}).items()]

@@ -65,7 +65,7 @@ class _Vocabulary:
             if id(base) not in self._classes:
                 self._classes.add(id(base))
                 for value in list(of_class(base, "__dict__").values()):
-                    self._learn_function(value)
+                    self.learn_function(value)
 
     def _has(self, word: str | int) -> bool:
         if word in self._names or (type(word) is str and self.module_names.issuperset(word.split("."))):
@@ -82,11 +82,11 @@ class _Vocabulary:
         for space in {id(each): each for each in spaces}.values():
             for value in list(space.values()):
                 if not is_a(value, type):
-                    self._learn_function(value)
+                    self.learn_function(value)
                 elif user_code.is_user_module(of_class(value, "__dict__").get("__module__")):
                     self.learn_class(value)
 
-    def _learn_function(self, value: Any) -> None:
+    def learn_function(self, value: Any) -> None:
         if type(value) in (staticmethod, classmethod):
             value = value.__func__
         elif type(value) is property:
@@ -126,6 +126,12 @@ def add_module_names(names: Iterable[str]) -> None:
 
 def learn_class(cls: type) -> None:
     _vocabulary.learn_class(cls)
+
+
+def learn_function(function: types.FunctionType) -> None:
+    """A closure's code may be out of reach of any module's globals."""
+    if user_code.is_user_file(function.__code__.co_filename):
+        _vocabulary.learn_function(function)
 
 
 def public(label: str, owners: Iterable[object] = ()) -> str:
@@ -170,7 +176,14 @@ def _is_used_as_a_name(word: str | int, code: CodeType) -> bool:
     """Secrets are spelled in code too, as in `API_KEY = "..."`. So a constant must be a subscript or a plain word."""
     instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     uses = [after for each, after in itertools.pairwise(instructions) if each.argval == word]
-    if any(use.opname.endswith("_SUBSCR") or use.argrepr == "[]" for use in uses):
+    if any(map(_is_subscript, uses)):
         return True
     is_only_assigned = bool(uses) and all(use.opname.startswith(_ASSIGNMENTS) for use in uses)
     return bool(_PLAIN_WORDS.fullmatch(str(word))) and not is_only_assigned
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    """`table[key] += 1` begins by copying the table and the key."""
+    name = instruction.opname
+    copies_two = name == "DUP_TOP_TWO" or (name == "COPY" and instruction.arg == 2)
+    return copies_two or name.endswith("_SUBSCR") or instruction.argrepr == "[]"

@@ -109,7 +109,7 @@ class UsageReader:
         self._field = field
         self._aliases = aliases = Aliases(index, path, nodes, seen.aliases)
         self._finder = UseFinder(index, aliases, is_sequence=is_a(self._holder, (list, deque)), users=users)
-        self._limits = LimitFinder(index, aliases, self._finder)
+        self._limits = LimitFinder(index, aliases, self._finder, seen.ran)
         self._ways = Ways(index, aliases.concerns, seen.ran)
 
     def read(self) -> HolderUsage:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 
 from leakcb.support import user_code
+from leakcb.support.frames import Line
 from leakcb.usage.aliases import Aliases
-from leakcb.usage.bytecode.routine import Does, Expr, Op, Routine, Step
+from leakcb.usage.bytecode.routine import Condition, Does, Expr, Op, Routine, Step
 from leakcb.usage.code_index import ACTION_COST, CodeIndex
 from leakcb.usage.uses import Effect, Use, UseFinder
-from leakcb.usage.ways import Test, Way, tests_of
+from leakcb.usage.ways import Test, Way, Ways, tests_of
 
 _ORDERS = ("<", "<=", ">", ">=", "==", "!=")
 _SIZES = ("len", "size", "numel", "nelement", "shape", "nbytes")
@@ -61,8 +62,10 @@ class Limit:
 class LimitFinder:
     """Starts from what the code does with the holder, and follows the values and flags that decide it."""
 
-    def __init__(self, index: CodeIndex, aliases: Aliases, uses: UseFinder) -> None:
+    def __init__(self, index: CodeIndex, aliases: Aliases, uses: UseFinder, ran: Container[Line]) -> None:
         self._index, self._aliases, self._uses = index, aliases, uses
+        # A flag may be set through any object, and not only through one on the holder's path.
+        self._ways = Ways(index, concerns=lambda *_: True, ran=ran)
 
     def measuring(self, routines: list[Routine]) -> Iterator[tuple[Step, Limit]]:
         """Every comparison of the holder's size, whatever is done with its outcome."""
@@ -79,6 +82,9 @@ class LimitFinder:
         """The loop's own end limits the run, and not what it keeps. A period only thins the growth out."""
         tests = [test for test in way if not test.condition.ends_loop]
         found = [each for test in tests for each in self._in_test(test, _MOST_HOPS, wraps=True)]
+        # Two values that are equal at every step of growth, as in `if get_rank() == 0`, do not approach each other.
+        equal = [test.condition.test.parts for test in tests if _needs_equality(test.condition)]
+        found = [each for each in found if each.form is not Form.COUNT or (each.left, each.right) not in equal]
         if use.subject.op is Op.ITEM and use.step.action.target is use.subject:
             found += self._in_value(
                 use.step.routine, use.step.action.line, use.subject.parts[1], _MOST_HOPS, wraps=True
@@ -171,6 +177,8 @@ class LimitFinder:
 
     def _in_variable(self, routine: Routine, variable: Expr, hops: int, *, wraps: bool) -> Iterator[Limit]:
         for store in self._index.stores(routine, variable)[:6]:
+            if store.routine is not routine and not self._ways.to(store):
+                continue  # What is set only before the run is a setting, and cannot flip during it.
             action = store.action
             yield from self._in_value(store.routine, action.line, action.value, hops, wraps=wraps)
             if action.value.op is Op.CONSTANT:  # A flag is set, or a counter goes back to its start.
@@ -241,3 +249,8 @@ class LimitFinder:
             yield from (node for part in expr.parts for node in self._expanded(routine, part, hops))
         elif expr.op is Op.ITEM and expr.parts[0].name == "shape":
             yield expr.parts[0]
+
+
+def _needs_equality(condition: Condition) -> bool:
+    operator = "==" if condition.needed else "!="
+    return condition.necessary and condition.test.op is Op.COMPARISON and condition.test.value == operator

@@ -63,6 +63,27 @@ def same_name(kept, state):
         kept.append(block())
 
 
+def on_one_rank(kept, state):
+    if next(state.rank) == 0:
+        kept.append(block())
+
+
+def not_on_other_ranks(kept, state):
+    if next(state.rank) != 0:
+        return
+    kept.append(block())
+
+
+class Recorder:
+    def __init__(self, levels):
+        self.is_on = next(levels) > 1
+
+
+def behind_a_setting(kept, state):
+    if state.recorder.is_on:
+        kept.append(block())
+
+
 @pytest.mark.parametrize(
     ("step", "is_leak"),
     [
@@ -71,11 +92,15 @@ def same_name(kept, state):
         (random_draw, True),
         (threshold_on_a_loss, True),
         (same_name, True),
+        (on_one_rank, True),
+        (not_on_other_ranks, True),
+        (behind_a_setting, True),
     ],
 )
-def test_a_test_that_cannot_be_read_may_be_a_limit_unless_it_picks_among_the_data(step, is_leak, tmp_path):
+def test_a_test_that_cannot_be_read_may_be_a_limit_unless_it_cannot_run_out(step, is_leak, tmp_path):
     kept, config = [], OmegaConf.create({"most": MOST})
     state = SimpleNamespace(numbers=itertools.count(), config=config, generator=random.Random(0), name="train")
+    state.rank, state.recorder = itertools.repeat(0), Recorder(itertools.repeat(2))
     statuses, _ = findings_of(lambda: step(kept, state), tmp_path)
     assert ("leak" in statuses) == is_leak
 

@@ -112,7 +112,7 @@ def test_compiled_code_stays_compiled_and_is_counted():
 
 def test_a_name_stays_text_in_a_notebook():
     table = {"<b>": torch.ones(4 * MIB)}
-    assert "table[&#x27;&lt;b&gt;&#x27;]" in peak(lambda: table)._repr_html_()
+    assert "table[&#x27;&lt;b&gt;&#x27;]" in peak(lambda: table["<b>"])._repr_html_()
 
 
 def test_bad_calls_say_what_to_do():

@@ -30,7 +30,6 @@ def test_the_page_tells_the_story_in_order():
     parts = ["1 leak", "Curves", "Limit, 751 MiB", "Forecast: runs out near step 407", "Epoch end", "Growing", "Action"]
     parts += [
         "Findings",
-        "optimizer.zero_grad()",
         "previews.append",
         "saved a checkpoint",
         "Largest holders",
