@@ -62,7 +62,7 @@ def measure(inventory: Inventory, memory: str, *, trains: bool, arriving: int = 
         for group in vars(optimizer).get("param_groups", ()):
             trained = [each for each in group["params"] if tensors.requires_grad(each)]
             sharded |= any(tree.class_name(each) in ("DTensor", "FlatParameter") for each in trained)
-            size = sum(each.size for parameter in trained for each in inventory.of(parameter) if each.device == memory)
+            size = sum(_own_bytes(parameter, memory) for parameter in trained)
             gradients += size
             state += (
                 size * (_COPIES[known] + sum(bool(group.get(each)) for each in _OPTIONS if known != "Muon"))
@@ -89,6 +89,11 @@ def measure(inventory: Inventory, memory: str, *, trains: bool, arriving: int = 
         can_fuse=name in ("Adam", "AdamW"),
         updates=updates,
     )
+
+
+def _own_bytes(parameter: torch.Tensor, memory: str) -> int:
+    """Not the size of its storage, which FSDP and cuDNN share among many parameters."""
+    return sum(block.viewed for block in tensors.blocks(parameter) if block.device == memory)
 
 
 def _is_torchs(cls: type) -> bool:

@@ -34,6 +34,10 @@ class Device(abc.ABC):
     def read(self) -> Readings:
         """The gauges, with at least `allocated` (in tensors) and `used` (which counts toward the limit)."""
 
+    def glance(self) -> tuple[float, ...]:
+        """The levels that rise as the device fills, at the least cost."""
+        return (self.read()[self.memory.used],)
+
     @abc.abstractmethod
     def room(self) -> Room | None:
         """What the allocator could still hand out. Slower than `read`, and only for a device that is in use."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+import psutil
 import torch
 
 from leakcb.model.gauges import Memory, Readings
 from leakcb.probes.devices.base import Device
 from leakcb.probes.limits import Room
 from leakcb.probes.missing import MissingReading
+from leakcb.support import signals
 
 
 def stat(stats: dict[str, Any], name: str, which: str = "current") -> int:
@@ -60,6 +62,11 @@ class CachingDevice(Device):
             memory.turnover: stat(stats, "requested_bytes", "allocated"),
         }
 
+    def glance(self) -> tuple[float, ...]:
+        stats = self.stats()
+        allocated = stats["allocated_bytes"]["all"]
+        return allocated["current"], allocated["peak"], allocated["current"] + stat(stats, "inactive_split_bytes")
+
     def room(self) -> Room | None:
         backend = self.backend()
         try:
@@ -72,6 +79,9 @@ class CachingDevice(Device):
         except (AttributeError, RuntimeError):  # some XPUs cannot tell
             total = backend.get_device_properties(self.index).total_memory
             free = total - reserved
+        if self._shares_the_hosts_memory():
+            # The driver counts the page cache as taken, though the kernel drops it on demand.
+            free = max(free, psutil.virtual_memory().available)
         try:
             limit = int(total * backend.get_per_process_memory_fraction(self.index)) or total
         except (AttributeError, RuntimeError):  # older torch, or another allocator
@@ -81,3 +91,9 @@ class CachingDevice(Device):
     def empty_cache(self) -> None:
         with self.backend().device(self.index):  # or it takes memory on device 0
             self.backend().empty_cache()
+
+    def _shares_the_hosts_memory(self) -> bool:
+        """As on Jetson and DGX Spark."""
+        with signals.suppress(Exception):  # not every back end can tell
+            return bool(self.backend().get_device_properties(self.index).is_integrated)
+        return False
