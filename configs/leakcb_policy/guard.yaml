@@ -4,5 +4,5 @@ defaults:
   - _self_
 
 on_oom_soon: [warn, snapshot, checkpoint, abort]
-# A run of unknown length may end long before a forecast comes true.
+# A sweep's length is unknown, so it goes on until its earlier runs have taken this share of the room.
 oom_soon_at: 90%

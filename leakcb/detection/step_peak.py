@@ -32,7 +32,10 @@ class StepPeak:
         """The height from a direct measurement, for steps that stay under an earlier, higher mark."""
         self.hidden_room = 0.0
         """How high a step could rise without moving the mark."""
+        self.moved = False
+        """Whether the mark has moved since the reading before."""
         self._mark: float | None = None
+        self._may_be_reset = True
         self._sightings: list[_Sighting] = []
         self._recurring: float | None = None
         self._heights = Surge()
@@ -40,6 +43,11 @@ class StepPeak:
     @property
     def height(self) -> float:
         return max(self._recurring or 0.0, self.measured or 0.0)
+
+    @property
+    def present_height(self) -> float:
+        """No step has passed the mark, so part of a height that would is in the level already, as atop a sawtooth."""
+        return self.height if self.measured and self._may_be_reset else min(self.height, self.hidden_room)
 
     @property
     def rate(self) -> float:
@@ -54,7 +62,11 @@ class StepPeak:
 
     def add(self, step: int, level: float, mark: float) -> None:
         self.hidden_room = max(0.0, mark - level)
-        if self._mark is not None and mark != self._mark:
+        # A user who resets the mark just before each reading leaves it at the level.
+        has_fallen = self._mark is not None and mark < self._mark
+        self._may_be_reset = not self.hidden_room and (self._may_be_reset or has_fallen or not self._sightings)
+        self.moved = self._mark is not None and mark != self._mark
+        if self.moved:
             earlier = sorted(self._sightings[: -_KEPT_LATEST + 1], key=lambda each: each.height)[-_KEPT_HIGHEST:]
             self._sightings = [
                 *sorted(earlier),

@@ -81,29 +81,25 @@ class LimitAlarms:
                 return True
         if False in fits or Verdict.GROWING in verdicts:
             return forecast.imminent or forecast.share_taken >= thresholds.DOUBTFUL_SHARE
-        own = self._growth(memory).size >= max(1.0, _OWN_SHARE * self._curves.latest.get(memory.used, 0))
+        own = self.growth(memory).size >= max(1.0, _OWN_SHARE * self._curves.latest.get(memory.used, 0))
         return own and (forecast.imminent or forecast.share_taken >= thresholds.HOPEFUL_SHARE)
 
-    def culprit(self, memory: Memory, suspects: Sequence[Suspect], at: Position) -> Suspect:
-        """For growth that is fatal although nothing has been found wrong with it."""
-        growth = self._growth(memory)
-        known = [
-            each.evidence for each in suspects if each.evidence.rates.get(memory, -1) >= _BLAMED_SHARE * growth.rate
-        ]
-        if known:
-            evidence = max(known, key=lambda each: each.rates[memory])
-        else:
-            since = replace(at, step=growth.since, train_step=0, axis=max(0, at.axis - at.step + growth.since))
-            evidence = Evidence(
-                key_of(memory), "unknown", {memory: growth.rate}, since, at.step - since.step, trains=False
-            )
-        advice = RESULTS if evidence.holder else _SHARED_MEMORY if memory == SHARED_MEMORY else UNKNOWN
-        return blamed(replace(evidence, advice=evidence.advice or advice), memory, at.step)
-
-    def _growth(self, memory: Memory) -> Growth:
+    def growth(self, memory: Memory) -> Growth:
         return (
             self._forecaster.footprint_growth(memory) or self._curves.worker_growth() or Growth(0, self._curves.step, 0)
         )
+
+
+def culprit(memory: Memory, growth: Growth, suspects: Sequence[Suspect], at: Position) -> Suspect:
+    """For growth that is fatal although nothing has been found wrong with it."""
+    known = [each.evidence for each in suspects if each.evidence.rates.get(memory, -1) >= _BLAMED_SHARE * growth.rate]
+    if known:
+        evidence = max(known, key=lambda each: each.rates[memory])
+    else:
+        since = replace(at, step=growth.since, train_step=0, axis=max(0, at.axis - at.step + growth.since))
+        evidence = Evidence(key_of(memory), "unknown", {memory: growth.rate}, since, at.step - since.step, trains=False)
+    advice = RESULTS if evidence.holder else _SHARED_MEMORY if memory == SHARED_MEMORY else UNKNOWN
+    return blamed(replace(evidence, advice=evidence.advice or advice), memory, at.step)
 
 
 def _lasts_the_pass(suspect: Suspect, at: Position, run_length: RunLength) -> bool:

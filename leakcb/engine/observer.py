@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from leakcb.detection.closeness import Response
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import NOTABLE_RATIO, Forecast, Forecaster
-from leakcb.detection.growth import speed_up
+from leakcb.detection.growth import Growth, speed_up
 from leakcb.diagnosis import post_mortem, remainder, thresholds
 from leakcb.diagnosis.hidden_peaks import HiddenPeaks
 from leakcb.diagnosis.inspector import Inspector, Result
@@ -15,14 +16,16 @@ from leakcb.diagnosis.oom.batches import BatchShapes
 from leakcb.diagnosis.oom.first_step import FirstStep
 from leakcb.diagnosis.verdict import Suspect, Verdict
 from leakcb.engine.finding_tracker import Entry
-from leakcb.engine.limit_alarms import LimitAlarms
+from leakcb.engine.guard import Guard
+from leakcb.engine.limit_alarms import LimitAlarms, culprit
 from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
 from leakcb.engine.schedule import Schedule
+from leakcb.model.findings import place
 from leakcb.model.gauges import HANDLES, HOST, WORKERS, Memory, Readings
 from leakcb.model.position import Position, RunLength
-from leakcb.policy.actions.base import Alarm
+from leakcb.policy.actions.base import ONLY_WARNS, Alarm
 from leakcb.support.time_budget import NEVER, Throttle
 
 # What this work usually costs, in seconds.
@@ -54,23 +57,27 @@ class Observer:
         )
         self._hidden_peaks = HiddenPeaks(run.sampler, self._inspector.history)
         self._limits = LimitAlarms(self.curves, run.policy.pressure_at, run.policy.oom_soon_at)
+        stops = run.policy.lists("oom_soon", "abort")
+        self._guard = Guard(run, loop, self.curves, progress) if stops else None
         self._batches = BatchShapes()
-        self._first_step: FirstStep | None = FirstStep(run.sampler.device_peaks())
+        self._first_step: FirstStep | None = FirstStep(run.sampler.read_devices())
         self._schedule = Schedule(run.budgets, loop.inspect_every)
         self._throttle = Throttle(run.clock, _SAMPLE, 0.0008, gap=1, thinning=128)
         self._neighbours_rate, self._stirring, self._latest_sample = 0.0, False, NEVER
 
     def observe(self, at: Position, neighbours: tuple[float, float]) -> list[Alarm] | None:
         """None if no sample was due. `neighbours` are the other local ranks' host bytes, and their growth per step."""
-        run, forecaster, schedule = self._run, self.forecaster, self._schedule
+        run, forecaster, schedule, guard = self._run, self.forecaster, self._schedule, self._guard
         self._poll_lines(at.step)
         suspicious = schedule.suspicious or self._stirring
         budget = run.budgets.for_readings(suspicious=suspicious)
         wanted = at.step >= self._latest_sample or schedule.is_due(at) or (at.boundary and budget.balance > 0)
+        wanted |= guard is not None and guard.wants_sample(at)
         if not wanted and not self._throttle.is_due(at.step, budget):
             return None
         closely = at.boundary and at.epoch <= _EPOCHS_READ_CLOSELY
-        readings = run.sampler.read_slow(at.step, suspicious=suspicious, inspecting=closely)
+        urgent = guard is not None and guard.urgent
+        readings = run.sampler.read_slow(at.step, suspicious=suspicious, inspecting=closely, urgent=urgent)
         cost = run.clock.stopwatch(_SAMPLE)
         readings.update(run.sampler.read(neighbours[0]))
         self.curves.add(at, readings)
@@ -84,9 +91,8 @@ class Observer:
         self._hidden_peaks.update(self.curves)
         if (surging and schedule.take_urgent()) or schedule.is_due(at):
             alarms += self._inspect(at, readings, urgent=surging and forecaster.surging())
-        in_pass = None if at.phase == "train" or not forecasts else self._run_length().phase_steps_left
-        soon = {memory: each for memory, each in forecasts.items() if each.soon or each.allows(in_pass) is False}
-        alarms += self._oom_soon(at, soon) + self._first_step_alarms(at)
+        alarms += self._measured_alarms(at, guard, neighbours[0]) if guard else self._forecast_alarms(at, forecasts)
+        alarms += self._first_step_alarms(at)
         gaps = (
             [1]
             if closely or self._hidden_peaks.running
@@ -100,6 +106,8 @@ class Observer:
         budget = self._run.budgets.for_readings(suspicious=self._schedule.suspicious or self._stirring)
         step = min(self._throttle.due_step(budget), self._schedule.due_step, self._latest_sample)
         time = min(self._throttle.due_time, self._progress.at.time + _LONGEST_SLEEP_SECONDS)
+        if self._guard:
+            step = min(step, self._guard.due_step)
         return 0 if self._inspector.lines.running else step, time
 
     def conclude(self, at: Position, *, walk: bool) -> list[Alarm]:
@@ -166,8 +174,9 @@ class Observer:
         if at.phase == "train" and (first_step := self._first_step):
             self._first_step = None
             with self._run.errors.contained("sizing the optimizer's state"):
-                warnings = first_step.check(self.curves.latest, self.curves.memories(), self._loop.seeds)
-                alarms = [Alarm("oom_soon", (), memory, message) for memory, message in warnings]
+                curves = self.curves
+                warnings = first_step.check(curves.latest, curves.memories(), self._loop.seeds, resumed=at.axis > 1)
+                alarms = [Alarm("oom_soon", (), memory, text, skips=ONLY_WARNS) for memory, text in warnings]
         return alarms
 
     def _note_batch(self, at: Position) -> None:
@@ -204,9 +213,13 @@ class Observer:
         at = replace(at, readings={**latest, **fresh})
         return self._inspector.look(at, self._run_length(), self._loop.seeds(), urgent=urgent, final=final)
 
-    def _oom_soon(self, at: Position, forecasts: dict[Memory, Forecast]) -> list[Alarm]:
+    def _forecast_alarms(self, at: Position, forecasts: dict[Memory, Forecast]) -> list[Alarm]:
+        """`oom_soon` for a policy that stops nothing, and can be told early."""
         alarms, tracker, limits = [], self._run.tracker, self._limits
+        in_pass = None if at.phase == "train" or not forecasts else self._run_length().phase_steps_left
         for memory, forecast in forecasts.items():
+            if not forecast.soon and forecast.allows(in_pass) is not False:
+                continue
             run_length = self._run_length()
             leaks = [entry.suspect for entry in tracker.standing(memory) if entry.finding.status == "leak"]
             leaks = [replace(each, verdict=Verdict.LEAK) for each in leaks]
@@ -214,15 +227,43 @@ class Observer:
             if fatal and not tracker.standing(memory) and self.result.at.step < at.step:
                 alarms += self._inspect(at, {}, urgent=True)
                 fatal = limits.is_fatal(memory, forecast, self.result.suspects, at, run_length)
-            if not fatal:
-                continue
-            if not tracker.standing(memory):
-                culprit = limits.culprit(memory, self.result.suspects, at)
-                alarms += _alarms(tracker.enter(culprit, "growing", at, run_length, forecast))
-            if entries := tracker.retell(memory, at, run_length, partial(self._sooner, memory, forecast)):
-                alarms.append(Alarm("oom_soon", tuple(entry.finding for entry in entries), memory))
-            limits.warned(memory)
+            if fatal:
+                alarms += self._oom_soon(at, memory, limits.growth(memory), forecast)
+                limits.warned(memory)
         return alarms
+
+    def _measured_alarms(self, at: Position, guard: Guard, neighbours_bytes: float) -> list[Alarm]:
+        """`oom_soon` for a policy that stops the run, which no forecast is reason enough for."""
+        alarms = []
+        guard.note(at, neighbours_bytes)
+        dangers = guard.dangers(at, self.result.suspects)
+        # An inspection names the holder, and may find a bound that it will reach in time.
+        if any(each.response is Response.STOP for each in dangers.values()) and self.result.at.step < at.step:
+            alarms += self._inspect(at, {}, urgent=True)
+            dangers = guard.dangers(at, self.result.suspects)
+        for memory, danger in dangers.items():
+            skips, pace = guard.act(memory, danger, at), danger.pace
+            if danger.response is Response.SAVE:
+                text = f"{_name(memory)} may soon be too full for a step or a save, so the run is saved and goes on"
+                alarms.append(Alarm("oom_soon", (), memory, text, skips=skips))
+                continue
+            steps = danger.left / pace.rate
+            share = danger.size / (danger.size + danger.left)
+            forecast = Forecast(steps, steps * self.curves.seconds_per_step, share, rate=pace.rate)
+            alarms += self._oom_soon(at, memory, Growth(pace.rate, pace.since, danger.size), forecast, skips)
+        return alarms
+
+    def _oom_soon(
+        self, at: Position, memory: Memory, growth: Growth, forecast: Forecast, skips: tuple[str, ...] = ()
+    ) -> list[Alarm]:
+        alarms, tracker, run_length = [], self._run.tracker, self._run_length()
+        if not tracker.standing(memory):
+            suspect = culprit(memory, growth, self.result.suspects, at)
+            alarms += _alarms(tracker.enter(suspect, "growing", at, run_length, forecast))
+        entries = tracker.retell(memory, at, run_length, partial(self._sooner, memory, forecast))
+        # Growth that is already told as that of earlier runs has no finding in this stage.
+        text = "" if entries else f"{_name(memory)} will run out in about {forecast.steps:,.0f} steps"
+        return [*alarms, Alarm("oom_soon", tuple(entry.finding for entry in entries), memory, text, skips=skips)]
 
     def _forecast(self, suspect: Suspect) -> Forecast | None:
         return self._sooner(suspect.memory, self.forecaster.forecast(suspect.memory, self._neighbours_rate), suspect)
@@ -240,14 +281,7 @@ class Observer:
         return whole if whole and not (alone and whole.steps > NOTABLE_RATIO * alone.steps) else alone
 
     def _run_length(self) -> RunLength:
-        """In batches of all phases."""
-        progress = self._progress
-        length = self._loop.run_length("train" if progress.train_steps else progress.phase)
-        in_pass = self._loop.run_length(progress.phase).phase_steps_left
-        left = length.steps_left and length.steps_left * progress.steps_per_train_step
-        # The validation that follows the last training step is still to run.
-        left = None if left is None else max(left, in_pass or 0)
-        return replace(length, steps_left=left, phase_steps_left=in_pass)
+        return self._progress.run_length(self._loop)
 
     def _still_grows(self, suspect: Suspect, at: Position) -> bool:
         """By the gauges since the last inspection, unless too little time has passed for them to show it."""
@@ -276,3 +310,7 @@ class Observer:
 
 def _alarms(news: list[Entry]) -> list[Alarm]:
     return [Alarm(entry.finding.status, (entry.finding,)) for entry in news]
+
+
+def _name(memory: Memory) -> str:
+    return "the table of file descriptors" if memory == HANDLES else f"memory {place(memory)}"

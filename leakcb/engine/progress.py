@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from leakcb.model.position import Position, check_phase
+from dataclasses import replace
+
+from leakcb.engine.lookout import Lookout
+from leakcb.engine.loop import Loop
+from leakcb.model.position import Position, RunLength, check_phase
 from leakcb.support.clock import Clock
 
 # Shorter epochs are counted together, since outliving two of them would prove nothing.
@@ -18,6 +22,7 @@ class Progress:
         self.phase = "train"
         self.at = Position(0, time=clock.now(), axis=first_axis)
         """The position at the last `mark`."""
+        self.lookout: Lookout | None = None
         self._due_step, self._due_time, self._woken = 0, 0.0, False
 
     def count(self, phase: str) -> bool:
@@ -28,7 +33,10 @@ class Progress:
         if phase == "train":
             self.train_steps += 1
         self.steps += 1
-        return self._tick() >= self._due_time or self.steps >= self._due_step or self._woken
+        now, lookout = self._tick(), self.lookout
+        if lookout and (now >= lookout.due_time or lookout.has_risen) and lookout.glance(self.steps, now):
+            return True
+        return now >= self._due_time or self.steps >= self._due_step or self._woken
 
     def end_epoch(self) -> None:
         if self.steps - self._epoch_ended_at >= _LEAST_EPOCH_STEPS:
@@ -51,6 +59,15 @@ class Progress:
             self.steps, self.train_steps, self._epochs, self._clock.now(), axis, self.phase, boundary, {}, self._passes
         )
         return self.at
+
+    def run_length(self, loop: Loop) -> RunLength:
+        """In batches of all phases."""
+        length = loop.run_length("train" if self.train_steps else self.phase)
+        in_pass = loop.run_length(self.phase).phase_steps_left
+        left = length.steps_left and length.steps_left * self.steps_per_train_step
+        # The validation that follows the last training step is still to run.
+        left = None if left is None else max(left, in_pass or 0)
+        return replace(length, steps_left=left, phase_steps_left=in_pass)
 
     @property
     def steps_per_train_step(self) -> float:

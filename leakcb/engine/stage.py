@@ -131,7 +131,7 @@ class Stage:
         run, request, step = self._run, self._stop.request, self.progress.at.axis
         if request is None or self.ended:
             return
-        outcome = self._tell_of_checkpoint(failure) or saving.unsaved("the policy does not ask for a checkpoint")
+        outcome = self._tell_of_checkpoint(failure) or saving.unsaved(request.why_unsaved)
         with self._acting_on([request.trigger]):
             run.actions.resume()
         # The next collective of training would pair up with one of the save's, and hang or corrupt the job.

@@ -20,6 +20,7 @@ from leakcb.engine.run import Run
 from leakcb.model.findings import Status, place, runs_outlook
 from leakcb.model.gauges import HOST, Memory, Readings
 from leakcb.policy.actions.base import Alarm
+from leakcb.probes.limits import THREAD_BYTES
 from leakcb.support import frames
 from leakcb.support.clock import Clock
 from leakcb.support.time_budget import TimeBudget
@@ -28,8 +29,6 @@ from leakcb.support.time_budget import TimeBudget
 _SOON_RUNS = 1
 # Looking costs this much for each stage without drawing on the budget, which is for sweeps that have a fault.
 _FREE_SECONDS, _SHARE, _CREDIT_SECONDS = 0.05, 0.003, 3.0
-# Under a limit on address space, any new thread may take this much for its stack and its own heap.
-_THREAD_BYTES = 72 << 20
 _MOST_LEVELS, _MOST_CALLERS = 64, 32
 # After this many runs, one is inspected only if its curves rise or it lasts, and it starts with this much for readings.
 _RUNS_WATCHED_CLOSELY, _ROUTINE_SECONDS = 2, 0.015
@@ -142,7 +141,7 @@ class Sweep:
         for suspect, growth in sorted(suspects, key=lambda pair: (pair[0].verdict, -pair[0].rate)):
             memory, keys = suspect.memory, suspect.evidence.keys
             rate = sum(each.evidence.rates.get(memory, 0) for each, _ in suspects)
-            need = self._needs.get(memory, 0) + _THREAD_BYTES * readings.get(memory.limits_address_space, 0)
+            need = self._needs.get(memory, 0) + THREAD_BYTES * readings.get(memory.limits_address_space, 0)
             room = max(0.0, readings[memory.free] - need) if memory.free in readings else None
             left = 0 if dying else None if room is None else int(room / rate)
             matters = suspect.size >= thresholds.NOTABLE_RUN_SHARE * readings.get(memory.used, 0)
@@ -154,7 +153,8 @@ class Sweep:
             if not any(self._told.get(key) in (status, "leak") for key in keys):
                 alarms.append(Alarm(status, (entry.finding,)))
             self._told.update(dict.fromkeys(keys, status))
-            near = left is not None and left <= _SOON_RUNS
+            # A policy that asks for a late alarm, as `guard` does, waits until no further run will fit.
+            near = left is not None and left <= (0 if run.policy.oom_soon_at else _SOON_RUNS)
             near &= suspect.size >= run.policy.oom_soon_at * (suspect.size + (room or 0))
             if near and matters and not dying and memory not in self._warned:
                 soon[memory].append(entry.finding)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leakcb.model.findings import Event, Finding
-from leakcb.policy.actions.base import Alarm, BuiltIn, Occasion
+from leakcb.policy.actions.base import ONLY_STOPS, Alarm, BuiltIn, Occasion
 from leakcb.policy.schema import BUILT_INS, Action, Policy
 from leakcb.probes.sampler import Sampler
 from leakcb.record.journal import Journal
@@ -29,6 +29,7 @@ class StopRequest:
     about: str
     """Identifies the reason, and is the same on all ranks that ask for the same one."""
     findings: tuple[Finding, ...]
+    why_unsaved: str = "the policy does not ask for a checkpoint"
 
 
 class ActionRunner:
@@ -53,6 +54,8 @@ class ActionRunner:
                 built_in = None if action.function else self._built_ins[action.name]
                 if alarm.repeated and not (built_in and built_in.repeats):
                     continue
+                if built_in and action.name in alarm.skips:
+                    continue
                 if built_in and (built_in.saves or built_in.stops):
                     stops.append(event)
                     waits |= built_in.saves
@@ -67,7 +70,12 @@ class ActionRunner:
             return None
         about = " ".join(sorted({f"{each.trigger} {[f.holder for f in each.findings[:1]]}" for each in stops}))
         saves, aborts = any(each.saves for each in done), any(each.stops for each in done)
-        return StopRequest(saves, aborts, stops[-1].trigger, about, tuple(standing or stops[-1].findings))
+        # One rank's request to save must not stand in for another's to stop.
+        about += f" {aborts}"
+        request = StopRequest(saves, aborts, stops[-1].trigger, about, tuple(standing or stops[-1].findings))
+        if any(alarm.skips == ONLY_STOPS for alarm in alarms):
+            return replace(request, why_unsaved="the run was saved earlier and has no room left to do that again")
+        return request
 
     def resume(self) -> None:
         """Call once the checkpoint is saved, or will not be."""

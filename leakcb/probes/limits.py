@@ -16,6 +16,8 @@ _CGROUP_FILES = {
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 }
 _UNLIMITED = 1 << 60
+THREAD_BYTES = 72 << 20
+"""Under a limit on address space, any new thread may take this much for its stack and its own heap."""
 
 
 class Room(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from leakcb.model.gauges import HOST, SHARED_MEMORY, WORKERS, Gauge, Memory, Readings
+from leakcb.model.gauges import HANDLES, HOST, SHARED_MEMORY, WORKERS, Gauge, Memory, Readings
 from leakcb.probes import devices, handles, host, limits, malloc, workers
 from leakcb.probes.devices import cuda
 from leakcb.probes.missing import MissingReading
@@ -19,6 +19,9 @@ from leakcb.support.signals import pass_on_signals
 from leakcb.support.time_budget import Budgets, Throttle
 
 T = TypeVar("T")
+Glance = Callable[[], tuple[float, ...]]
+"""Reads a few levels of one memory, always in the same order."""
+_USED, _HIGH_WATER = HOST.used, HOST.high_water
 # Being out of descriptors or memory passes, and is when the readings matter most.
 _PASSING = (errno.ENOMEM, errno.ENFILE, errno.EMFILE)
 # A probe that an inspection asks for is read if the budget could pay for it this many times.
@@ -33,6 +36,7 @@ class _SlowProbe:
     read: Callable[[], Readings]
     throttle: Throttle
     for_inspections: bool = False
+    tells_room: bool = True
 
 
 class _Ceiling(NamedTuple):
@@ -54,14 +58,14 @@ class Sampler:
         self._resident, self._workers = host.Resident(), workers.Workers()
         self._ceilings: dict[Memory, _Ceiling] = {}
         self._workers_bytes: float | None = None
-        self._workers_since = 0
+        self._workers_since = self._pinned = 0
         # Each throttle is given the usual seconds of one reading, and its share of the time. The shares come to 0.1%.
         throttle = functools.partial(Throttle, budgets.clock)
         self._calm_workers = throttle(3e-3, 0.0003, gap=6, thinning=2)
         self._rising_workers = throttle(3e-3, 0.0006, gap=3, thinning=16)
         self._worker_probe = _SlowProbe("the workers' memory", self._read_workers, self._calm_workers)
         self._slow = [
-            _SlowProbe("the heap", malloc.read_heap, throttle(2e-4, 0.0004, gap=1, thinning=96), True),
+            _SlowProbe("the heap", malloc.read_heap, throttle(2e-4, 0.0004, gap=1, thinning=96), True, False),
             _SlowProbe("the open files", handles.read_handles, throttle(3e-5, 0.0001, gap=2, thinning=64), True),
             self._worker_probe,
             _SlowProbe("the limits", self._read_limits, throttle(3e-4, 0.0002, gap=1, thinning=2, rest=0.25)),
@@ -70,7 +74,8 @@ class Sampler:
     def read(self, neighbours_bytes: float = 0.0) -> Readings:
         """The cheap gauges. `neighbours_bytes` is what the other ranks on this host use; they share `memory_limit`."""
         pinned = self._try("pinned memory", cuda.pinned_bytes)
-        readings = self._try("host memory", functools.partial(self._resident, pinned or 0)) or {}
+        self._pinned = pinned or 0
+        readings = self._try("host memory", functools.partial(self._resident, self._pinned)) or {}
         if pinned is not None:
             readings[HOST.pinned] = pinned
         for memory, device in self.devices.items():
@@ -90,8 +95,20 @@ class Sampler:
             readings.update({shared.used: room.limit - room.free, shared.free: room.free, shared.limit: room.limit})
         return readings
 
-    def read_slow(self, step: int, *, suspicious: bool = False, inspecting: bool = False) -> Readings:
-        """The costly gauges that are due, and those that an inspection needs."""
+    def glances(self) -> dict[Memory, Glance]:
+        """The cheapest way to see each memory fill."""
+        glances: dict[Memory, Glance] = {memory: device.glance for memory, device in self.devices.items()}
+        glances[HOST] = self._glance_at_host
+        glances[HANDLES] = lambda: (handles.open_files(),)
+        glances[WORKERS] = lambda: (workers.anonymous_bytes(),)
+        if self._workers_bytes is not None:
+            glances[SHARED_MEMORY] = _glance_at_shared_memory
+        return glances
+
+    def read_slow(
+        self, step: int, *, suspicious: bool = False, inspecting: bool = False, urgent: bool = False
+    ) -> Readings:
+        """The costly gauges that are due, and those that an inspection needs. If `urgent`, all that tell the room."""
         readings: Readings = {}
         for probe in self._slow:
             is_workers, throttle = probe is self._worker_probe, probe.throttle
@@ -100,6 +117,7 @@ class Sampler:
             if inspecting and suspicious and probe.for_inspections:  # the reading is part of the inspection
                 budget = self._budgets.suspicion
             wanted = inspecting and probe.for_inspections and budget.balance > _AFFORDABLE * throttle.cost
+            wanted |= urgent and probe.tells_room
             if not wanted and not throttle.is_due(step, budget):
                 continue
             cost = self._budgets.clock.stopwatch(throttle.usual_seconds)
@@ -116,13 +134,14 @@ class Sampler:
         slow = [self._try(probe.subject, probe.read) or {} for probe in self._slow]
         return {gauge: value for readings in (*slow, self.read()) for gauge, value in readings.items()}
 
-    def device_peaks(self) -> dict[Memory, float]:
-        """The high-water marks of the devices that are in use, read without a word if one cannot be."""
-        peaks = {}
+    def read_devices(self) -> Readings:
+        """The gauges of the devices that are in use, without a word if one cannot be read."""
+        readings: Readings = {}
         for kind in devices.KINDS.values():
             with signals.suppress(Exception):
-                peaks.update({each.memory: each.read().get(each.memory.high_water, 0) for each in kind.in_use()})
-        return peaks
+                for device in kind.in_use():
+                    readings.update(device.read())
+        return readings
 
     def level_reader(self, memory: Memory) -> Callable[[], float]:
         """A function that another thread may call to read how much of a memory is in use."""
@@ -133,6 +152,12 @@ class Sampler:
 
     def close(self) -> None:
         self._resident.close()
+
+    def _glance_at_host(self) -> tuple[float, ...]:
+        now = self._resident(self._pinned)
+        used = now[_USED]
+        ceiling = self._ceilings.get(HOST)
+        return used, now.get(_HIGH_WATER, 0), now[ceiling.gauge] if ceiling else used
 
     def _chosen_limit(self, memory: Memory) -> int | None:
         return self._memory_limit.get(memory) or self._memory_limit.get(memory.kind)
@@ -175,3 +200,8 @@ class Sampler:
             name = type(error).__name__
             self._errors.report(f"probe {name}", f"cannot read {subject} ({name}: {error}), so that reading is missing")
         return None
+
+
+def _glance_at_shared_memory() -> tuple[float, ...]:
+    room = limits.shared_memory_room()
+    return (room.limit - room.free,) if room else ()

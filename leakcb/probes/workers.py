@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import multiprocessing.process
 import re
 import sys
@@ -22,6 +24,16 @@ def daemon_children() -> list[int]:
     # Not `active_children()`: that reaps a dead worker before the DataLoader can say why it died.
     children = list(getattr(multiprocessing.process, "_children", ()))
     return [child.pid for child in children if child.daemon and child.pid]
+
+
+def anonymous_bytes() -> int:
+    """Of all workers, with the pages that they share. It is cheap, and rises when they allocate. 0 off Linux."""
+    total = 0
+    for pid in daemon_children() if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError, ValueError):  # it has just exited
+            _, resident, shared = map(int, _read_proc(pid, "statm").split()[:3])
+            total += (resident - shared) * mmap.PAGESIZE
+    return total
 
 
 def _read(pid: int) -> int | None:

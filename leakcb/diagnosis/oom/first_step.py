@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import torch
+
 from leakcb.diagnosis.oom import model_state, repairs
 from leakcb.diagnosis.oom.calls import Calls
 from leakcb.diagnosis.oom.survey import Survey
@@ -21,16 +23,23 @@ _SURVEY_SECONDS = 0.15
 _WORTH_A_LOOK = 0.3
 # A peak this many times what the update can have needed was that of forward or backward.
 _ABOVE_THE_UPDATE = 1.05
+# The state was made in the first step if memory has risen by this share of it.
+_MOST_OF_IT = 0.9
 
 
 class FirstStep:
-    """`peaks` are the devices' high-water marks before the stage began."""
+    """Gives an estimate, which may warn and must never stop a run. `before` is from the start of the stage."""
 
-    def __init__(self, peaks: Mapping[Memory, float]) -> None:
-        self._peaks = peaks
+    def __init__(self, before: Readings) -> None:
+        self._before = before
 
     def check(
-        self, readings: Readings, memories: Sequence[Memory], seeds: Callable[[], Mapping[str, object]]
+        self,
+        readings: Readings,
+        memories: Sequence[Memory],
+        seeds: Callable[[], Mapping[str, object]],
+        *,
+        resumed: bool,
     ) -> list[tuple[Memory, str]]:
         """A warning for each memory that will run out."""
         rooms = {each: _room(each, readings) for each in memories if each.free in readings}
@@ -38,24 +47,40 @@ class FirstStep:
         if not rooms:
             return []
         with paused():
-            return list(
-                self._warnings(rooms, readings, Survey(Calls(None), seeds(), None, _SURVEY_SECONDS, in_depth=False))
-            )
+            survey = Survey(Calls(None), seeds(), None, _SURVEY_SECONDS, in_depth=False)
+            return list(self._warnings(rooms, readings, survey, resumed=resumed))
 
-    def _warnings(self, rooms: dict[Memory, int], readings: Readings, survey: Survey) -> Iterator[tuple[Memory, str]]:
+    def _recurring_peak(self, memory: Memory, readings: Readings) -> float:
+        """How high the first step rose, as far as later steps will do the same; 0 if that is unknown."""
+        peak = readings.get(memory.high_water, 0)
+        # A mark that has not moved is from before training, and so may be the host's, which counts mapped files.
+        if not memory.is_device or peak <= self._before.get(memory.high_water, 0):
+            return 0
+        # What has gone back to the driver since was a trial's workspace. The cache still holds what a step needs.
+        if readings[memory.reserved] < peak:
+            return readings[memory.reserved]
+        return 0 if torch.backends.cudnn.benchmark else peak
+
+    def _warnings(
+        self, rooms: dict[Memory, int], readings: Readings, survey: Survey, *, resumed: bool
+    ) -> Iterator[tuple[Memory, str]]:
         for memory, room in rooms.items():
             state = model_state.measure(survey.inventory, memory, trains=True)
             now = readings.get(memory.allocated, readings[memory.used])
-            # A mark that has not moved is from before training, and so may be the host's, which counts mapped files.
-            peak = readings.get(memory.high_water, 0) if memory.is_device else 0
-            peak = peak if peak > self._peaks.get(memory, 0) else 0
+            peak = self._recurring_peak(memory, readings)
             at_update = now + state.needed - state.present
-            if not state.optimizer or state.updates not in (0, 1) or (state.updates == 0 and not state.has_gradients):
+            updates = state.updates
+            # A fused optimizer counts its updates on the device, and reading that would wait for it.
+            is_new = now - self._before.get(memory.allocated, 0) >= _MOST_OF_IT * state.optimizer
+            if updates is None and not resumed and is_new:
+                updates = 1
+            if not state.optimizer or updates not in (0, 1) or (updates == 0 and not state.has_gradients):
                 continue
-            if state.updates == 0 and at_update > room:
+            if updates == 0 and at_update > room:
                 when, needed = "at the optimizer's first update", at_update
-            elif peak + state.optimizer > room and (state.updates == 0 or peak > _ABOVE_THE_UPDATE * at_update):
+            elif peak + state.optimizer > room and (updates == 0 or peak > _ABOVE_THE_UPDATE * at_update):
                 when, needed = "in the first step after the optimizer's update", peak + state.optimizer
+                when += ", if the first step's peak recurs"
             else:
                 continue
             headline = (

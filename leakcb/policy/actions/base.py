@@ -14,6 +14,9 @@ from leakcb.record.journal import Journal
 from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import Speaker
 
+# Values for `Alarm.skips`.
+ONLY_WARNS, ONLY_SAVES, ONLY_STOPS = ("checkpoint", "abort"), ("abort",), ("checkpoint",)
+
 
 @dataclass(frozen=True)
 class Alarm:
@@ -25,6 +28,8 @@ class Alarm:
     message: str = ""
     repeated: bool = False
     """Whether it is pressure that goes on."""
+    skips: tuple[str, ...] = ()
+    """The built-in actions that do not run, since its evidence is too weak or it is too late for them."""
 
 
 @dataclass(frozen=True)

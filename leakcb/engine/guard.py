@@ -1,0 +1,201 @@
+"""For a policy that aborts on `oom_soon`: keeps an eye on each memory, and says when one is about to be full."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from leakcb.detection.closeness import Closeness, Danger, Outlook, Response, Room
+from leakcb.detection.curves import Curves
+from leakcb.diagnosis.oom import checkpoint_size
+from leakcb.diagnosis.verdict import Suspect, Verdict
+from leakcb.engine.finding_tracker import adds_to
+from leakcb.engine.lookout import Lookout
+from leakcb.engine.loop import Loop
+from leakcb.engine.progress import Progress
+from leakcb.engine.run import Run
+from leakcb.model.gauges import HANDLES, HOST, WORKERS, Gauge, Memory, Readings
+from leakcb.model.position import Position
+from leakcb.model.sizes import KIB
+from leakcb.policy.actions.base import ONLY_SAVES, ONLY_STOPS
+from leakcb.probes.limits import THREAD_BYTES
+from leakcb.support.time_budget import NEVER
+
+# The least rise that counts, in bytes and in file descriptors.
+_LEAST_BYTES, _LEAST_HANDLES = 256 * KIB, 0.25
+# A sample is taken whenever this share of what was left has gone.
+_SHARE_OF_ROOM = 1 / 16
+# Ranks stop at the first step that none of them has begun.
+_STEPS_TO_AGREE = 2
+# A level that is no memory's own tells less, so it must have risen this often.
+_INDIRECT_RISES = 4
+
+
+class _Level(NamedTuple):
+    """Something whose growth ends a run once it has gained `left` more."""
+
+    gauge: Gauge
+    value: float
+    left: float
+    direct: bool = True
+    doubtful: float = 0.0
+    """How much more is left if the step's peak was only a trial."""
+
+
+class Guard:
+    """Follows each memory's levels from sample to sample, and asks for more samples the faster the room goes."""
+
+    def __init__(self, run: Run, loop: Loop, curves: Curves, progress: Progress) -> None:
+        self._run, self._loop, self._curves, self._progress = run, loop, curves, progress
+        self._saves = run.policy.lists("oom_soon", "checkpoint") and loop.can_save()
+        self._closeness: dict[Gauge, Closeness] = {}
+        self._levels: list[_Level] = []
+        self._saved_at: dict[Memory, int] = {}
+        self._stopped = False
+        self._lookout = progress.lookout = Lookout(run.clock)
+        self._sampled_at = 0
+        self.due_step = NEVER
+        """The step by which the next sample is needed."""
+        self.urgent = False
+        """Whether memory is filling so fast that the sample must have the slow readings too."""
+
+    def wants_sample(self, at: Position) -> bool:
+        lookout, is_due = self._lookout, at.step >= self.due_step
+        self.urgent = False
+        if not (is_due or lookout.has_risen) or not self._can_stop(at):
+            return False
+        self.urgent = is_due or lookout.is_higher
+        lookout.has_risen = lookout.is_higher = False
+        return True
+
+    def note(self, at: Position, neighbours_bytes: float) -> None:
+        """Call at each sample. Only steps at which the run can stop count, so the steps between make one rise."""
+        self._levels = []
+        if self._stopped or (self._closeness and not self._can_stop(at)):
+            return
+        self._levels, self.due_step = list(self._read_levels(neighbours_bytes)), NEVER
+        steps, self._sampled_at = at.step - self._sampled_at, at.step
+        notable: dict[Memory, float] = {}
+        for gauge, value, left, *_ in self._levels:
+            memory = gauge.memory
+            least = _LEAST_HANDLES if memory == HANDLES else _LEAST_BYTES
+            if gauge not in self._closeness:
+                self._closeness[gauge] = Closeness(value, least)
+            notable[memory] = max(least, min(_SHARE_OF_ROOM * left, notable.get(memory, math.inf)))
+            # No glance sees the workers' copied pages or the other ranks, so the latest rate sets a deadline too.
+            if rise := self._closeness[gauge].add(at.step, value, steps):
+                gap = int(notable[memory] / rise * steps)
+                self.due_step = min(self.due_step, at.step + max(1, gap))
+        self._lookout.aim(self._run.sampler.glances(), notable)
+
+    def dangers(self, at: Position, suspects: Sequence[Suspect]) -> dict[Memory, Danger]:
+        """By the sample that was last noted."""
+        dangers: dict[Memory, Danger] = {}
+        for level in self._levels:
+            memory, danger = level.gauge.memory, self._danger(level, at, suspects)
+            if danger is None:
+                continue
+            # A run that keeps coming close is saved ever more rarely.
+            may_save = self._saves and danger.pace.last >= 2 * self._saved_at.get(memory, 0)
+            if danger.response is Response.STOP or (may_save and memory not in dangers):
+                dangers[memory] = danger
+        return dangers
+
+    def act(self, memory: Memory, danger: Danger, at: Position) -> tuple[str, ...]:
+        """Note that the danger is being told, and return the actions that its alarm skips."""
+        if danger.response is Response.SAVE:
+            self._saved_at[memory] = at.step
+            return ONLY_SAVES
+        self._stopped, self.due_step = True, NEVER
+        # The run was saved at its last chance, and another try could get it killed.
+        too_late = memory in self._saved_at and self._save_needs(memory) > self._free(memory)
+        return ONLY_STOPS if too_late else ()
+
+    def _danger(self, level: _Level, at: Position, suspects: Sequence[Suspect]) -> Danger | None:
+        memory, closeness = level.gauge.memory, self._closeness[level.gauge]
+        outlook = functools.cache(lambda: self._outlook(memory, at, suspects))
+        unsure = THREAD_BYTES if self._curves.latest.get(memory.limits_address_space) else 0
+        room = Room(max(level.left, self._free(memory)), level.left, lambda: self._save_needs(memory), unsure)
+        danger = closeness.danger(at.step, room, outlook)
+        if danger is None or danger.response is Response.SAVE:
+            return danger if level.direct else None
+        if not level.direct and danger.pace.rises < _INDIRECT_RISES:
+            return None
+        if level.doubtful:
+            surely = closeness.danger(at.step, room._replace(left=level.left + level.doubtful), outlook)
+            return surely or danger._replace(response=Response.SAVE)
+        return danger
+
+    def _can_stop(self, at: Position) -> bool:
+        if self._run.ranks > 1 and at.train_step and at.phase != "train":
+            return False
+        return not self._saves or self._loop.is_resumable(at.phase)
+
+    def _read_levels(self, neighbours_bytes: float) -> Iterator[_Level]:
+        latest = self._curves.latest
+        if HANDLES.free in latest:
+            yield _Level(HANDLES.files, latest[HANDLES.files], latest[HANDLES.free])
+        for memory in self._curves.memories():
+            if memory.free not in latest:
+                continue
+            level = latest.get(memory.allocated, latest[memory.used])
+            if memory == HOST and latest.get(HOST.limits_address_space):
+                level = latest[HOST.address_space]
+            elif memory == HOST:
+                level += latest.get(WORKERS.private, 0) + neighbours_bytes
+            room = self._free(memory)
+            peak = self._curves.peaks.get(memory)
+            height = peak.present_height if peak else 0
+            doubtful = _trial_bytes(memory, height, latest)
+            yield _Level(memory.live[0], level, room - height, doubtful=doubtful)
+            height -= doubtful
+            if peak and peak.moved and not _trial_bytes(memory, peak.hidden_room, latest):
+                # A step's peak can grow while the level between steps does not.
+                yield _Level(memory.high_water, level + peak.hidden_room, room - peak.hidden_room, direct=False)
+            if memory.reserved in latest:  # small tensors that are kept can pin ever more of the cache
+                uncached = latest[memory.free] + latest[memory.used] - latest[memory.reserved]
+                yield _Level(memory.stranded, latest[memory.used], max(uncached, latest[memory.free] - height), False)
+
+    def _outlook(self, memory: Memory, at: Position, suspects: Sequence[Suspect]) -> Outlook:
+        length = self._progress.run_length(self._loop)
+        growing = [each for each in suspects if each.verdict < Verdict.HARMLESS and adds_to(each, memory)]
+        bounds = [_steps_to_bound(each, at) for each in growing]
+        growth_steps = min(
+            max(bounds, default=math.inf), math.inf if length.phase_steps_left is None else length.phase_steps_left
+        )
+        return Outlook(
+            run_steps=length.steps_left,
+            growth_steps=growth_steps if math.isfinite(growth_steps) else None,
+            delay=_STEPS_TO_AGREE if self._run.ranks > 1 else 0,
+        )
+
+    def _free(self, memory: Memory) -> float:
+        """With the free parts of split blocks, which a step can reuse."""
+        return self._curves.latest[memory.free] + self._curves.latest.get(memory.stranded, 0)
+
+    def _save_needs(self, memory: Memory) -> float:
+        return self._checkpoint_bytes if self._saves and memory == HOST else 0.0
+
+    @functools.cached_property
+    def _checkpoint_bytes(self) -> float:
+        with self._run.errors.contained("sizing the checkpoint"):
+            return checkpoint_size.measure(self._loop.seeds())
+        return 0.0
+
+
+def _trial_bytes(memory: Memory, height: float, latest: Readings) -> float:
+    """`cudnn.benchmark` tries each new shape in as much memory as is free, and then gives that back to the driver."""
+    if memory.reserved not in latest or not torch.backends.cudnn.benchmark:
+        return 0.0
+    return max(0.0, height - (latest[memory.reserved] - latest[memory.allocated]))
+
+
+def _steps_to_bound(suspect: Suspect, at: Position) -> float:
+    excuse = suspect.evidence.behaviour.excuse
+    if excuse is None or excuse.steps is None:
+        return math.inf
+    return max(0.0, excuse.steps - (at.step - suspect.step))
