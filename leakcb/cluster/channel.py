@@ -137,6 +137,10 @@ class Channel:
         )
         return None if answer == "none" else int(answer)
 
+    def exchange(self) -> None:
+        """Publish `own` and fetch `neighbours` now, as memory can fill between two polls."""
+        self._ask(self._publish, _OPTIONAL_SECONDS, None)
+
     def propose(self, request: StopRequest) -> bool:
         """Return false if the store cannot be reached, so that this rank must act alone."""
 

@@ -65,6 +65,11 @@ class Observer:
         self._throttle = Throttle(run.clock, _SAMPLE, 0.0008, gap=1, thinning=128)
         self._neighbours_rate, self._stirring, self._latest_sample = 0.0, False, NEVER
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether memory is filling so fast that no reading may be out of date."""
+        return self._guard is not None and self._guard.urgent
+
     def observe(self, at: Position, neighbours: tuple[float, float]) -> list[Alarm] | None:
         """None if no sample was due. `neighbours` are the other local ranks' host bytes, and their growth per step."""
         run, forecaster, schedule, guard = self._run, self.forecaster, self._schedule, self._guard
@@ -76,8 +81,7 @@ class Observer:
         if not wanted and not self._throttle.is_due(at.step, budget):
             return None
         closely = at.boundary and at.epoch <= _EPOCHS_READ_CLOSELY
-        urgent = guard is not None and guard.urgent
-        readings = run.sampler.read_slow(at.step, suspicious=suspicious, inspecting=closely, urgent=urgent)
+        readings = run.sampler.read_slow(at.step, suspicious=suspicious, inspecting=closely, urgent=self.is_urgent)
         cost = run.clock.stopwatch(_SAMPLE)
         readings.update(run.sampler.read(neighbours[0]))
         self.curves.add(at, readings)

@@ -224,6 +224,8 @@ class Stage:
             return
         if channel:
             channel.own = self._observer.host_use()
+            if self._observer.is_urgent:
+                channel.exchange()
         self._reporter.sample(forced=any(not alarm.repeated for alarm in alarms))
         self._act(alarms)
 

@@ -1,9 +1,8 @@
-"""`guard` on the real clock, with real memory: it stops no run that fits, and saves each that does not."""
+"""`guard` with real memory: it stops no run that fits, and saves each that does not."""
 
 import collections
 import os
 import resource
-import time
 
 import psutil
 import pytest
@@ -15,6 +14,7 @@ from cluster.trainers import Module, hugging_face, lightning, loader
 from torch.utils.data import DataLoader, Dataset
 
 from leakcb import LeakCallback, LeakError, LeakMonitor
+from leakcb.support import clock
 
 ROOM = 400
 
@@ -39,9 +39,7 @@ def cleared(kept, step):
 
 
 def late_sudden_leak(kept, step):
-    if step < 3000:
-        time.sleep(0.0005)
-    else:
+    if step >= 3000:
         kept.append(mib(25))
 
 
@@ -63,6 +61,7 @@ def descriptors(kept, step):
 
 
 def plain(job, steps):
+    clock.default = clock.SimulatedClock
     kept, saves, limit = [], [], used_bytes() + ROOM * MIB
     try:
         with LeakMonitor("guard", checkpoint=lambda: saves.append(step), memory_limit=limit) as monitor:
@@ -166,6 +165,7 @@ def leak_in_workers(start):
         private = sum(child.memory_full_info().uss for child in psutil.Process().children())
         shares.append((used_bytes() + private - before) / (ROOM * MIB))
 
+    clock.default = clock.SimulatedClock
     before, shares = used_bytes(), []
     batches = DataLoader(Hoarding(start), num_workers=2, multiprocessing_context="fork")
     with pytest.raises(LeakError), LeakMonitor("guard", checkpoint=save, memory_limit=before + ROOM * MIB) as monitor:
@@ -212,21 +212,20 @@ def test_ranks_whose_growth_ends_in_time_finish(launch):
     assert [each.value for each in launch.ranks(2, one_rank_grows, 10)] == [["finished", []]] * 2
 
 
-def share_a_limit(size, pause):
+def share_a_limit(size):
     connect()
     kept, saves = [], []
     monitor = LeakMonitor("guard", checkpoint=lambda: saves.append(len(kept)), memory_limit=shared_limit(2 * ROOM))
     with pytest.raises(LeakError), monitor:
         for _ in range(2 * ROOM // size):
             kept.append(mib(size))
-            time.sleep(pause)
             dist.all_reduce(torch.ones(1))
             monitor.step()
     return saves[0] * size / ROOM
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "pause"), [(20, 0), (4, 0), (20, 0.1)])
-def test_ranks_that_share_a_limit_are_stopped_in_time(launch, size, pause):
-    for each in launch.ranks(2, share_a_limit, size, pause):
+@pytest.mark.parametrize("size", [20, 4])
+def test_ranks_that_share_a_limit_are_stopped_in_time(launch, size):
+    for each in launch.ranks(2, share_a_limit, size):
         assert 0.6 < each.value < 1

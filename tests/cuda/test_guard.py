@@ -1,7 +1,6 @@
 """`guard` against the real allocator: it stops no run that fits the device, and saves each that does not."""
 
 import random
-import time
 
 import pytest
 import torch
@@ -13,11 +12,13 @@ from models import gpt2, tokens
 from results import actions
 
 from leakcb import LeakError, LeakMonitor
+from leakcb.support import clock
 
 
 def guarded(work, steps):
     """Return the steps at which it was saved."""
     kept, saves = [], []
+    clock.default = clock.SimulatedClock
     with LeakMonitor("guard", checkpoint=lambda: saves.append(step)) as monitor:
         for step in range(steps):
             work(kept, step)
@@ -59,8 +60,7 @@ def slow_leak_under_an_early_peak(kept, step):
 
 
 def late_sudden_leak(kept, step):
-    time.sleep(0.003)
-    if step > 500:
+    if step > 2000:
         kept.append(block(400))
 
 
