@@ -84,14 +84,16 @@ class _Backward(RowJob):
         self._upstream = Upstream(batch)
         self._loss: Tensor | None = None
         self._dtype = torch.float32
+        kinds = filter(torch.amp.is_autocast_available, {"cuda", *(device.type for device in callee.devices)})
+        self._autocast_kinds = list(filter(torch.is_autocast_enabled, kinds))
 
     def keep(self, rows: range, result: tuple[Tensor, float]) -> None:
         loss, share = result
         if self._loss is None:
             self._dtype = loss.dtype
-            self._loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
+            self._loss = (loss.float() if loss.element_size() < 4 else loss) * share
         else:
-            self._loss.add_(loss.to(self._loss.device), alpha=share)
+            self._loss.add_(loss if loss.device == self._loss.device else loss.to(self._loss.device), alpha=share)
 
     def result(self) -> Tensor:
         assert self._loss is not None
@@ -100,7 +102,7 @@ class _Backward(RowJob):
     def _forward(self, rows: range, last: bool, stack: contextlib.ExitStack, taped: bool) -> tuple[Tensor, Tape | None]:
         """`stack` must stay open through the backward."""
         callee, tape = self.callee, None
-        if not last:
+        if not last and (callee.wrappers or callee.may_meet_wrappers):
             for wrapper in callee.wrappers:
                 stack.enter_context(wrapper.no_sync())
             stack.enter_context(callee.meeting_wrappers(lambda wrapper: stack.enter_context(wrapper.no_sync())))
@@ -115,9 +117,8 @@ class _Backward(RowJob):
     def _propagate(self, loss: Tensor, share: float, last: bool, stack: contextlib.ExitStack) -> tuple[Tensor, float]:
         self.no_retry = "their backward has begun to add to the gradients; zero those and pass a smaller chunk_size"
         # The caller's autocast is meant for the forward alone.
-        for kind in {device.type for device in (loss.device, *self.callee.devices)}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        for kind in self._autocast_kinds:
+            stack.enter_context(torch.autocast(kind, enabled=False))
         try:
             self._backward(loss if share == 1 else loss * share)
         except RuntimeError as error:

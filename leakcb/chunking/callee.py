@@ -27,6 +27,7 @@ class Callee:
         #: The modules that the function refers to, and those that it has been seen to call, by id.
         self.modules = {id(each): each for each in self.references.modules}
         self.wrappers: list[Any] = [each for each in self.modules.values() if isinstance(each, DistributedDataParallel)]
+        self.may_meet_wrappers = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.devices = {tensor.device for tensor in (*batch.tensors, *batch.shared, *self.parameters())}
         if batch.device is not None:
             # A tensor names the device with its index. Otherwise "cuda" and "cuda:0" would count as two.
@@ -65,8 +66,7 @@ class Callee:
         self, on_wrapper: Callable[[DistributedDataParallel], object] | None = None
     ) -> contextlib.AbstractContextManager[None]:
         """Look out for a DDP wrapper that no reference led to, where there can be one."""
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if not is_distributed or self.wrappers or self.references.compiled or torch_private.compilations():
+        if not self.may_meet_wrappers or self.wrappers or self.references.compiled or torch_private.compilations():
             return contextlib.nullcontext()
 
         def on_module(module: nn.Module) -> None:

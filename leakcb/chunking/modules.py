@@ -69,7 +69,9 @@ def _is_hugging_faces(item: Any) -> bool:
 def evaluating(module: nn.Module) -> Iterator[None]:
     modes = [(submodule, submodule.training) for submodule in module.modules()]
     try:
-        module.eval()
+        if any(training for _, training in modes):
+            with contextlib.suppress(NotImplementedError):  # An exported module keeps the mode of its export.
+                module.eval()
         yield
     finally:
         # Some modules override train() to undo what eval() did, so it is called first. It also sets the flags of
@@ -78,7 +80,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             if submodule.training != training:
                 submodule.train(training)
         for submodule, training in modes:
-            submodule.training = training
+            if submodule.training != training:
+                submodule.training = training
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
-"""Gives back the holes that a loop over chunks leaves in the host's heap."""
+"""Keeps the host's heap as large as a chunk needs, and gives back the holes that a loop leaves beyond that."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -17,7 +19,12 @@ from leakcb.support.signals import pass_on_signals
 # Less growth than this is not worth the page faults of a trim.
 _TOLERATED_BYTES = 16 * MIB
 # Touching that much new memory takes longer than this, so there is no need to look more often.
-_SECONDS_BETWEEN_LOOKS = 0.004
+_SECONDS_BETWEEN_LOOKS = 0.008
+# A look would be a noticeable part of a shorter call.
+_SECONDS_TO_FIRST_LOOK = 0.03
+# glibc takes blocks of this size from its heap, and maps only larger ones. It never keeps more than the second size.
+_HEAP_BLOCK_BYTES, _MOST_KEPT_BYTES = 120 * 1024, 64 * MIB
+_MAX_BLOCKS = 2000
 
 
 class Trimmer:
@@ -32,7 +39,31 @@ class Trimmer:
         self.output_bytes = 0
         self._wanted = sys.platform == "linux" and all(device.type == "cpu" for device in devices)
         self._level: float | None = None
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._next_look = time.monotonic() + _SECONDS_TO_FIRST_LOOK
+
+    @contextlib.contextmanager
+    def keeping(self, size: int) -> Iterator[None]:
+        """Let the heap keep about `size` free bytes in this block, so that each tile reuses the pages of the last.
+
+        glibc gives back the free top of its heap, and faulting that in for each tile doubles a convolution's time.
+        It cannot give back what lies below a block in use, so one is held there. Untouched pages take no memory.
+        """
+        if not self._wanted:
+            yield
+            return
+        libc = ctypes.CDLL(None)
+        libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
+        goal = libc.sbrk(ctypes.c_ssize_t(0)) + min(size, _MOST_KEPT_BYTES)
+        blocks = [libc.malloc(ctypes.c_size_t(_HEAP_BLOCK_BYTES))]
+        # Another thread's arena, and another allocator's memory, lie beyond the goal from the start.
+        while blocks[-1] and blocks[-1] < goal and len(blocks) < _MAX_BLOCKS:
+            blocks.append(libc.malloc(ctypes.c_size_t(_HEAP_BLOCK_BYTES)))
+        for address in blocks[:-1]:
+            libc.free(ctypes.c_void_p(address))
+        try:
+            yield
+        finally:
+            libc.free(ctypes.c_void_p(blocks[-1]))
 
     def between_chunks(self) -> None:
         if not self._wanted or (now := time.monotonic()) < self._next_look:

@@ -72,6 +72,12 @@ def with_a_metric(p, x, y):
     return F.cross_entropy(logits, y)
 
 
+def gradient_penalty(p, x, _):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(p.net(x).sum(), x, create_graph=True)
+    return (slope.norm(dim=1) - 1).square().mean()
+
+
 RIGHT_LOSSES = {
     "mean": lambda p, x, y: p.net(x).square().mean(),
     "mean near zero": lambda p, x, y: F.layer_norm(p.net(x), (CLASSES,)).mean() + p.head(x).mean(),
@@ -95,6 +101,9 @@ RIGHT_LOSSES = {
     "clamped divisor": lambda p, x, y: each(p, x, y).sum() / (y >= 0).sum().clamp(min=1) + 0.01 * penalty(p),
     "divisor with epsilon": lambda p, x, y: each(p, x, y).sum() / ((y >= 0).float().sum() + 1e-6),
     "divisor in Python": lambda p, x, y: each(p, x, y).sum() / max(1, (y >= 0).sum().item()),
+    "elements less padding": lambda p, x, y: each(p, x, y).sum() / (y.numel() - (y < 0).sum()).clamp(min=1),
+    "weights of the rows": lambda p, x, y: (each(p, x, y) * x[:, 0].abs()).sum() / x[:, 0].abs().sum(),
+    "gradient penalty": gradient_penalty,
     "selected rows": lambda p, x, y: p.net(x)[y >= 0].square().mean(),
     "selected labels": lambda p, x, y: F.cross_entropy(p.net(x)[y > 0], y[y > 0]),
     "penalty": lambda p, x, y: F.cross_entropy(p.net(x), y) + 0.01 * penalty(p),
@@ -129,6 +138,10 @@ WRONG_LOSSES = {
     "centred, with dropout": lambda p, x, y: p.net(F.dropout(x - x.mean(0))).square().mean(),
     "weights from the chunk": lambda p, x, y: (each(p, x, y) * ((y >= 0) / (y >= 0).sum())).sum(),
     "padded mean times rows": lambda p, x, y: F.cross_entropy(p.net(x), y) * len(x),
+    "mean over a mean": lambda p, x, y: (p.net(x).abs() * x[:, :4].abs()).mean() / x[:, :4].abs().mean(),
+    "class weights from the chunk": lambda p, x, y: F.cross_entropy(
+        p.net(x), y, 1 / (1 + y.clamp(min=0).bincount(minlength=CLASSES))
+    ),
     "hardest half": lambda p, x, y: p.net(x).square().sum(1).topk((len(x) + 1) // 2).values.mean(),
     "sequence first": lambda p, x, y: F.cross_entropy(p.net(p.attention(x.view(-1, 2, 4)).flatten(1)), y),
 }
@@ -143,6 +156,7 @@ RIGHT_FUNCTIONS = {
     "first rows of that table": lambda p, x: x[:, None] + p.table[:2],
     "batch first": lambda p, x: p.attention(x.view(-1, 2, 4).transpose(0, 1)).transpose(0, 1),
     "instance norm by batch_norm": lambda p, x: F.batch_norm(x[None], None, None, training=True)[0],
+    "NumPy": lambda p, x: torch.from_numpy(x.detach().numpy().cumsum(1)),
     "infinities": lambda p, x: x.log(),
 }
 
@@ -150,6 +164,9 @@ WRONG_FUNCTIONS = {
     "centred": lambda p, x: x - x.mean(0),
     "softmax": lambda p, x: x.softmax(0),
     "scaled by the maximum": lambda p, x: x / x.abs().max(),
+    "argmax of centred rows": lambda p, x: (x - x.mean(0)).argmax(1),
+    "above the median": lambda p, x: x[:, 0] > x[:, 0].median(),
+    "clipped to a quantile": lambda p, x: x.clamp(max=x.quantile(0.99).item()),
     "cumulative": lambda p, x: x.cumsum(0),
     "differences": lambda p, x: x.diff(dim=0, prepend=x[:1]),
     "reversed": lambda p, x: x.flip(0),

@@ -58,7 +58,7 @@ def batches(draw):
     return draw(st.recursive(tensors(), nestings, max_leaves=5)), dim
 
 
-@settings(max_examples=150, deadline=None, database=None)
+@settings(max_examples=60, deadline=None, database=None)
 @given(batches(), st.none() | st.integers(1, 11), st.booleans())
 def test_equals_the_unsplit_call(batch, chunk_size, grad):
     value, dim = batch

@@ -82,6 +82,11 @@ def test_a_function_that_mixes_rows_is_refused_before_anything_is_written(name, 
     assert all(split_function(calls.WRONG_FUNCTIONS[name], *split, grad) for split in SPLITS)
 
 
+def test_rounding_that_cancellation_magnifies_is_not_refused():
+    x = calls.parts().x + 100
+    assert chunked_apply(lambda rows: torch.cdist(rows, x), x, chunk_size=5).shape == (len(x), len(x))
+
+
 @pytest.mark.slow
 def test_random_sums_of_losses_are_right_or_refused():
     for seed in range(60):

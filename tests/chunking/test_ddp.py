@@ -45,6 +45,12 @@ WAYS = {
     "module met": lambda ddp, x, mask: chunked_backward(
         lambda c, m, find: masked_mean(find(), c, m), x, mask, weakref.ref(ddp), chunk_size=3, weight=count
     ),
+    "count found": lambda ddp, x, mask: chunked_backward(
+        lambda c, m: (ddp(c) * m).sum() / m.sum(), x, mask, chunk_size=3
+    ),
+    "count from a pass": lambda ddp, x, mask: chunked_backward(
+        lambda c, m: (ddp(c) * m).sum() / max(1, m.sum().item()), x, mask, chunk_size=3
+    ),
     "recomputed": lambda ddp, x, mask: masked_mean(
         lambda c: chunked_apply(ddp, c, chunk_size=3, grad=True), x, mask
     ).backward(),
@@ -79,6 +85,7 @@ def rank_main(rank, store):
     os._exit(0)  # on torch 2.4, destroying a gloo group just after a Python comm hook has run can deadlock
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_ranks_with_unequal_chunk_counts_get_the_unsplit_gradients_from_one_reduction(tmp_path):
     options = {"folder": tmp_path, "environment": {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": TESTS}}

@@ -254,3 +254,17 @@ def test_recomputation_does_not_leave_the_heap_full_of_holes():
         print(peak_mib(lambda: step(x)))
     """)
     assert peak < 150
+
+
+@linux
+@pytest.mark.slow
+def test_tiles_reuse_the_pages_of_the_one_before():
+    (faults, output_pages), _ = in_child("""
+        layers = torch.nn.Conv2d(3, 16, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv2d(16, 3, 3, padding=1)
+        model, x = torch.nn.Sequential(*layers), torch.rand(1, 3, 2048, 2048)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        chunked_apply(model, x, dim=(2, 3), chunk_size=256)
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        print(json.dumps([faults, x.nbytes // resource.getpagesize()]))
+    """)
+    assert faults < 5 * output_pages

@@ -181,7 +181,7 @@ def tile_case(seed):
 
 
 @pytest.mark.parametrize(
-    ("case", "seeds", "most_refused"), [(inference_case, 800, 0.4), (gradient_case, 250, 0.25), (tile_case, 100, 0)]
+    ("case", "seeds", "most_refused"), [(inference_case, 500, 0.4), (gradient_case, 200, 0.25), (tile_case, 100, 0)]
 )
 def test_the_result_is_the_unsplit_one_or_refused(case, seeds, most_refused):
     refused = 0

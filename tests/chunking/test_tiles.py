@@ -204,3 +204,54 @@ X = torch.ones(1, 2, 40, 40)
 def test_what_cannot_be_tiled_is_refused(fn, options, error, message):
     with pytest.raises(error, match=message):
         chunked_apply(fn, X, **{"dim": (2, 3), "overlap": 2, "chunk_size": 16, **options})
+
+
+def causal(size, dilation):
+    return nn.Sequential(nn.ConstantPad1d(((size - 1) * dilation, 0), 0), nn.Conv1d(2, 2, size, dilation=dilation))
+
+
+def then(net, last):
+    return lambda x: last(net(x))
+
+
+IMAGE, WAVE = (1, 2, 84, 112), (1, 2, 3000)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (UNet, IMAGE),
+        (lambda: then(UNet(), lambda y: y.argmax(1, keepdim=True)), IMAGE),
+        (lambda: then(UNet(), lambda y: y > 0), IMAGE),
+        (lambda: nn.Conv2d(2, 2, 3, padding=30, dilation=30), IMAGE),
+        (lambda: nn.Conv2d(2, 2, (1, 9), padding=(0, 4)), IMAGE),
+        (lambda: nn.Sequential(conv(stride=2), nn.Upsample(scale_factor=2, mode="bicubic")), IMAGE),
+        (lambda: then(torch.nan_to_num, conv()), IMAGE),
+        (lambda: lambda x: F.max_pool2d((x > 2.5).float(), 7, 1, 3), IMAGE),
+        (lambda: lambda x: x.unflatten(2, (-1, 7)).softmax(3).flatten(2, 3), IMAGE),
+        (lambda: nn.Sequential(*(causal(2, 2**layer) for layer in range(8))), WAVE),
+        (lambda: lambda x: x + F.pad(x, (900, 0))[..., :-900], WAVE),
+    ],
+)
+def test_the_overlap_is_measured(make, shape):
+    fn, x = make(), torch.randn(shape)
+    dims = tuple(range(2, len(shape)))
+    assert_close(chunked_apply(fn, x, dim=dims, chunk_size=28 if shape == IMAGE else 500), fn(x))
+
+
+def test_the_overlap_that_a_refusal_advises_is_enough_and_one_less_is_not():
+    net, x = causal(9, 1), torch.randn(WAVE)
+    with pytest.raises(ValueError, match="at least overlap=8"):
+        chunked_apply(net, x, dim=(2,), overlap=7, chunk_size=500)
+    assert_close(chunked_apply(net, x, dim=(2,), overlap=8, chunk_size=500), net(x))
+
+
+def test_a_flat_background_does_not_hide_the_reach():
+    net, x = UNet(), torch.zeros(IMAGE).index_fill(3, torch.tensor([55]), 5)
+    assert_close(chunked_apply(net, x, dim=(2, 3), chunk_size=28), net(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool])
+def test_the_overlap_is_measured_for_whole_numbers_too(dtype):
+    net, x = then(lambda x: x.float(), UNet()), torch.randint(2, IMAGE).to(dtype)
+    assert_close(chunked_apply(net, x, dim=(2, 3), chunk_size=28), net(x))

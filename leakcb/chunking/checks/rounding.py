@@ -43,7 +43,7 @@ def tolerance(dtypes: Iterable[torch.dtype], devices: Iterable[torch.device]) ->
 
 def difference(a: Tensor, b: Tensor, tolerance: float) -> Difference | None:
     """None if `a` and `b`, which have one shape, differ only by rounding."""
-    if a.is_meta or not a.numel():
+    if a.is_meta or not a.numel() or (a.device == b.device and torch.equal(a, b)):
         return None
     largest = scale = 0.0
     count = 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leakcb.chunking.checks import rounding
 from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Misfit, Refusal, Unrepeatable, depends_on_split
-from leakcb.chunking.checks.sampling import Sample, replaced
+from leakcb.chunking.checks.sampling import Sample, replaced, shifted
 from leakcb.chunking.checks.tape import Node, ancestors
 from leakcb.chunking.checks.trials import Trial, Trials
 from leakcb.chunking.checks.verify import Verdict
@@ -24,6 +24,8 @@ Outputs = dict[str, Tensor]
 _UNEVEN_SAMPLERS = frozenset({"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"})
 # A difference this many times larger than that between two equal calls is no noise.
 _ABOVE_NOISE = 10
+# A function that seems to look across rows is tried on so many more samples, since a threshold may hide that in one.
+_MORE_SAMPLES = 12
 
 
 @dataclasses.dataclass
@@ -40,13 +42,17 @@ class RowComparison:
 
     def __init__(self, inspect: Callable[[Mapping[str, Tensor]], None] | None = None) -> None:
         self._inspect = inspect
+        self._is_suspect = False
 
     def unchecked(self) -> Verdict[bool]:
         return Verdict(True)
 
     def across_sizes(self, trials: Trials, sample: list[Sample]) -> Verdict[bool]:
-        lasts = [self._compare(trials, each) for each in sample]
-        return Verdict(trials.is_random, lasts[0])
+        self._is_suspect = False
+        is_telling = [self._compare(trials, each) for each in sample]
+        for each in shifted(trials.batch, sample[0], _MORE_SAMPLES) if self._is_suspect else ():
+            self._compare(trials, each)
+        return Verdict(trials.is_random, is_telling[0] and not self._is_suspect)
 
     def at_one_size(self, trials: Trials, sample: Sample) -> Verdict[bool]:
         (whole,) = _series(trials, sample.rows)
@@ -64,6 +70,9 @@ class RowComparison:
         trials.refuse_prefixes(whole.trial, second.trial)
         for part, rows in ((first, sample.first), (second, sample.second)):
             _check_fit(trials, whole.outputs, part.outputs, len(rows))
+        # What Python reads from the rows may be a statistic of them. Models read such values only to check them.
+        reads_rows = whole.trial.mode.computed_with and all(node.is_cheap for node in whole.nodes)
+        self._is_suspect |= bool(reads_rows) or pools_rows(whole.nodes, first.nodes)
         if self._inspect:
             self._inspect(whole.outputs)
         joined = {path: torch.cat([first.outputs[path], second.outputs[path]], dim) for path in whole.outputs}
@@ -71,8 +80,7 @@ class RowComparison:
             if found := rounding.difference(tensor, joined[path], trials.tolerance(tensor)):
                 self._look_closer(trials, sample, whole.outputs, path, found, joined[path])
         # Equal rows would pass whatever the function does with them.
-        is_telling = all(varies(tensor, dim) for tensor in whole.outputs.values())
-        return is_telling and not pools_rows(whole.nodes, first.nodes)
+        return all(varies(tensor, dim) for tensor in whole.outputs.values())
 
     def _look_closer(
         self, trials: Trials, sample: Sample, whole: Outputs, path: str, found: rounding.Difference, joined: Tensor
@@ -86,10 +94,12 @@ class RowComparison:
                 raise mixed_rows(trials, other)
             return
         # Kernels round by the chunk's size, which may flip an argmax here and there. At one size they do not.
-        tolerance = trials.tolerance(joined)
-        if rounding.is_systematic(whole[path], joined, tolerance * found.scale, trials.batch.dim):
+        if self._is_suspect or _other_rows_matter(trials, sample):
             raise mixed_rows(trials, problem)
-        if _other_rows_matter(trials, sample) or _place_matters(trials, sample, whole):
+        if _is_as_sensitive(trials, sample, whole[path], path, found):
+            return
+        margin, dim = trials.tolerance(joined) * found.scale, trials.batch.dim
+        if rounding.is_systematic(whole[path], joined, margin, dim) or _place_matters(trials, sample, whole):
             raise mixed_rows(trials, problem)
 
 
@@ -97,7 +107,7 @@ def pools_rows(whole: Iterable[Node], part: Iterable[Node]) -> bool:
     """Whether something that was made from the rows has one shape for two numbers of rows, as their maximum has."""
 
     def shapes(nodes: Iterable[Node]) -> set[tuple[str, torch.Size]]:
-        made = (node for node in ancestors(nodes) if node.sources and node.name != "input")
+        made = (node for node in ancestors(nodes) if node.sources and node.name != "input" and not node.is_ragged)
         return {(node.name, node.shape) for node in made if not node.name.startswith("new_")}
 
     return bool(shapes(whole) & shapes(part))
@@ -135,11 +145,11 @@ def mixed_rows(trials: Trials, problem: str, way_out: str | None = None) -> Refu
     )
 
 
-def _series(trials: Trials, *chunks: Sequence[int]) -> list[_Run]:
+def _series(trials: Trials, *chunks: Sequence[int], jitter: float = 0) -> list[_Run]:
     runs = []
     with trials.series():
         for rows in chunks:
-            trial = trials.run(rows)
+            trial = trials.run(rows, jitter=jitter)
             trials.refuse_what_was_seen(trial)
             nest, trial.result = Nest(trial.result), None
             Layout(nest, trials.batch.dims)
@@ -192,6 +202,16 @@ def _other_rows_matter(trials: Trials, sample: Sample) -> str | None:
             if found := rounding.difference(mine, theirs, trials.tolerance(tensor)):
                 return f"output{path} differs {found}, when other rows of the chunk are replaced"
     return None
+
+
+def _is_as_sensitive(trials: Trials, sample: Sample, whole: Tensor, path: str, found: rounding.Difference) -> bool:
+    """Whether rounding the inputs changes the output as much, as where large numbers cancel."""
+    tolerance = trials.tolerance(whole)
+    (jittered,) = _series(trials, sample.rows, jitter=tolerance / _ABOVE_NOISE)
+    if jittered.outputs[path].shape != whole.shape:
+        return False
+    noise = rounding.difference(whole, jittered.outputs[path], tolerance)
+    return noise is not None and found.largest < 4 * noise.largest and found.share < 4 * noise.share
 
 
 def _place_matters(trials: Trials, sample: Sample, whole: Outputs) -> bool:

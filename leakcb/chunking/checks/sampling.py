@@ -42,7 +42,7 @@ def samples(batch: Batch, size: int, unit: int, fewest_rows: int) -> list[Sample
     spread = [1 + (2 * index + 1) * (groups - 1) // (2 * count - 2) for index in range(count - 1)]
     starts = range(0, max(1, len(unusual)), count - 1)[:_MAX_SAMPLES]
     choices = [list(dict.fromkeys([0, *unusual[start : start + count - 1], *spread]))[:count] for start in starts]
-    if count * unit < fewest_rows:
+    if 2 * count * unit <= fewest_rows:
         ordinary = sorted({(2 * index + 1) * groups // (2 * fewest_rows) for index in range(fewest_rows)})
         choices += [ordinary[start : start + count] for start in range(0, len(ordinary) - 1, count)]
     found = []
@@ -52,6 +52,17 @@ def samples(batch: Batch, size: int, unit: int, fewest_rows: int) -> list[Sample
         cut = unit * max(1, (len(chosen) - 1) // 2)
         found.append(Sample(rows[:cut], rows[cut:]))
     return found
+
+
+def shifted(batch: Batch, sample: Sample, count: int) -> list[Sample]:
+    """Samples of the same shape, from all over the batch."""
+    size = len(sample.first)
+    rows = batch.rows - batch.rows % size
+    shifts = {size * (index * rows // size // (count + 1)) for index in range(1, count + 1)} - {0}
+    return [
+        Sample([(row + shift) % rows for row in sample.first], [(row + shift) % rows for row in sample.second])
+        for shift in sorted(shifts)
+    ]
 
 
 def replaced(batch: Batch, sample: Sample) -> tuple[list[int], list[int]]:

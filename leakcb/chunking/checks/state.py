@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import pickle
 import random
 import types
 from collections.abc import Callable, Iterable
@@ -22,6 +21,7 @@ from leakcb.model.sizes import MIB
 _COPIED_BUFFER_BYTES = MIB // 4
 # A larger container is data, not a function's state.
 _MAX_STORE_ITEMS = 10_000
+_STORES = frozenset({dict, collections.OrderedDict, list})
 _WRAPPERS = ("torch.distributed", "torch.nn.parallel", "torch._dynamo", "torch.jit")
 
 _Source = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -45,10 +45,21 @@ class RandomState:
         for (_, write), state in zip(self._sources, self._states, strict=True):
             write(state)
 
-    def digest(self) -> int:
-        """Equal for equal states."""
-        plain = [state.cpu().numpy() if isinstance(state, Tensor) else state for state in self._states]
-        return hash(pickle.dumps(plain))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and _are_equal(self._states, other._states)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor):
+        return torch.equal(a, b)
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, dict):
+        return _are_equal([*a.values()], [*b.values()])
+    # NumPy's states are lists, dicts and tuples that begin with a name. Those hold arrays, which == cannot compare.
+    if isinstance(a, list) or (isinstance(a, tuple) and isinstance(a[0], str)):
+        return all(map(_are_equal, a, b))
+    return bool(a == b)
 
 
 def _source(generator: Any) -> _Source:
@@ -70,8 +81,11 @@ class ModuleState:
         self._values = [(each, each.detach().clone()) for each in small]
         # torch's wrappers set themselves up in their first call, and must not do so twice.
         is_wrapper = type(module).__module__.startswith(_WRAPPERS)
-        stores = () if is_wrapper else (vars(module), *vars(module).values())
-        self._stores = [(each, each.copy()) for each in stores if _is_small_store(each)]
+        values = () if is_wrapper else (vars(module), *vars(module).values())
+        stores = [each for each in values if type(each) in _STORES]
+        # Most are empty tables of hooks. Copying those too would set off the garbage collector.
+        self._empty = [each for each in stores if not each]
+        self._stores = [(each, each.copy()) for each in stores if 0 < len(each) <= _MAX_STORE_ITEMS]
 
     def has_grown(self) -> bool:
         """Whether the module has made its weights since, as a lazy one does. That cannot be undone."""
@@ -83,8 +97,9 @@ class ModuleState:
 
     def restore_attributes(self) -> None:
         for store, before in self._stores:
-            if store or before:
-                _refill(store, before)
+            _refill(store, before)
+        for store in filter(None, self._empty):
+            store.clear()
 
 
 def write_unseen(tensor: Tensor, value: Tensor) -> None:
@@ -109,7 +124,7 @@ def _is_small(buffer: Tensor) -> bool:
 
 
 def _is_small_store(value: Any) -> bool:
-    return type(value) in (dict, collections.OrderedDict, list) and len(value) <= _MAX_STORE_ITEMS
+    return type(value) in _STORES and len(value) <= _MAX_STORE_ITEMS
 
 
 def _refill(store: Any, before: Any) -> None:

@@ -18,6 +18,7 @@ Runner = Callable[[Any, str, Sequence[Any], Mapping[str, Any]], Any]
 
 #: For each loss over class indices, the position of its target.
 CLASS_LOSSES = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2}
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _TO_NUMBERS = frozenset({"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__"})
 _TO_TRUTH = frozenset({"__bool__", "equal", "allclose", "is_nonzero", "__contains__"})
 _SELECTIONS = ("masked_select", "nonzero", "argwhere", "unique", "repeat_interleave", "_pack_padded")
@@ -73,12 +74,12 @@ class Tape(TorchFunctionMode):
     def node_of(self, tensor: Tensor) -> Node:
         entry = self._nodes.get(id(tensor))
         if entry is None or entry[0]() is not tensor:
-            node = Node(tensor) if not torch.nn.parameter.is_lazy(tensor) else Node(torch.empty(0))
-            node.value = tensor
-            node.is_cheap = not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+            is_weight = issubclass(type(tensor), torch.nn.Parameter)
+            node = Node(torch.empty(0) if type(tensor) in _LAZY else tensor)
+            node.value, node.is_cheap = tensor, not (is_weight or tensor.requires_grad)
             return node
         _, writes, node = entry
-        if writes == torch_private.write_count(tensor):
+        if writes is None or writes == torch_private.write_count(tensor):
             return node
         # It was written through a view, by a call that the node knows nothing of.
         changed = Node(tensor)
@@ -96,7 +97,8 @@ class Tape(TorchFunctionMode):
         parents: list[Node] = []
         noted_args = self._noted(args, parents)
         noted_kwargs = dict(zip(kwargs, self._noted(kwargs.values(), parents), strict=True)) if kwargs else kwargs
-        if is_in_place(name) and parents and parents[0].func and parents[0].value is not None:
+        in_place = is_in_place(name)
+        if in_place and parents and parents[0].func and parents[0].value is not None:
             parents[0].value = parents[0].value.clone()
         result = self._run(func, name, args, kwargs) if self._run else func(*args, **kwargs)
         made = args[0] if name == "__setitem__" else result
@@ -107,7 +109,7 @@ class Tape(TorchFunctionMode):
             outputs = enumerate(made) if isinstance(made, tuple | list) and name != "tolist" else ()
         for index, tensor in outputs:
             # A cast that changes nothing returns its argument, which may be a weight.
-            is_passed_on = args and tensor is args[0] and not is_in_place(name)
+            is_passed_on = args and tensor is args[0] and not in_place
             if isinstance(tensor, Tensor) and not is_passed_on and not tensor.is_nested:
                 node = _made(tensor, name, parents, args)
                 node.func, node.args, node.kwargs, node.index = func, noted_args, noted_kwargs, index
@@ -134,7 +136,9 @@ class Tape(TorchFunctionMode):
         return noted
 
     def _remember(self, tensor: Tensor, node: Node) -> None:
-        self._nodes[id(tensor)] = (weakref.ref(tensor), torch_private.write_count(tensor), node)
+        # A write through a view matters only to what may be made again, or taken apart into terms.
+        writes = torch_private.write_count(tensor) if node.is_cheap or node.value is not None else None
+        self._nodes[id(tensor)] = (weakref.ref(tensor), writes, node)
 
     def _note_reading(self, name: str, parents: list[Node], result: Any) -> None:
         for parent in parents:

@@ -54,8 +54,10 @@ class Trials:
         self.manner = Manner.LIGHT
         #: Stand-ins for the columns that are not split.
         self.whole: Mapping[str, Any] = {}
-        #: Whether any series has drawn random numbers, and the state in which the last one left the generators.
-        self.is_random, self.random_state = False, 0
+        #: Whether any series has drawn random numbers.
+        self.is_random = False
+        #: The state in which the last series left the generators.
+        self.random_state: RandomState | None = None
         #: False while the function's layers have run unseen, as those of a scripted model do.
         self.has_seen_layers = False
         self._dtypes: set[torch.dtype] = set()
@@ -80,9 +82,9 @@ class Trials:
                 self._undo.enter_context(callee.meeting(self._on_module))
             yield
 
-    def run(self, rows: Sequence[int], watch: _Watch = Tape, *, silent: bool = True) -> Trial:
-        """Call the function on these rows, within a series."""
-        return self.call(lambda: self._copies(rows), watch, rows=rows, silent=silent)
+    def run(self, rows: Sequence[int], watch: _Watch = Tape, *, silent: bool = True, jitter: float = 0) -> Trial:
+        """Call the function on these rows, within a series. `jitter` changes their values by that share."""
+        return self.call(lambda: self._copies(rows, jitter), watch, rows=rows, silent=silent)
 
     def call(
         self,
@@ -180,8 +182,10 @@ class Trials:
         self._restores_variables |= is_new
         return is_new
 
-    def _copies(self, rows: Sequence[int]) -> list[Tensor]:
+    def _copies(self, rows: Sequence[int], jitter: float) -> list[Tensor]:
         copies = self.batch.take(rows)
+        if jitter:
+            copies = [copy * (1 + jitter) if copy.is_floating_point() else copy for copy in copies]
         if not torch.is_grad_enabled():
             return copies
         # The clone is no leaf, so the function may change it in place.
@@ -201,8 +205,7 @@ class Trials:
             raise _MetWrapper
 
     def _restore(self, before: RandomState) -> None:
-        after = RandomState(self.callee.references.generators, self.callee.devices)
-        self.random_state = after.digest()
+        self.random_state = RandomState(self.callee.references.generators, self.callee.devices)
         for state in self._modules:
             state.restore_buffers()
         if self._restores_variables:
@@ -211,8 +214,9 @@ class Trials:
         if not any(state.has_grown() for state in self._modules):
             for state in self._modules:
                 state.restore_attributes()
-            self.is_random |= self.random_state != before.digest()
-            before.restore()
+            if self.random_state != before:
+                self.is_random = True
+                before.restore()
 
 
 def _unavailable(_: object) -> Tensor:

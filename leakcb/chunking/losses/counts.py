@@ -40,6 +40,15 @@ class Count:
         """Whether the chunks' divisors add up to the batch's, which a clamp or an epsilon prevents."""
         return self._term.divisor in (None, self.source)
 
+    def inputs(self) -> list[int]:
+        """The indices of the chunk's tensors that the count is made from."""
+        bits = self.source.sources if self.source else 0
+        return [index for index in range(bits.bit_length()) if bits >> index & 1]
+
+    def class_weights(self) -> list[float] | None:
+        """The weights of the classes, if they were computed from the chunk."""
+        return self._weight.value.tolist() if self._weight is not None and self._weight.sources else None
+
     def can_replay(self, tape: Tape) -> bool:
         """Whether the count follows from the inputs alone, by calls that are the same for any values."""
         source = self.source
@@ -97,7 +106,8 @@ def _lone_sum(divisor: Node) -> Node | None:
     while pending:
         node = pending.pop()
         parents = [each for each in node.parents if each.sources]
-        if operation(node.name) in ("sum", "count_nonzero"):
+        # A count is also written as the number of elements less that of the padding.
+        if operation(node.name) in ("sum", "count_nonzero", "sub", "rsub"):
             sums.add(node)
         elif node.func and parents and all(map(is_number, parents)):
             pending += parents

@@ -178,11 +178,11 @@ def refuse_mixing(trials: Trials, sample: Sample, indices: Iterable[int]) -> Non
 
     The shape stays the same, and with it each row's noise and rounding.
     """
-    runs, states = [], set()
+    runs, states = [], []
     for rows in (sample.rows, *replaced(trials.batch, sample)):
         runs += observe(trials, rows)
-        states.add(trials.random_state)
-    if len(states) > 1 or len({len(run.terms) for run in runs}) > 1 or not runs[0].is_in_order():
+        states.append(trials.random_state)
+    if states.count(states[0]) < len(states) or len({len(run.terms) for run in runs}) > 1 or not runs[0].is_in_order():
         return
     for index in indices:
         observed = [run.terms[index] for run in runs]

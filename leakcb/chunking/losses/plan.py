@@ -141,16 +141,22 @@ class LossComparison:
 
     def _keeps_weights(self, kind: Kind, triple: tuple[Run, Run, Run], index: int) -> bool:
         """Whether each element would weigh in a part, combined in this way, what it weighs in the whole sample."""
-        whole, first, _ = triple
+        whole, first, second = triple
         mine, part = whole.terms[index], first.terms[index]
         by_rows = len(first.rows) / len(whole.rows)
-        if len(mine.normalizers) == len(part.normalizers) and not whole.is_random:
+        if whole.is_random:
+            return True
+        if kind is Kind.COUNTED and not _is_near(part.raw_count + second.terms[index].raw_count, mine.raw_count):
+            return False
+        if len(mine.normalizers) == len(part.normalizers):
             for ours, theirs in zip(mine.normalizers, part.normalizers, strict=True):
                 if not _is_near(theirs, ours) and not _is_near(theirs, ours * by_rows):
                     return False
         is_over_labels = mine.term.divisor is None and Count(mine.term).source is not None
-        if not is_over_labels or not part.raw_count or kind is Kind.FIXED or whole.is_random:
+        if not is_over_labels or not part.raw_count or kind is Kind.FIXED:
             return True
+        if Count(mine.term).class_weights() != Count(part.term).class_weights():
+            return False
         by_labels = part.raw_count / mine.raw_count if mine.raw_count else math.inf
         share = {Kind.SUM: 1.0, Kind.MEAN: by_rows, Kind.COUNTED: by_labels}[kind]
         return _is_near(share * part.coefficient, by_labels * mine.coefficient)
@@ -172,7 +178,7 @@ class LossComparison:
         if not self._weigh:
             raw = [part.terms[index].raw_count for part in parts]
             finished = [Count(part.terms[index].term).finish(each) for part, each in zip(parts, raw, strict=True)]
-            return finished, Count(whole.terms[index].term).finish(sum(raw))
+            return finished, Count(parts[0].terms[index].term).finish(sum(raw))
         counts, total = [self._weigh(part.rows) for part in parts], self._weigh(whole.rows)
         if not _is_near(sum(counts), total):
             raise Refusal(

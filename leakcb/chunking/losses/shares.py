@@ -42,7 +42,7 @@ class Shares:
         """Work out the batch's counts from its inputs, by the calls that gave one chunk's."""
         for index in self._counted():
             count = Count(terms[index])
-            found = [count.replayed(self._cut(rows)) for rows in _windows(self._batch, count.source)]
+            found = [count.replayed(self._cut(rows, count)) for rows in _windows(self._batch, count.inputs())]
             if all(is_even for _, is_even in found):
                 self._kinds[index] = Kind.MEAN
             else:
@@ -70,7 +70,7 @@ class Shares:
             return None
         ((index, count),) = self._counts.items()
         # The mean over a chunk that counts for nothing is 0/0.
-        return count.finish(count.replayed(self._cut(rows))[0]) / self._totals[index] or None
+        return count.finish(count.replayed(self._cut(rows, count))[0]) / self._totals[index] or None
 
     def weighted(self, loss: Tensor, tape: Tape, rows: range) -> Tensor:
         """The loss, put together again with each term scaled by its own share."""
@@ -118,8 +118,12 @@ class Shares:
             self._kinds[index] = Kind.MEAN
             self._counts.pop(index, None)
 
-    def _cut(self, rows: range) -> list[Tensor]:
-        return self._batch.tensors if len(rows) == self._batch.rows else self._batch.cut(rows.start, rows.stop)
+    def _cut(self, rows: range, count: Count) -> list[Tensor]:
+        """Only the inputs that the count reads are cut."""
+        tensors = list(self._batch.tensors)
+        for index in count.inputs() if len(rows) < self._batch.rows else ():
+            tensors[index] = tensors[index].narrow(self._batch.dim, rows.start, len(rows))
+        return tensors
 
 
 class GivenShares:
@@ -135,7 +139,7 @@ class GivenShares:
 
     def count_all(self, chunk_size: int | None) -> None:
         self._total = 0.0
-        for window in _windows(self._batch, None, chunk_size):
+        for window in _windows(self._batch, range(len(self._batch.tensors)), chunk_size):
             if count := self.count(window):
                 self._total += count
                 self._last_window = window
@@ -209,9 +213,8 @@ def checked_terms(plan: Plan, tape: Tape, loss: Tensor) -> list[Term]:
     return terms
 
 
-def _windows(batch: Batch, source: Any, step: int | None = None) -> Iterator[range]:
-    """`source`, if there is one, tells which of the inputs are read."""
-    read = [each for index, each in enumerate(batch.tensors) if source is None or source.sources >> index & 1]
-    row_elements = max((tensor.numel() for tensor in read), default=1) // max(1, batch.rows)
+def _windows(batch: Batch, read: Sequence[int], step: int | None = None) -> Iterator[range]:
+    """`read` has the indices of the inputs that are counted."""
+    row_elements = max((batch.tensors[index].numel() for index in read), default=1) // max(1, batch.rows)
     step = step or max(1, _WINDOW_ELEMENTS // max(1, row_elements))
     return (range(start, min(start + step, batch.rows)) for start in range(0, batch.rows, step))

@@ -109,6 +109,7 @@ class Gauge:
         """A strip that is long enough to show the reach, the function's response to it, and that reach."""
         geometry = self._geometry
         least = max(_SHORTEST if geometry.is_seen else _SHORTEST_UNSEEN, 4 * (self._traced + stride))
+        least = max(least, 2 * geometry.trial.mode.shift + 1)
         length = round_up(geometry.sides[self._index], stride)
         while length < max(least, 2 * (self._given or 0)):
             length *= 2

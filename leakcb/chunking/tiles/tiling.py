@@ -26,6 +26,9 @@ from leakcb.chunking.tiles.reach import Gauge, Reach
 from leakcb.chunking.tiles.sides import Peaks, choose_sides
 from leakcb.support.oom_errors import is_out_of_memory
 
+# A network's layers have many more channels than its input.
+_WORKING_COPIES = 64
+
 
 class Tiling(Job[Box]):
     """Computes each tile with its overlap, and copies the result without it into one buffer."""
@@ -52,7 +55,10 @@ class Tiling(Job[Box]):
         # Each rank has its own number of tiles, so DDP must not wait for the others.
         with without_autocast_cache(), bypassing(self.callee.wrappers):
             self._plan(sides)
-            run(self, math.prod(self.batch.lengths), progress, "element")
+            total = math.prod(self.batch.lengths)
+            tile_bytes = self.batch.tensors[0].nbytes * math.prod(self._grid.sides) // max(1, total)
+            with self.trimmer.keeping(_WORKING_COPIES * tile_bytes):
+                run(self, total, progress, "element")
         return self._buffer.value
 
     def next_piece(self) -> Box | None:

@@ -55,6 +55,8 @@ class Trace(TorchFunctionMode):
             self._spreads[tensor] = self._start
         #: Along each dimension, the multiple at which a piece must start for strided layers to see the same groups.
         self.strides = [1] * len(dims)
+        #: The furthest that padding, slicing or rolling has moved an element, as for an echo.
+        self.shift = 0
         self._met_operators = False
 
     def has_seen(self, result: Any) -> bool:
@@ -83,6 +85,7 @@ class Trace(TorchFunctionMode):
         if spread and not operands[0].is_nested:
             # Arguments of an unexpected kind belong to another function of that name, or are torch's to refuse.
             with contextlib.suppress(ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
+                self.shift = max([self.shift, *_shifts(name, argument)])
                 spread = self._through(spread, name, operands[0], argument)
         result = self._run(func, name, args, kwargs)
         results = [args[0]] if name == "__setitem__" else list(tensors_in((result,)))
@@ -166,6 +169,13 @@ def _kernel(name: str, operand: Tensor, argument: Callable[..., Any]) -> _Kernel
         return _Kernel(ones, ones, [-1 - index // 2 for index, width in enumerate(argument(1, "pad")) if width])
     measures = name == "group_norm" or (name == "instance_norm" and argument(5, "use_input_stats", True))
     return _Kernel(ones, ones, range(-count, 0)) if measures or name.startswith("adaptive_") else None
+
+
+def _shifts(name: str, argument: Callable[..., Any]) -> list[int]:
+    if name in ("pad", "roll"):
+        return [abs(int(each)) for each in _each(argument(1, "pad" if name == "pad" else "shifts"), 1)]
+    slices = [each for each in _each(argument(1, "index"), 1) if isinstance(each, slice)] if "item" in name else []
+    return [max(abs(int(each.start or 0)), -int(each.stop or 0)) for each in slices]
 
 
 def _resampling(operand: Tensor, argument: Callable[..., Any]) -> _Kernel:
