@@ -179,10 +179,15 @@ def main() -> None:
                 with LeakMonitor(log_dir=folder) as monitor:
                     show(name, plain_loop(monitor.step, seconds * (15 if leak else 1), width, leak=leak), base)
                 assert bool(monitor.findings) == leak
+        if "plain" in only:
+            with LeakMonitor("guard", log_dir=folder) as monitor:
+                show("plain loop under guard", plain_loop(monitor.step, seconds, width), base)
         if "cuda" in only:
             base = cuda_loop(lambda: None, seconds)
             with LeakMonitor(log_dir=folder) as monitor:
                 show("plain loop on CUDA", cuda_loop(monitor.step, seconds), base)
+            with LeakMonitor("guard", log_dir=folder) as monitor:
+                show("plain loop on CUDA under guard", cuda_loop(monitor.step, seconds), base)
         if "lightning" in only:
             base = lightning_fit([], seconds, folder)
             show("Lightning, an empty Callback", lightning_fit([lightning.Callback()], seconds, folder), base)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # A pace rests on this many rises at most, each of which has at least this share of its size.
-_RISES, _ALIKE = 5, 0.4
+RISES, _ALIKE = 5, 0.4
 # Two rises alone must be this much alike, since a healthy run makes a few unrelated jumps.
 _TWINS = 0.8
 # Growth is over once it has rested for this many of its longest gaps.
@@ -80,7 +80,7 @@ class Climb:
             return 0.0
         for rise in self._rises:
             rise.outdone += rise.size <= size
-        kept = [rise for rise in self._rises if rise.outdone < _RISES]
+        kept = [rise for rise in self._rises if rise.outdone < RISES]
         self._rises = [*kept[-_MOST_KEPT:], _Rise(step, size, steps)]
         self._largest = sorted([*self._largest, size])[-_ONE_OFFS:]
         self.top = level
@@ -95,7 +95,7 @@ class Climb:
         if not self._rises or now - self._rises[-1].step > _MISSED_GAPS * (self._rises[-1].step - self._rises[0].step):
             return
         for size in {rise.size for rise in self._rises}:
-            rises = [rise for rise in self._rises if rise.size >= _ALIKE * size][-_RISES:]
+            rises = [rise for rise in self._rises if rise.size >= _ALIKE * size][-RISES:]
             sizes = [rise.size for rise in rises]
             gaps = [max(1, b.step - a.step) for a, b in itertools.pairwise(rises)]
             if not gaps or size not in sizes or now - rises[-1].step > _MISSED_GAPS * max(gaps):

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-from leakcb.detection.climb import Climb, Pace
+from leakcb.detection.climb import RISES, Climb, Pace
 
 _STEPS_AHEAD = 2
 # For what no reading shows, such as an allocator's waste and leakcb's own last work, this share of the room is spared.
@@ -17,6 +17,8 @@ _LEAST_SPARE, _LEAST_GROWTH = 64, 16
 _ERROR = 1.25
 # A checkpoint is slow to size, so that waits until growth has taken this share of what is still free.
 _WORTH_SIZING = 1 / 8
+# Rises are recent if they all came after this share of the steps so far.
+_RECENT = 1 / 4
 
 
 class Response(enum.IntEnum):
@@ -68,11 +70,13 @@ class Closeness:
         # New heights show growth under a sawtooth, and the present climb shows it below an earlier height.
         self._heights, self._climb = Climb(level, least), Climb(level, least)
         self._given_back = level
+        self._deepest_fall = 0.0
 
     def add(self, step: int, level: float, steps: int) -> float:
         """Return by how much the level is higher than ever. `steps` have passed since the reading before."""
         if self._climb.was_given_back(level):
             self._climb, self._given_back = Climb(level, self._least), self._heights.top
+        self._deepest_fall = max(self._deepest_fall, self._heights.top - level)
         self._climb.add(step, level, steps)
         return self._heights.add(step, level, steps)
 
@@ -102,7 +106,10 @@ class Closeness:
         delayed = max(pace.next_size, pace.rate * outlook.delay) if outlook.delay else 0
         next_rise = pace.next_size + delayed
         survived = climb is self._climb and climb.top <= self._given_back + pace.size / 2
-        if survived or not pace.steady:
+        steady = pace.steady and not self._may_be_chance(pace, step)
+        if survived and not steady:
+            return Response.GO_ON
+        if survived or not steady:
             return Response.SAVE if room.left < next_rise and room.save() <= room.free else Response.GO_ON
         next_steps = pace.size + pace.rate * (_STEPS_AHEAD - 1) + delayed
         needed = max(next_steps, _ERROR * pace.next_size + delayed, next_rise + spare)
@@ -119,3 +126,8 @@ class Closeness:
             return Response.GO_ON
         # This is the last chance to save. It is too early to stop if that would leave most of the room unused.
         return Response.SAVE if may_end or save > climb.gradual else Response.STOP
+
+    def _may_be_chance(self, pace: Pace, step: int) -> bool:
+        """A level that swings, as batch sizes do, may rise a few times in a row, and sets records ever more rarely."""
+        swings = self._deepest_fall >= pace.size / 2
+        return swings and (pace.rises < RISES or pace.since < _RECENT * step)

@@ -29,6 +29,8 @@ from leakcb.support.time_budget import NEVER
 _LEAST_BYTES, _LEAST_HANDLES = 256 * KIB, 0.25
 # A sample is taken whenever this share of what was left has gone.
 _SHARE_OF_ROOM = 1 / 16
+# So many first steps each get a sample, which shows whether a level swings.
+_FIRST_STEPS = 16
 # Ranks stop at the first step that none of them has begun.
 _STEPS_TO_AGREE = 2
 # A level that is no memory's own tells less, so it must have risen this often.
@@ -58,17 +60,22 @@ class Guard:
         self._stopped = False
         self._lookout = progress.lookout = Lookout(run.clock)
         self._sampled_at = 0
-        self.due_step = NEVER
-        """The step by which the next sample is needed."""
+        self._deadline = NEVER
         self.urgent = False
         """Whether memory is filling so fast that the sample must have the slow readings too."""
 
+    @property
+    def due_step(self) -> int:
+        """The step by which the next sample is needed."""
+        if self._stopped:
+            return NEVER
+        return self._sampled_at + 1 if self._sampled_at < _FIRST_STEPS else self._deadline
+
     def wants_sample(self, at: Position) -> bool:
-        lookout, is_due = self._lookout, at.step >= self.due_step
-        self.urgent = False
-        if not (is_due or lookout.has_risen) or not self._can_stop(at):
+        lookout, self.urgent = self._lookout, False
+        if not (at.step >= self.due_step or lookout.has_risen) or not self._can_stop(at):
             return False
-        self.urgent = is_due or lookout.is_higher
+        self.urgent = at.step >= self._deadline or lookout.is_higher
         lookout.has_risen = lookout.is_higher = False
         return True
 
@@ -77,7 +84,7 @@ class Guard:
         self._levels = []
         if self._stopped or (self._closeness and not self._can_stop(at)):
             return
-        self._levels, self.due_step = list(self._read_levels(neighbours_bytes)), NEVER
+        self._levels, self._deadline = list(self._read_levels(neighbours_bytes)), NEVER
         steps, self._sampled_at = at.step - self._sampled_at, at.step
         notable: dict[Memory, float] = {}
         for gauge, value, left, *_ in self._levels:
@@ -89,7 +96,7 @@ class Guard:
             # No glance sees the workers' copied pages or the other ranks, so the latest rate sets a deadline too.
             if rise := self._closeness[gauge].add(at.step, value, steps):
                 gap = int(notable[memory] / rise * steps)
-                self.due_step = min(self.due_step, at.step + max(1, gap))
+                self._deadline = min(self._deadline, at.step + max(1, gap))
         self._lookout.aim(self._run.sampler.glances(), notable)
 
     def dangers(self, at: Position, suspects: Sequence[Suspect]) -> dict[Memory, Danger]:
@@ -110,7 +117,7 @@ class Guard:
         if danger.response is Response.SAVE:
             self._saved_at[memory] = at.step
             return ONLY_SAVES
-        self._stopped, self.due_step = True, NEVER
+        self._stopped = True
         # The run was saved at its last chance, and another try could get it killed.
         too_late = memory in self._saved_at and self._save_needs(memory) > self._free(memory)
         return ONLY_STOPS if too_late else ()

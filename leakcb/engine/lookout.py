@@ -13,7 +13,7 @@ from leakcb.support import signals
 from leakcb.support.clock import Clock
 
 # The share of the time for glances at the host, at all devices together, and at each of the rest.
-_HOST_SHARE, _DEVICES_SHARE, _OTHER_SHARE = 0.001, 0.0015, 0.0002
+_HOST_SHARE, _DEVICES_SHARE, _OTHER_SHARE = 0.0006, 0.0012, 0.0001
 _USUAL_SECONDS = 1e-5
 # A memory gets a glance at every step for this long after it has risen notably, and at a stage's start.
 _ALERT_STEPS = 32

@@ -91,11 +91,13 @@ class Observer:
         alarms, forecasts = list(self._limits.pressure()), self._limits.forecasts(self._neighbours_rate)
         surging = forecaster.surging(rises=2)
         closely = surging or forecaster.surging(rises=1)
-        self._throttle.done(at.step, cost(), budget)
         self._hidden_peaks.update(self.curves)
+        if guard:
+            guard.note(at, neighbours[0])
+        self._throttle.done(at.step, cost(), budget)
         if (surging and schedule.take_urgent()) or schedule.is_due(at):
             alarms += self._inspect(at, readings, urgent=surging and forecaster.surging())
-        alarms += self._measured_alarms(at, guard, neighbours[0]) if guard else self._forecast_alarms(at, forecasts)
+        alarms += self._measured_alarms(at, guard) if guard else self._forecast_alarms(at, forecasts)
         alarms += self._first_step_alarms(at)
         gaps = (
             [1]
@@ -236,10 +238,9 @@ class Observer:
                 limits.warned(memory)
         return alarms
 
-    def _measured_alarms(self, at: Position, guard: Guard, neighbours_bytes: float) -> list[Alarm]:
+    def _measured_alarms(self, at: Position, guard: Guard) -> list[Alarm]:
         """`oom_soon` for a policy that stops the run, which no forecast is reason enough for."""
         alarms = []
-        guard.note(at, neighbours_bytes)
         dangers = guard.dangers(at, self.result.suspects)
         # An inspection names the holder, and may find a bound that it will reach in time.
         if any(each.response is Response.STOP for each in dangers.values()) and self.result.at.step < at.step:

@@ -86,6 +86,12 @@ def tight_fit_with_a_creep(draw):
     return [*[0] * jump, *ramp(0.93, 0.94, 200)]
 
 
+def swinging(draw):
+    """As when the batch, of any size, is still alive after its step. The first steps are too few to tell."""
+    top = draw.uniform(0.6, 0.95)
+    return [top / 2, 0, *(draw.uniform(0, top) for _ in range(200))]
+
+
 def endless_ramp(draw):
     return ramp(0, 2, 2 * between(draw, 20, 400))
 
@@ -253,6 +259,10 @@ def test_a_run_that_fits_is_neither_saved_nor_stopped(outcomes, shape):
 @pytest.mark.parametrize("shape", FATAL)
 def test_a_run_that_does_not_fit_is_saved_and_stopped_in_time(outcomes, shape):
     assert not unsaved(outcomes(shape))
+
+
+def test_a_level_that_swings_at_random_is_not_stopped(outcomes):
+    assert {end for end, _ in outcomes(swinging).values()} == {"finished"}
 
 
 def test_a_run_whose_known_end_comes_just_before_the_limit_finishes(outcomes):
