@@ -16,7 +16,7 @@ _LEAST_SPARE, _LEAST_GROWTH = 64, 16
 # Where the next rise is foreseen to be larger than the last, it may be this much larger still.
 _ERROR = 1.25
 # A checkpoint is slow to size, so that waits until growth has taken this share of what is still free.
-_WORTH_SIZING = 1 / 8
+_WORTH_SIZING = 1 / 32
 # Rises are recent if they all came after this share of the steps so far.
 _RECENT = 1 / 4
 
