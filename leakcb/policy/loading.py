@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from leakcb.model.secrets import without_credentials
 from leakcb.policy import values
 from leakcb.policy.containers import interpolated, plain
 from leakcb.policy.presets import GROUP, PRESETS, SCHEMA, preset_path
@@ -64,6 +65,8 @@ def _find(policy: str | os.PathLike[str]) -> Path:
     for place in places:
         if place.exists() and not place.is_dir():
             return place
+    if isinstance(policy, str) and "://" in policy:
+        raise FileNotFoundError(f"leakcb policy {without_credentials(policy)}: this is a URL; give a local file")
     if isinstance(policy, str) and not path.suffix and len(path.parts) <= 1:
         raise ValueError(f"leakcb policy: {show(policy)} is neither a preset nor a file; {suggest(policy, PRESETS)}")
     if places[-1].is_dir():

@@ -7,6 +7,7 @@ from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 
+from leakcb.heap.objects import is_a
 from leakcb.support import user_code
 from leakcb.support.frames import Line
 from leakcb.usage.aliases import Aliases
@@ -177,8 +178,8 @@ class LimitFinder:
 
     def _in_variable(self, routine: Routine, variable: Expr, hops: int, *, wraps: bool) -> Iterator[Limit]:
         for store in self._index.stores(routine, variable)[:6]:
-            if store.routine is not routine and not self._ways.to(store):
-                continue  # What is set only before the run is a setting, and cannot flip during it.
+            if store.routine is not routine and not self._may_flip(store):
+                continue
             action = store.action
             yield from self._in_value(store.routine, action.line, action.value, hops, wraps=wraps)
             if action.value.op is Op.CONSTANT:  # A flag is set, or a counter goes back to its start.
@@ -188,6 +189,22 @@ class LimitFinder:
             for function in self._index.named(variable.value):
                 if function.code.co_argcount == 1:
                     yield from self._in_results(self._index.routine(function), hops, wraps=wraps)
+
+    def _may_flip(self, store: Step) -> bool:
+        """Whether another function's store can change, during the run, a flag that exists now."""
+        return bool(self._ways.to(store)) and not self._is_on_a_new_object(store)
+
+    def _is_on_a_new_object(self, store: Step) -> bool:
+        """Attributes are matched by name, but `model = Net()` in a call that is yet to come makes another object."""
+        routine, place = store.routine, store.action.target
+        if place is None or place.op is not Op.ATTRIBUTE or self._index.function(routine).running:
+            return False
+        owner = place.parts[0]
+        if owner.op is not Op.LOCAL or owner.value in (*routine.parameters, *routine.code.co_freevars):
+            return False
+        values = [each.value for each in routine.stores(Op.LOCAL, owner.value)]
+        makers = [self._index.value(routine, each.parts[0]) if each.op is Op.CALL else None for each in values]
+        return bool(makers) and all(is_a(maker, type) for maker in makers)
 
     def _in_results(self, routine: Routine, hops: int, *, wraps: bool) -> Iterator[Limit]:
         if not self._aliases.is_related(routine):

@@ -27,10 +27,6 @@ def impatient():
     distributed.TIMEOUT_SECONDS = distributed.BRIEF_SECONDS = 2.0
 
 
-def graph(width=8192):
-    return torch.ones(4, width, requires_grad=True).exp().mean()
-
-
 def leak_everywhere():
     connect()
     model, saves = DistributedDataParallel(Net(leaky=True)), []
@@ -76,7 +72,8 @@ def test_stopping_uses_no_collective(launch):
 def uneven_run(train_batches, val_batches):
     """Rank 1 starts to leak in the third epoch, when the ranks' counts have drifted apart."""
     rank = connect()
-    model, saves, kept = DistributedDataParallel(Net()), [], []
+    net, saves = Net(), []
+    model = DistributedDataParallel(net)
     optimizer = sgd(model)
 
     def save():
@@ -85,11 +82,10 @@ def uneven_run(train_batches, val_batches):
 
     with pytest.raises(LeakError), LeakMonitor("abort", checkpoint=save) as monitor:
         for epoch in range(100):
+            net.leaky = rank == 1 and epoch >= 2
             with Join([model]):
                 for index in monitor.watch(range(train_batches[rank])):
                     train_step(model, optimizer, index)
-                    if rank == 1 and epoch >= 2:
-                        kept.append(graph())
             for _ in monitor.watch(range(val_batches[rank]), "val"):
                 pass
             dist.barrier()
@@ -106,7 +102,7 @@ def test_uneven_ranks_save_at_one_step(launch, train, val):
 def out_of_inputs():
     impatient()
     rank = connect()
-    model, saves, kept = DistributedDataParallel(Net()), [], []
+    model, saves = DistributedDataParallel(net := Net()), []
     optimizer = sgd(model)
     with (
         pytest.raises(RuntimeError) as raised,
@@ -114,8 +110,7 @@ def out_of_inputs():
         Join([model]),
     ):
         for index in monitor.watch(range(10**6 if rank else 3)):
-            if index > 10:
-                kept.append(graph(8192 if index < 1000 else 1))  # Thousands of steps may pass before the stop.
+            net.leaky = 10 < index < 1000
             train_step(model, optimizer, index)
     return raised.type.__name__, saves
 

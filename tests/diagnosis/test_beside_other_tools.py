@@ -79,6 +79,16 @@ class Recorder:
         self.is_on = next(levels) > 1
 
 
+def another_run(epochs):
+    recorder = Recorder(itertools.repeat(0))
+    for epoch in epochs:
+        recorder.is_on = epoch < 2
+
+
+def start_another_run(pool):
+    pool.submit(another_run, range(3))
+
+
 def behind_a_setting(kept, state):
     if state.recorder.is_on:
         kept.append(block())

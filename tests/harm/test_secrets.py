@@ -189,3 +189,8 @@ def test_urls(url, masked):
 )
 def test_only_the_statement_is_kept_of_a_line(line, kept):
     assert statement(line) == kept
+
+
+def test_a_policy_that_is_given_as_a_url_is_refused_without_its_password():
+    with pytest.raises(FileNotFoundError, match=r"memory://me:\*\*\*@store/policy.yaml: this is a URL"):
+        leakcb.LeakMonitor("memory://me:hunter2@store/policy.yaml")
