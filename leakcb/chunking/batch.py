@@ -81,16 +81,6 @@ class Batch:
         with torch.no_grad():
             return [torch.cat([each.narrow(self.dim, *run) for run in runs], self.dim) for each in self.tensors]
 
-    def joined(self, *others: Batch) -> Batch | None:
-        """A copy of these rows and then the others'. None if they differ in form."""
-        batches = (self, *others)
-        if any(_form(each) != _form(self) for each in others):
-            return None
-        tensors = [torch.cat(parts, self.dim) for parts in zip(*(each.tensors for each in batches), strict=True)]
-        lists = {path: columns.join([each.columns[path] for each in batches]) for path in self.columns}
-        inputs, kwargs = self._inputs.rebuild(tensors, lists), self._kwargs.rebuild(self.shared)
-        return Batch(inputs, kwargs, self.dims, self.device, loaded=self.is_loaded)
-
     def write_counts(self) -> list[int | None]:
         return [torch_private.write_count(tensor) for tensor in (*self.tensors, *self.shared)]
 
@@ -184,11 +174,6 @@ class Batch:
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}, so no dim {dim} to split; {_KEEP_WHOLE}")
             lengths[name] = tensor.size(dim)
         return _common_length(lengths, dim)
-
-
-def _form(batch: Batch) -> list[Any]:
-    arrays = [(path, getattr(column, "shape", None)) for path, column in batch.columns.items()]
-    return [batch.names, *arrays, *(tensor.shape for tensor in batch.tensors)]
 
 
 def _common_length(lengths: dict[str, int], dim: int) -> int:

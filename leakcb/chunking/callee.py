@@ -27,12 +27,20 @@ class Callee:
         #: The modules that the function refers to, and those that it has been seen to call, by id.
         self.modules = {id(each): each for each in self.references.modules}
         self.wrappers: list[Any] = [each for each in self.modules.values() if isinstance(each, DistributedDataParallel)]
-        self.may_meet_wrappers = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.devices = {tensor.device for tensor in (*batch.tensors, *batch.shared, *self.parameters())}
         if batch.device is not None:
             # A tensor names the device with its index. Otherwise "cuda" and "cuda:0" would count as two.
             self.devices.add(torch.empty(0, device=batch.device).device)
         self.devices = self.devices or {torch.device("cpu")}
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP gathers weights from the other ranks in each call."""
+        if not self.is_distributed:
+            return False
+        kinds = {base for module in self.modules.values() for base in type(module).__mro__}
+        return any(kind.__name__ in ("FSDPModule", "FullyShardedDataParallel") for kind in kinds)
 
     def parameters(self) -> list[Tensor]:
         tables = [module._parameters for module in self.modules.values()]
@@ -66,7 +74,7 @@ class Callee:
         self, on_wrapper: Callable[[DistributedDataParallel], object] | None = None
     ) -> contextlib.AbstractContextManager[None]:
         """Look out for a DDP wrapper that no reference led to, where there can be one."""
-        if not self.may_meet_wrappers or self.wrappers or self.references.compiled or torch_private.compilations():
+        if not self.is_distributed or self.wrappers or self.references.compiled or torch_private.compilations():
             return contextlib.nullcontext()
 
         def on_module(module: nn.Module) -> None:

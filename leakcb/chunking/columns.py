@@ -24,12 +24,6 @@ def take(column: Any, rows: Sequence[int]) -> Any:
     return tuple(entries) if isinstance(column, tuple) else entries
 
 
-def join(parts: Sequence[Any]) -> Any:
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
-    return [entry for part in parts for entry in part]
-
-
 def has_numbers(column: Any) -> bool:
     if isinstance(column, np.ndarray):
         return column.dtype.kind in "biuf"

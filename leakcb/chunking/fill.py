@@ -36,16 +36,14 @@ class Fill(RowJob):
                 self._in_place |= aliasing.overlap(target, tensor)
 
     def check(self) -> None:
-        self.check_on(self.batch, self.sizer)
-
-    def check_on(self, batch: Batch, sizer: Sizer) -> None:
+        batch = self.batch
         # Even without `verify`, only trials can tell which lists to split.
         if not self._verify and not (batch.columns and batch.tensors and not batch.is_loaded):
             return
         out = list(self.buffer.tensors.values()) if self.buffer.is_given else []
         comparison = RowComparison(functools.partial(self.buffer.check_values, is_sample=True))
         # A loop that writes to `out` can be trusted from call to call, unless the function could read from there.
-        verifier = Verifier(self.callee, batch, sizer, comparison, out)
+        verifier = Verifier(self.callee, batch, self.sizer, comparison, out)
         verifier.verdict(strict=self._verify, afresh=reaches(self.callee, out))
 
     def compute(self, rows: range) -> Any:

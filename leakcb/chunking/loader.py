@@ -75,7 +75,6 @@ class _Gather(Fill):
         super().__init__(callee, batch, sizer, out, verify)
         self.is_checked = not verify
         self._expected = expected
-        self._lone_row: Batch | None = None
         self._full_blocks: collections.deque[tuple[Buffer, int]] = collections.deque()
         self._before_batch = self._before_block = self._capacity = self._row_elements = 0
         self._done = 0
@@ -88,18 +87,10 @@ class _Gather(Fill):
         self._row_elements = max(self._row_elements, elements)
 
     def prepare(self, piece: range) -> range:
-        batch = self.batch
-        # Batches are a split too, unless there is only one.
-        if self.is_checked or not batch.rows or len(piece) == self._expected:
-            return piece
-        if batch.rows == 1:
-            earlier, self._lone_row = self._lone_row, batch.joined()
-            if earlier is None or (both := earlier.joined(batch)) is None:
-                return piece
-            self.check_on(both, Sizer(1, self.sizer.max_bytes))
-        else:
-            self.check_on(batch, self.sizer)
-        self.is_checked, self._lone_row = True, None
+        # Batches are a split too, unless there is only one. A function for batches of one row may treat it as a whole.
+        if not self.is_checked and self.batch.rows > 1 and len(piece) != self._expected:
+            self.check()
+            self.is_checked = True
         return piece
 
     def describe(self, piece: range) -> tuple[str, str]:

@@ -72,6 +72,27 @@ def with_a_metric(p, x, y):
     return F.cross_entropy(logits, y)
 
 
+def with_a_baseline(p, x, y):
+    cost = p.head(x).square().mean()
+    with torch.no_grad():
+        baseline = cost * 2
+    return each(p, x, y).sum() + cost - baseline
+
+
+def focal(loss):
+    return (1 - (-loss).exp()) ** 2 * loss
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, loss):
+        return loss * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 def gradient_penalty(p, x, _):
     x = x.detach().requires_grad_()
     (slope,) = torch.autograd.grad(p.net(x).sum(), x, create_graph=True)
@@ -103,6 +124,8 @@ RIGHT_LOSSES = {
     "divisor in Python": lambda p, x, y: each(p, x, y).sum() / max(1, (y >= 0).sum().item()),
     "elements less padding": lambda p, x, y: each(p, x, y).sum() / (y.numel() - (y < 0).sum()).clamp(min=1),
     "weights of the rows": lambda p, x, y: (each(p, x, y) * x[:, 0].abs()).sum() / x[:, 0].abs().sum(),
+    "own backward": lambda p, x, y: Reversed.apply(p.head(x).square().mean()) + each(p, x, y).sum(),
+    "baseline without a gradient": with_a_baseline,
     "gradient penalty": gradient_penalty,
     "selected rows": lambda p, x, y: p.net(x)[y >= 0].square().mean(),
     "selected labels": lambda p, x, y: F.cross_entropy(p.net(x)[y > 0], y[y > 0]),
@@ -128,6 +151,8 @@ RIGHT_LOSSES = {
 WRONG_LOSSES = {
     "in-batch negatives": lambda p, x, y: F.cross_entropy(p.net(x) @ p.head(x).T, torch.arange(len(x))),
     "root of a mean": lambda p, x, y: p.net(x).square().mean().sqrt(),
+    "root of a mean of alike rows": lambda p, x, y: (p.net(x) / 1000 + 5).square().mean().sqrt(),
+    "focal loss of a mean": lambda p, x, y: focal(F.cross_entropy(p.net(x), y.clamp(min=0))),
     "product of means": lambda p, x, y: p.net(x).square().mean() * p.head(x).abs().mean(),
     "dice": lambda p, x, y: 1 - (p.net(x).sigmoid() * (x[:, :4] > 0)).sum() / (p.net(x).sigmoid().sum() + 1),
     "maximum": lambda p, x, y: p.net(x).max(),

@@ -1,9 +1,11 @@
 """Each listed call equals the unsplit one or is refused, and none of the right ones is refused."""
 
+import copy
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from chunking import calls
 from torch.testing import assert_close
 
@@ -85,6 +87,74 @@ def test_a_function_that_mixes_rows_is_refused_before_anything_is_written(name, 
 def test_rounding_that_cancellation_magnifies_is_not_refused():
     x = calls.parts().x + 100
     assert chunked_apply(lambda rows: torch.cdist(rows, x), x, chunk_size=5).shape == (len(x), len(x))
+
+
+@pytest.mark.parametrize("chunk_size", [2, 8, None])
+def test_half_precision_and_noise_do_not_hide_rows_that_mix(chunk_size):
+    p = calls.parts()
+    half, labels = copy.deepcopy(p.net).bfloat16(), p.y.clamp(min=0)
+
+    def noisy(x):
+        return p.net(x + torch.bernoulli(x.sigmoid()))
+
+    for loss, x in [
+        (lambda x, y: F.cross_entropy(half(x - x.mean(0)), y), p.x.bfloat16()),
+        (lambda x, y: F.cross_entropy(noisy(x) @ noisy(x).T, torch.arange(len(x))), p.x),
+    ]:
+        with pytest.raises(ValueError, match="depends on the split"):
+            chunked_backward(loss, x, labels, chunk_size=chunk_size)
+
+
+@pytest.mark.parametrize("chunk_size", [8, None])
+def test_rows_may_be_sorted_before_their_mean_in_half_precision(chunk_size):
+    p = calls.parts()
+    half = p.net.bfloat16()
+
+    def loss(x):
+        return half(x[x[:, 0].argsort()]).square().mean()
+
+    assert_close(chunked_backward(loss, p.x.bfloat16(), chunk_size=chunk_size), loss(p.x.bfloat16()))
+
+
+@pytest.mark.parametrize("is_mean", [False, True])
+def test_a_sum_is_told_from_a_mean_through_noise(is_mean):
+    p = calls.parts()
+
+    def loss(x):
+        noise = sum(torch.bernoulli(x.sigmoid()) for _ in range(2))
+        return (p.net(x + noise) + 5).norm() ** 2 / (len(x) if is_mean else 1)
+
+    assert_close(chunked_backward(loss, p.x, chunk_size=8), loss(p.x), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("chunk_size", [2, 6, 20])
+@pytest.mark.parametrize("shape", ["pairs", "fixed"])
+def test_a_function_that_takes_only_some_numbers_of_rows_is_checked_too(shape, chunk_size):
+    p = calls.parts()
+
+    def rows(x):
+        return x.view(-1, 2, calls.WIDTH).flip(1).flatten(0, 1) if shape == "pairs" else x.view(chunk_size, calls.WIDTH)
+
+    expected = p.net(torch.cat([rows(x) for x in p.x.split(chunk_size)]))
+    assert_close(chunked_apply(lambda x: p.net(rows(x)), p.x, chunk_size=chunk_size), expected)
+    loss = chunked_backward(lambda x, y: F.cross_entropy(p.net(rows(x)), y), p.x, p.y, chunk_size=chunk_size)
+    assert_close(loss, F.cross_entropy(expected, p.y))
+    with pytest.raises(ValueError, match="depends on the split"):
+        chunked_apply(lambda x: rows(x).softmax(0), p.x, chunk_size=chunk_size)
+
+
+def test_an_iterator_that_the_extra_calls_would_use_up_is_refused():
+    offsets = iter(range(1000))
+    with pytest.raises(ValueError, match="draws from an iterator"):
+        chunked_apply(lambda x: x + next(offsets), torch.zeros(8), chunk_size=4)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint8, torch.float16])
+def test_an_out_that_cannot_hold_the_values_is_refused_before_it_is_written(dtype):
+    out = torch.zeros(100, dtype=dtype)
+    with pytest.raises(ValueError, match="cannot hold the output's value"):
+        chunked_apply(torch.abs, torch.arange(100) ** 3, out=out, chunk_size=4)
+    assert not out.any()
 
 
 @pytest.mark.slow

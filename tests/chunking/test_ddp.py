@@ -12,8 +12,11 @@ import forks
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
+from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from leakcb import chunked_apply, chunked_backward
@@ -61,6 +64,23 @@ def count(x, mask, *_):
     return mask.sum()
 
 
+def sharded_error(rank):
+    """FSDP gathers weights in each call, and the ranks' data ask for different numbers of trial calls."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    reference, mesh = copy.deepcopy(net), init_device_mesh("cpu", (2,))
+    for module in (net[0], net):
+        fully_shard(module, mesh=mesh)
+    for _ in range(STEPS):
+        padded = torch.randint(4, (12,)).index_fill(0, torch.arange(3, 6), -100)
+        batches = [(torch.randn(12, 4), padded), (torch.linspace(1, 2, 48).view(12, 4), torch.arange(12) // 3)]
+        for x, y in batches:
+            (F.cross_entropy(reference(x), y) / 2).backward()
+        chunked_backward(lambda x, y: F.cross_entropy(net(x), y), *batches[rank], chunk_size=2)
+    pairs = zip(net.parameters(), reference.parameters(), strict=True)
+    return max(float((a.grad.full_tensor() - b.grad).abs().max()) for a, b in pairs)
+
+
 def rank_main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), world_size=2, rank=rank)
     results = {}
@@ -78,6 +98,7 @@ def rank_main(rank, store):
             way(ddp, net.layers[0](batches[rank]), masks[rank])  # that layer is used on both sides of the split
         pairs = zip(net.parameters(), reference.parameters(), strict=True)
         results[name] = [max(float((a.grad - b.grad).abs().max()) for a, b in pairs), len(reductions)]
+    assert sharded_error(rank) < 1e-5
     with pytest.raises(RuntimeError, match="other DDP ranks would not repeat it"):
         chunked_backward(lambda _: torch.empty(1 << 58), torch.ones(4), chunk_size=4, module=ddp)
     Path(f"{rank}.json").write_text(json.dumps(results))

@@ -144,6 +144,10 @@ def test_a_loader_that_mixes_or_drops_rows_is_refused(options, message):
     assert len(chunked_apply(torch.neg, loader, verify=False)) == sum(map(len, loader))
 
 
+def test_a_batch_of_one_row_may_be_treated_as_a_whole():
+    assert_close(chunked_apply(lambda row: row / row.max(), DataLoader(X)), X / X.amax(1, keepdim=True))
+
+
 def test_an_empty_loader_and_rows_that_depend_on_each_other_are_refused():
     with pytest.raises(ValueError, match="no batch"):
         chunked_apply(torch.neg, DataLoader(X[:0], batch_size=64))

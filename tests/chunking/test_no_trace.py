@@ -130,6 +130,18 @@ def test_a_loop_is_checked_on_its_first_calls_and_again_when_a_mode_changes():
         step()
 
 
+def test_a_function_with_another_setting_is_checked_again():
+    x = torch.randn(16, 3)
+
+    def softmax(dim):
+        return chunked_apply(lambda rows: rows.softmax(dim), x, chunk_size=8)
+
+    for _ in range(4):
+        assert_close(softmax(-1), x.softmax(-1))
+    with pytest.raises(ValueError, match="depends on the split"):
+        softmax(-2)
+
+
 def test_each_step_of_a_loop_counts_its_own_labels_and_weights():
     seed()
     model = nn.Linear(3, 4)

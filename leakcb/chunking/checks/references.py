@@ -60,7 +60,7 @@ class References:
             if kind in _SETTINGS:
                 outline.append(item)
             elif kind is int:
-                outline.append(item if item < _LARGEST_SETTING else _LARGEST_SETTING)
+                outline.append(2 * min(item, _LARGEST_SETTING))  # Python gives -1 and -2 one hash.
             elif kind is float:
                 outline.append(item == 0)
             elif id(item) not in seen:
@@ -144,7 +144,7 @@ class References:
 
     def _visit_function(self, function: types.FunctionType) -> Iterable[Any]:
         code, cells = function.__code__, function.__closure__ or ()
-        self.outline.append(code)
+        self.outline += (code, id(code))
         self.compiled |= torch_private.is_compiled(vars(function))
         self.stores += cells
         found = gc.get_referents(*cells)

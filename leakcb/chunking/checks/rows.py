@@ -20,8 +20,6 @@ from leakcb.chunking.outputs import Layout, check_rows
 
 Outputs = dict[str, Tensor]
 
-# How many numbers these draw depends on the values, so a row's noise depends on the rows before it.
-_UNEVEN_SAMPLERS = frozenset({"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"})
 # A difference this many times larger than that between two equal calls is no noise.
 _ABOVE_NOISE = 10
 # A function that seems to look across rows is tried on so many more samples, since a threshold may hide that in one.
@@ -98,8 +96,7 @@ class RowComparison:
             raise mixed_rows(trials, problem)
         if _is_as_sensitive(trials, sample, whole[path], path, found):
             return
-        margin, dim = trials.tolerance(joined) * found.scale, trials.batch.dim
-        if rounding.is_systematic(whole[path], joined, margin, dim) or _place_matters(trials, sample, whole):
+        if rounding.is_systematic(whole[path], joined, trials.tolerance(joined) * found.scale, trials.batch.dim):
             raise mixed_rows(trials, problem)
 
 
@@ -113,20 +110,16 @@ def pools_rows(whole: Iterable[Node], part: Iterable[Node]) -> bool:
     return bool(shapes(whole) & shapes(part))
 
 
-def draws_unevenly(trial: Trial) -> bool:
-    return bool(trial.witness.names & _UNEVEN_SAMPLERS)
-
-
 def mixed_rows(trials: Trials, problem: str, way_out: str | None = None) -> Refusal:
     """A refusal that names the likely reason."""
     batch = trials.batch
-    if trials.batch_norm() is not None and not trials.has_seen_layers:
-        return trials.batch_norm_refusal()
     if names := batch.unsplit_arguments():
         return depends_on_split(
             f"{problem}. Likely reason: {names[0]} has one entry a row but is not split",
             AMONG_THE_INPUTS,
         )
+    if trials.batch_norm() is not None:  # It runs unseen in a scripted model.
+        return trials.batch_norm_refusal(f"{problem}. Likely reason: ")
     is_sequence_first = any(getattr(each, "batch_first", True) is False for each in trials.callee.modules.values())
     if is_sequence_first and batch.dim == 0:
         return depends_on_split(
@@ -190,11 +183,11 @@ def _other_rows_matter(trials: Trials, sample: Sample) -> str | None:
     """Replace some rows and look at the rest. The shape stays, and with it each row's noise and rounding."""
     (whole,) = _series(trials, sample.rows)
     random_state, cut = trials.random_state, len(sample.first)
-    kept = [(0, cut)] if draws_unevenly(whole.trial) else [(0, cut), (cut, len(sample.second))]
-    for rows, span in zip(replaced(trials.batch, sample), kept, strict=False):
+    kept = [(0, cut), (cut, len(sample.second))]
+    for rows, span in zip(replaced(trials.batch, sample), kept, strict=True):
         (other,) = _series(trials, rows)
         if trials.random_state != random_state:
-            continue
+            continue  # The values decide how many numbers are drawn, so the other rows' noise has moved.
         for path, tensor in whole.outputs.items():
             mine, theirs = (each.narrow(trials.batch.dim, *span) for each in (tensor, other.outputs[path]))
             if mine.shape != theirs.shape:
@@ -212,12 +205,3 @@ def _is_as_sensitive(trials: Trials, sample: Sample, whole: Tensor, path: str, f
         return False
     noise = rounding.difference(whole, jittered.outputs[path], tolerance)
     return noise is not None and found.largest < 4 * noise.largest and found.share < 4 * noise.share
-
-
-def _place_matters(trials: Trials, sample: Sample, whole: Outputs) -> bool:
-    (swapped,) = _series(trials, sample.second + sample.first)
-    for path, tensor in whole.items():
-        back = swapped.outputs[path].roll(len(sample.first), trials.batch.dim)
-        if back.shape != tensor.shape or rounding.difference(tensor, back, trials.tolerance(tensor)):
-            return True
-    return False

@@ -104,6 +104,8 @@ class ModuleState:
 
 def write_unseen(tensor: Tensor, value: Tensor) -> None:
     """Copy without counting a write, which would spoil a graph that has saved the tensor."""
+    if type(tensor) in (Tensor, nn.Parameter) and tensor.numel() and not tensor.untyped_storage().nbytes():
+        return  # Code that offloads weights has freed it, and a write would crash the process.
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if tensor.shape != value.shape:  # An observer sizes its buffers by the first input.
             tensor.data = value

@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from leakcb.chunking.checks.watcher import Runner, Watcher, is_in_place, run_plainly
 from leakcb.support import torch_private
-
-#: Runs one of torch's functions, given its name and its arguments.
-Runner = Callable[[Any, str, Sequence[Any], Mapping[str, Any]], Any]
 
 #: For each loss over class indices, the position of its target.
 CLASS_LOSSES = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2}
@@ -23,9 +20,6 @@ _TO_NUMBERS = frozenset({"item", "tolist", "numpy", "__array__", "__int__", "__f
 _TO_TRUTH = frozenset({"__bool__", "equal", "allclose", "is_nonzero", "__contains__"})
 _SELECTIONS = ("masked_select", "nonzero", "argwhere", "unique", "repeat_interleave", "_pack_padded")
 _RANDOM = ("rand", "normal_", "bernoulli", "multinomial", "dropout", "uniform", "poisson", "exponential", "gumbel")
-_OPERATORS_IN_PLACE = frozenset(
-    f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-)
 
 
 class Node:
@@ -56,12 +50,11 @@ class Node:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
 
 
-class Tape(TorchFunctionMode):
+class Tape(Watcher):
     """Keeps no tensor of the block alive, apart from single numbers and targets."""
 
-    def __init__(self, chunk: Sequence[Tensor], run: Runner | None = None) -> None:
-        super().__init__()
-        self._run = run
+    def __init__(self, chunk: Sequence[Tensor], run: Runner = run_plainly) -> None:
+        super().__init__(run)
         self._nodes: dict[int, tuple[Callable[[], Any], int | None, Node]] = {}
         #: The bits of the inputs whose values Python has read, to branch on them or to compute with them.
         self.branched_on = self.computed_with = 0
@@ -87,20 +80,14 @@ class Tape(TorchFunctionMode):
         changed.value = tensor if tensor.numel() == 1 else None
         return changed
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "size", "dim", "__len__"):
-            result = func(*args, **kwargs)
-            if not isinstance(result, Tensor):
-                return result
+    def see(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         parents: list[Node] = []
         noted_args = self._noted(args, parents)
         noted_kwargs = dict(zip(kwargs, self._noted(kwargs.values(), parents), strict=True)) if kwargs else kwargs
         in_place = is_in_place(name)
         if in_place and parents and parents[0].func and parents[0].value is not None:
             parents[0].value = parents[0].value.clone()
-        result = self._run(func, name, args, kwargs) if self._run else func(*args, **kwargs)
+        result = self.run(func, name, args, kwargs)
         made = args[0] if name == "__setitem__" else result
         if isinstance(made, Tensor):
             outputs: Iterable[tuple[int | None, Any]] = ((None, made),)
@@ -188,11 +175,6 @@ def _keep_target(node: Node, loss: Tensor, args: Sequence[Any], kwargs: Mapping[
 def _traits(name: str) -> tuple[bool, bool]:
     """Whether a function draws random numbers, and whether its result's shape depends on values."""
     return name == "normal" or any(part in name for part in _RANDOM), name.startswith(_SELECTIONS)
-
-
-@functools.cache
-def is_in_place(name: str) -> bool:
-    return (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or name in _OPERATORS_IN_PLACE
 
 
 def ancestors(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,20 @@ from torch.nn.parallel import DistributedDataParallel
 from leakcb.chunking.batch import Batch
 from leakcb.chunking.callee import Callee, uncompiled
 from leakcb.chunking.checks import aliasing, rounding
-from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Refusal, depends_on_split
+from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Refusal, Unrepeatable, depends_on_split
 from leakcb.chunking.checks.state import ModuleState, RandomState, Variables
-from leakcb.chunking.checks.tape import Runner, Tape
+from leakcb.chunking.checks.tape import Tape
+from leakcb.chunking.checks.watcher import Runner
 from leakcb.chunking.checks.witness import Witness
+from leakcb.chunking.loop import free_leftovers
 from leakcb.chunking.modules import bypassing
+from leakcb.support.oom_errors import is_out_of_memory
+from leakcb.support.signals import pass_on_signals
+
+T = TypeVar("T")
+
+# A check of a function that waits for other ranks makes a multiple of this many calls.
+_CALLS_IN_STEP = 32
 
 _Watch = Callable[[list[Tensor], Runner], Any]
 
@@ -58,8 +68,9 @@ class Trials:
         self.is_random = False
         #: The state in which the last series left the generators.
         self.random_state: RandomState | None = None
-        #: False while the function's layers have run unseen, as those of a scripted model do.
-        self.has_seen_layers = False
+        #: Whether other ranks take part in each call.
+        self.communicates = self._is_sharded = callee.is_sharded
+        self._calls = 0
         self._dtypes: set[torch.dtype] = set()
         self._variables = Variables(callee.references)
         self._restores_variables = False
@@ -99,13 +110,15 @@ class Trials:
         sizes = [chunk[0].size(dim) for dim in batch.dims] if chunk else [len(rows)]
         witness = Witness(
             chunk,
-            self._undo,
+            # FSDP fills and swaps its weights as it goes, and keeps track of that.
+            contextlib.ExitStack() if self._is_sharded else self._undo,
             lengths=() if batch.is_loaded else set(zip(batch.lengths, sizes, strict=True)),
             out=self._out,
             weights=self._weights,
             silent=silent and self.manner is Manner.LIGHT,
         )
         mode = watch(chunk, witness.run)
+        self._calls += 1
         try:
             with contextlib.ExitStack() as stack:
                 if self.manner is Manner.LIGHT and torch.is_grad_enabled():
@@ -121,10 +134,34 @@ class Trials:
                 raise
             result = None  # BatchNorm does not even accept one row.
         self._dtypes |= witness.dtypes
-        self.has_seen_layers |= bool(witness.names & {"linear", "conv1d", "conv2d", "conv3d"})
+        self.communicates |= witness.communicates
         if witness.batch_norm and result is None:
             raise self.batch_norm_refusal()
         return Trial(result, mode, witness)
+
+    def attempt(self, work: Callable[[], T]) -> T | Exception:
+        """The result of `work`, or the error that the function raised in it, without that call's tensors."""
+        try:
+            return work()
+        except (Refusal, Unrepeatable):
+            raise
+        except Exception as error:
+            pass_on_signals(error)
+            traceback.clear_frames(error.__traceback__)
+            if is_out_of_memory(error):
+                free_leftovers(self.callee.devices)
+            return error
+
+    def failure(self, rows: Sequence[int]) -> Exception | None:
+        """The error that the function raises on these rows, if any."""
+        with self.series():
+            outcome = self.attempt(lambda: self.run(rows))
+        return outcome if isinstance(outcome, Exception) else None
+
+    def keep_step(self, rows: Sequence[int]) -> None:
+        """Make as many calls as the other ranks, if those wait for each. How many are needed depends on the data."""
+        while self.communicates and self._calls % _CALLS_IN_STEP:
+            self.failure(rows)
 
     def refuse_what_was_seen(self, trial: Trial) -> None:
         """Some calls are wrong whatever the sample's values."""
@@ -163,11 +200,12 @@ class Trials:
                 return module
         return None
 
-    def batch_norm_refusal(self) -> Refusal:
+    def batch_norm_refusal(self, prefix: str = "") -> Refusal:
         module = self.batch_norm()
         name = "batch_norm" if module is None else _class_name(module)
         remedy = "Put it in eval mode, or use" if getattr(module, "track_running_stats", True) else "Use"
-        return depends_on_split(f"{name} takes its statistics from each chunk", f"{remedy} LayerNorm or GroupNorm")
+        cause = f"{prefix}{name} takes its statistics from each chunk"
+        return depends_on_split(cause, f"{remedy} LayerNorm or GroupNorm")
 
     def tolerance(self, *results: Tensor) -> float:
         """The relative difference that rounding explains in what the trials have computed."""
@@ -194,7 +232,7 @@ class Trials:
 
     def _saving_nothing(self) -> contextlib.AbstractContextManager[Any]:
         # FSDP expects a backward after each forward that has a graph.
-        if any(hasattr(module, "unshard") or hasattr(module, "_is_root") for module in self.callee.modules.values()):
+        if self._is_sharded:
             return torch.no_grad()
         return torch.autograd.graph.saved_tensors_hooks(lambda _: None, _unavailable)
 
@@ -212,7 +250,7 @@ class Trials:
             self._variables.restore()
         # What a lazy module drew for its weights, the first real chunk would have drawn.
         if not any(state.has_grown() for state in self._modules):
-            for state in self._modules:
+            for state in () if self._is_sharded else self._modules:
                 state.restore_attributes()
             if self.random_state != before:
                 self.is_random = True

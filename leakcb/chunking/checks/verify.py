@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import itertools
 import threading
-import traceback
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -17,13 +16,12 @@ from torch import Tensor
 from leakcb.chunking import columns
 from leakcb.chunking.batch import Batch
 from leakcb.chunking.callee import Callee
+from leakcb.chunking.checks.lists import choose_columns
 from leakcb.chunking.checks.refusal import Misfit, Refusal, Unrepeatable, depends_on_split
 from leakcb.chunking.checks.sampling import Sample, samples
 from leakcb.chunking.checks.trials import Manner, Trials
-from leakcb.chunking.loop import free_leftovers
 from leakcb.chunking.sizing import Sizer, log
 from leakcb.support.oom_errors import is_out_of_memory
-from leakcb.support.signals import pass_on_signals
 
 T = TypeVar("T")
 
@@ -31,7 +29,7 @@ T = TypeVar("T")
 _FEWEST_ROWS, _MOST_ROWS = 8, 32
 # A sample may be two whole chunks only if they are this small.
 _DOUBLED_ROWS = 16
-_MAX_GROUP_SIZES, _MAX_COLUMN_CHOICES = 8, 8
+_MAX_GROUP_SIZES = 8
 # A loop's first calls are checked, and then one in this many, since new weights may show what the old ones hid.
 _FIRST_CALLS, _CALLS_BETWEEN_CHECKS = 2, 200
 _REMEMBERED = 256
@@ -100,12 +98,7 @@ class Verifier(Generic[T]):
         is_due = afresh or calls < _FIRST_CALLS or calls % _CALLS_BETWEEN_CHECKS == 0
         self.is_remembered = verdict is not None and not is_due
         if verdict is None or is_due:
-            try:
-                verdict = self._choose_columns()
-            except (Refusal, Misfit):
-                if strict:
-                    raise
-                verdict = dataclasses.replace(self._comparison.unchecked(), lasts=True, split=frozenset(batch.columns))
+            verdict = self._check(strict)
         batch.split, self._manner = set(verdict.split), verdict.manner
         self.fewest_rows = min(verdict.fewest_rows or self._chunk_rows, batch.rows)
         # What an argument as long as the batch does to the result depends on each call's values.
@@ -116,62 +109,34 @@ class Verifier(Generic[T]):
                     self._passed.popitem(last=False)
         return verdict.value  # type: ignore[no-any-return]
 
+    def _check(self, strict: bool) -> Verdict[T]:
+        unchecked = dataclasses.replace(self._comparison.unchecked(), split=frozenset(self._batch.columns))
+        try:
+            # If every trial fails, the first chunk will raise the function's own error, or be halved.
+            verdict = choose_columns(self.trials, self._chunk_rows, self._with_columns) or unchecked
+        except (Refusal, Misfit):
+            if strict:
+                raise
+            verdict = dataclasses.replace(unchecked, lasts=True)
+        self.trials.manner = verdict.manner
+        if not self.trials.communicates:
+            return verdict
+        self._batch.split = set(verdict.split)
+        self.trials.keep_step(range(verdict.fewest_rows or self._chunk_rows))
+        return dataclasses.replace(verdict, lasts=True)  # All ranks must check on the same calls.
+
     def _key_of(self, *settings: Any) -> int:
         """Lengths are left out, since padded batches vary in them."""
         batch, references = self._batch, self._callee.references
         inputs = [(tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in (*batch.tensors, *batch.shared)]
         named = (*batch.all_names(), *batch.columns, *batch.whole_columns(), *batch.unsplit_arguments())
-        sizes = (batch.dim, self._sizer.is_automatic or self._chunk_rows, *(tensor.dtype for tensor in self._out))
+        sizes = (str(batch.dim), self._sizer.is_automatic or self._chunk_rows, *(tensor.dtype for tensor in self._out))
         modes = (torch.is_grad_enabled(), type(self._comparison))
-        return hash((*references.outline, *inputs, *named, *sizes, *modes, *settings))
-
-    def _choose_columns(self) -> Verdict[T]:
-        """A list that is as long as the batch may have an entry for each row, or may have that length by chance."""
-        batch, paths = self._batch, list(self._batch.columns)
-        if not paths or batch.is_loaded:
-            return self._with_columns(paths) or self._give_up()
-        counts = range(len(paths), -1 if batch.tensors else 0, -1)
-        choices = itertools.chain.from_iterable(itertools.combinations(paths, count) for count in counts)
-        choices_made = list(itertools.islice(choices, _MAX_COLUMN_CHOICES))
-        objection: ValueError | None = None
-        for choice in choices_made:
-            try:
-                verdict = self._with_columns(choice)
-            except (Refusal, Misfit) as error:
-                objection = objection or error
-                continue
-            if verdict is not None:
-                self._refuse_ambiguity(choice)
-                return verdict
-        batch.split = set(paths)
-        if objection:
-            raise objection
-        return self._give_up()
-
-    def _refuse_ambiguity(self, split: Sequence[str]) -> None:
-        """Refuse a column that is read to its end, as a table is, but has no effect on the sample either way."""
-        batch, trials = self._batch, self.trials
-        rows = list(range(min(self._chunk_rows, batch.rows - 1, _FEWEST_ROWS)))
-        for path in split if batch.tensors else ():
-            column, rest = batch.columns[path], [each for each in split if each != path]
-            if all(entry is column[0] or (type(entry) is str and entry == column[0]) for entry in column):
-                continue
-            batch.split, trials.whole = set(rest), {}
-            if self._failure(rows):
-                continue
-            trials.whole = {path: [*column[: len(rows)], *[_Untouchable()] * (batch.rows - len(rows))]}
-            if not isinstance(self._failure(rows), _Touched):
-                continue
-            try:
-                is_ambiguous = self._with_columns(rest) is not None
-            except (Refusal, Misfit):
-                continue
-            if is_ambiguous:
-                raise Refusal(
-                    f"inputs{path} is as long as the batch, and a sample does not show whether it has one entry a "
-                    "row. If it has, pass it as a tensor; if every chunk needs all of it, pass it in kwargs."
-                )
-        batch.split, trials.whole = set(split), {}
+        outline = references.outline
+        if self._callee.is_sharded:  # The ranks must agree, and other settings may come from their own data.
+            outline = [(id(module), module.training) for module in references.modules]
+            outline += [each for each in references.outline if isinstance(each, types.CodeType)]
+        return hash((*outline, *inputs, *named, *sizes, *modes, *settings))
 
     def _with_columns(self, split: Sequence[str]) -> Verdict[T] | None:
         """None if no trial can be run with these columns split."""
@@ -196,14 +161,14 @@ class Verifier(Generic[T]):
             return dataclasses.replace(self._comparison.unchecked(), split=frozenset(split))
 
     def _compare(self) -> Verdict[T] | None:
-        trials, comparison = self.trials, self._comparison
-        first_chunk = list(range(self._chunk_rows))
-        size, errors = self._sample_size(), list[Exception]()
-        if size > 1 and (verdict := self._across_sizes(size, 1, errors)):
-            return verdict
+        trials, first_chunk = self.trials, list(range(self._chunk_rows))
+        size = self._sample_size()
+        outcomes = [self._across_sizes(size, 1)] if size > 1 else []
+        if outcomes and isinstance(outcomes[0], Verdict):
+            return outcomes[0]
         # Whatever fails on a real chunk too is for that chunk to raise.
         for trials.manner in Manner:
-            if not (failure := self._failure(first_chunk)):
+            if not (failure := trials.failure(first_chunk)):
                 break
             if is_out_of_memory(failure):
                 return None
@@ -211,38 +176,33 @@ class Verifier(Generic[T]):
             trials.refuse_unsplit_argument(failure)
             return None
         for unit in self._group_sizes() if size > 1 else ():
-            if verdict := self._across_sizes(size, unit, errors):
-                return verdict
-        if misfit := next((error for error in errors if isinstance(error, Misfit)), None):
-            raise misfit
-        if len(first_chunk) == 1:
-            log.warning("leakcb: rows were not compared, since the function can be run on only one at a time")
+            outcomes.append(outcome := self._across_sizes(size, unit))
+            if isinstance(outcome, Verdict):
+                return outcome
         half = len(first_chunk) // 2
-        try:
-            return comparison.at_one_size(trials, Sample(first_chunk[:half], first_chunk[half:]))
-        except (Refusal, Misfit, Unrepeatable):
-            raise
-        except Exception as error:
-            pass_on_signals(error)
-            self._emptied(error)
-            return None
+        if not any(isinstance(outcome, Misfit) for outcome in outcomes):
+            if not half:
+                log.warning("leakcb: rows were not compared, since the function can be run on only one at a time")
+            sample = Sample(first_chunk[:half], first_chunk[half:])
+            outcomes = [trials.attempt(lambda: self._comparison.at_one_size(trials, sample))]
+        for outcome in outcomes:
+            if isinstance(outcome, Misfit):
+                raise outcome
+        return outcomes[0] if isinstance(outcomes[0], Verdict) else None
 
-    def _across_sizes(self, size: int, unit: int, errors: list[Exception]) -> Verdict[T] | None:
-        chosen = samples(self._batch, size, unit, self._comparison.fewest_rows)
-        # The unsplit call would pair these entries with the sample's rows.
-        order = [*chosen[0].rows, *range(len(chosen[0].rows), self._batch.rows)] if self._batch.whole_columns() else []
-        self.trials.whole = {path: columns.take(each, order) for path, each in self._batch.whole_columns().items()}
-        try:
-            verdict = self._comparison.across_sizes(self.trials, chosen)
-            return dataclasses.replace(verdict, fewest_rows=len(chosen[0].first))
-        except (Refusal, Unrepeatable):
-            raise
-        except Exception as error:
-            pass_on_signals(error)
-            errors.append(self._emptied(error))
-        if is_out_of_memory(errors[-1]) and size >= 4 * unit:
-            return self._across_sizes(size // 2, unit, errors)
-        return None
+    def _across_sizes(self, size: int, unit: int) -> Verdict[T] | Exception:
+        batch, trials = self._batch, self.trials
+        chosen = samples(batch, size, unit, self._comparison.fewest_rows)
+        if whole := batch.whole_columns():
+            # The unsplit call would pair these entries with the sample's rows.
+            order = [*chosen[0].rows, *range(len(chosen[0].rows), batch.rows)]
+            trials.whole = {path: columns.take(column, order) for path, column in whole.items()}
+        outcome = trials.attempt(lambda: self._comparison.across_sizes(trials, chosen))
+        if isinstance(outcome, Verdict):
+            return dataclasses.replace(outcome, fewest_rows=len(chosen[0].first))
+        if is_out_of_memory(outcome) and size >= 4 * unit:
+            return self._across_sizes(size // 2, unit)
+        return outcome
 
     def _sample_size(self) -> int:
         """As many rows as a chunk has, so that trials add nothing to the peak. One means that two do not fit."""
@@ -250,7 +210,7 @@ class Verifier(Generic[T]):
         rows = self._chunk_rows
         if sizer.is_measuring:
             with sizer.measure(rows, self._callee.devices, keeps_all=False):
-                self._failure(range(rows))
+                self.trials.failure(range(rows))
             if sizer.max_bytes and 2 * sizer.row_bytes > sizer.max_bytes:
                 return 1
             rows = sizer.next_rows(batch.rows)
@@ -263,39 +223,3 @@ class Verifier(Generic[T]):
         sizes = [size for size in range(1, min(rows // 2, 1024) + 1) if rows % size == 0][:_MAX_GROUP_SIZES]
         sizes += [rows] if rows <= _DOUBLED_ROWS else []
         return [size for size in sizes if 2 * size <= self._batch.rows]
-
-    def _failure(self, rows: Sequence[int]) -> Exception | None:
-        try:
-            with self.trials.series():
-                self.trials.run(rows)
-        except Refusal:
-            raise
-        except Exception as error:
-            pass_on_signals(error)
-            return self._emptied(error)
-        return None
-
-    def _emptied(self, error: Exception) -> Exception:
-        """The error, without the failed trial's tensors."""
-        traceback.clear_frames(error.__traceback__)
-        if is_out_of_memory(error):
-            free_leftovers(self._callee.devices)
-        return error
-
-    def _give_up(self) -> Verdict[T]:
-        """Every trial has failed, so the first chunk will raise the function's own error, or be halved."""
-        return dataclasses.replace(self._comparison.unchecked(), split=frozenset(self._batch.columns))
-
-
-class _Touched(Exception):
-    pass
-
-
-def _touch(*_: object) -> Any:
-    raise _Touched
-
-
-#: Stands for an entry that a function must not use.
-_Untouchable: Callable[[], object] = type(
-    "Untouchable", (), dict.fromkeys(("__eq__", "__hash__", "__lt__", "__gt__", "__radd__", "__float__"), _touch)
-)

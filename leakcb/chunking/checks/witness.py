@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from torch.utils.hooks import RemovableHandle
 from leakcb.chunking.checks.aliasing import overlap
 from leakcb.chunking.checks.noise import Silencer
 from leakcb.chunking.checks.state import write_unseen
-from leakcb.chunking.checks.tape import is_in_place
+from leakcb.chunking.checks.watcher import is_in_place, run_plainly, tensors_in
 
 # These take only a shape, a dtype or a device from a tensor.
 _READS_NO_VALUES = ("new_", "_like", "_as", "__get__")
 _READS_INTO_PYTHON = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__"})
+_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
 _CHANGES_NO_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_"})
 
 
@@ -36,23 +37,22 @@ class Witness:
     ) -> None:
         """`lengths` pairs the whole input's length with the chunk's, along each split dimension."""
         self._undo, self._lengths, self._out, self._weights = undo, lengths, out, weights
-        self._silencer = Silencer() if silent else None
+        self._run = Silencer().run if silent else run_plainly
         self._own = set(map(_storage, chunk))
         self._saved: set[Any] = set()
         self.dtypes: set[torch.dtype] = set()
-        self.names: set[str] = set()
-        self.batch_norm = self.reads_out = False
+        self.batch_norm = self.reads_out = self.communicates = False
         #: The storages of the tensors as long as the whole input, of which the call took a chunk's worth at the start.
         self.prefixes: set[int | None] = set()
 
     def run(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         operands = list(tensors_in((*args, *kwargs.values())))
         foreign = [tensor for tensor in operands if _storage(tensor) not in self._own]
-        self.names.add(name)
+        self.communicates |= name.startswith(_COLLECTIVES)
         self._prepare_undoing(name, args, kwargs)
         if name == "batch_norm" and _storage(args[0]) in self._own:
             self.batch_norm |= _mixes_rows(args, kwargs)
-        result = self._silencer.run(func, name, args, kwargs) if self._silencer else func(*args, **kwargs)
+        result = self._run(func, name, args, kwargs)
         if isinstance(result, RemovableHandle) and foreign:
             self._undo.callback(result.remove)
         results = list(tensors_in((result,)))
@@ -104,14 +104,6 @@ def varies(tensor: Tensor, dim: int) -> bool:
     """Whether some two rows differ."""
     rows = tensor.size(dim)
     return not tensor.is_meta and not torch.equal(tensor.narrow(dim, 1, rows - 1), tensor.narrow(dim, 0, rows - 1))
-
-
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from (item for item in value if isinstance(item, Tensor))
 
 
 def _reads_values(name: str, made: Sequence[Tensor]) -> bool:

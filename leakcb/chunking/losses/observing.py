@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leakcb.chunking.checks.refusal import Unrepeatable, depends_on_split
-from leakcb.chunking.checks.rows import draws_unevenly, mixed_rows
+from leakcb.chunking.checks.rows import mixed_rows
 from leakcb.chunking.checks.sampling import Sample, replaced
 from leakcb.chunking.checks.tape import Node, Tape, ancestors
 from leakcb.chunking.checks.trials import Trial, Trials
@@ -84,7 +84,7 @@ class Run:
 
     def is_in_order(self) -> bool:
         """Whether each element of a term lies where its row puts it, whatever the other rows are."""
-        if self.tape.computed_with or self._has_columns or draws_unevenly(self.trial):
+        if self.tape.computed_with or self._has_columns:
             return False
         made = (node for node in ancestors([self._loss]) if node.sources)
         return not any(node.name.startswith(_REORDERINGS) and len(node.shape) == 1 for node in made)
@@ -156,21 +156,27 @@ def observe(trials: Trials, *chunks: Sequence[int]) -> list[Run]:
 
 def refuse_curves(term: Term) -> None:
     """Refuse a curved function of a mean. Alike rows would hide that from a comparison of values."""
-    node = term.node
-    if node is None or not node.sources or not node.value.requires_grad:
-        return
-    name = operation(node.name)
-    if name in _STATISTICS and not is_number(node.parents[0]):
-        raise depends_on_split(f"the loss takes the {name} over all rows, which chunks' do not add up to", USE_FEATURES)
-    inner = [each for each in node.parents if each.sources and is_number(each) and each.value.requires_grad]
-    if not inner or not all(part.reduction or not part.node for each in inner for part in terms_of(each)):
-        return
-    is_product = name in ("mul", "div") and len(inner) > 1
-    if is_product or (name in _CURVES and (name != "pow" or node.argument(1, "exponent") != 1)):
-        raise depends_on_split(
-            f"the loss applies {name} to a mean or a sum over the rows, so the chunks' losses do not add up to it",
-            USE_FEATURES,
-        )
+    pending = [term.node] if term.node and _is_trained_number(term.node) else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        name, inner = operation(node.name), list(filter(_is_trained_number, node.parents))
+        if name in _STATISTICS and not is_number(node.parents[0]):
+            raise depends_on_split(f"the loss takes the {name} over all rows, which no chunk has", USE_FEATURES)
+        is_product = name in ("mul", "div") and len(inner) > 1
+        is_curve = name in _CURVES and (name != "pow" or node.argument(1, "exponent") != 1)
+        is_of_totals = all(part.reduction or not part.node for each in inner for part in terms_of(each))
+        if inner and is_of_totals and (is_product or is_curve):
+            raise depends_on_split(
+                f"the loss applies {name} to a mean or a sum over the rows, so the chunks' losses do not add up to it",
+                USE_FEATURES,
+            )
+        pending += set(inner) - seen
+        seen.update(inner)
+
+
+def _is_trained_number(node: Node) -> bool:
+    return bool(node.sources) and is_number(node) and node.value.requires_grad
 
 
 def refuse_mixing(trials: Trials, sample: Sample, indices: Iterable[int]) -> None:

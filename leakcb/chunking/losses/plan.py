@@ -21,8 +21,6 @@ from leakcb.chunking.losses.observing import Observed, Run, observe, refuse_curv
 from leakcb.chunking.losses.terms import Term
 from leakcb.support import signals
 
-# A term that misses by this many tolerances may have been tipped by rounding, if its elements keep to their rows.
-_LOOSE = 4
 # Below this share of the tolerance, a loss's elements are taken for the rounding errors of numbers near one.
 _FLOOR = 1e-2
 # Where rounding or noise may hide this share of a term, its elements are looked at too.
@@ -125,8 +123,7 @@ class LossComparison:
 
         kind = fitting(lambda each: tolerance * each.size)
         is_sharp = kind is not None and tolerance * mine.size <= _BLURRED * abs(mine.value)
-        slack = _LOOSE if mine.term.reduction else 1
-        kind = kind or fitting(lambda each: tolerance * (slack * each.size + _FLOOR * each.unit))
+        kind = kind or fitting(lambda each: tolerance * (each.size + _FLOOR * each.unit))
         grows = mine.elements * len(first.rows) == part.elements * len(whole.rows)
         if not is_sharp and grows and not self._weigh:
             refuse_mixing(trials, sample[0], [index] if whole.is_apart else range(len(whole.parts)))
@@ -135,7 +132,8 @@ class LossComparison:
         (again,) = observe(trials, sample[0].rows)
         if abs(again.value - whole.value) > tolerance * mine.size:
             raise Unrepeatable
-        if trials.is_random:
+        is_of_pairs = 0 < mine.elements * len(first.rows) ** 2 == part.elements * len(whole.rows) ** 2
+        if trials.is_random and not is_of_pairs:
             return _kind_under_noise(guesses, {kind: sum(each) for kind, each in misses.items()}, mine)
         raise self._refusal(trials, triples, index, misses[guesses[0]])
 

@@ -38,16 +38,22 @@ class Shares:
         #: Where chunks must end, if their counts may depend on their random numbers.
         self.stops: list[int] = []
 
-    def count_labels(self, terms: Sequence[Term]) -> None:
-        """Work out the batch's counts from its inputs, by the calls that gave one chunk's."""
-        for index in self._counted():
-            count = Count(terms[index])
+    def count_labels(self, tape: Tape, loss: Tensor) -> bool:
+        """Work out the batch's counts by the calls that gave one chunk's. False if that chunk does not fit the plan."""
+        terms = terms_of(tape.node_of(loss))
+        if form_of(terms, tape) != self._plan.form:
+            return False
+        counts = {index: Count(terms[index]) for index in self._counted()}
+        if not all(count.can_replay(tape) for count in counts.values()):
+            return False
+        for index, count in counts.items():
             found = [count.replayed(self._cut(rows, count)) for rows in _windows(self._batch, count.inputs())]
             if all(is_even for _, is_even in found):
                 self._kinds[index] = Kind.MEAN
             else:
                 self._counts[index] = count
                 self._set_total(index, count, sum(raw for raw, _ in found))
+        return True
 
     def count_by_running(self, trials: Trials, sizer: Sizer) -> None:
         """Get the batch's counts from a pass through the function, which draws the same noise as the real one."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from leakcb.chunking.checks.tape import CLASS_LOSSES, Node
 
@@ -149,8 +150,9 @@ def _divided(term: Term, operand: Any, divisor: Any) -> list[Term] | None:
 
 
 def _has_own_backward(node: Node) -> bool:
-    """Whether the node is the result of a custom function, inside which nothing has a graph."""
-    return node.value.requires_grad and not any(is_number(each) and each.value.requires_grad for each in node.parents)
+    """Whether the node's gradient is not that of its function: it was made in a custom one, or under `no_grad`."""
+    has_trained_parent = any(is_number(each) and each.value.requires_grad for each in node.parents)
+    return isinstance(node.value.grad_fn, BackwardCFunction) or node.value.requires_grad != has_trained_parent
 
 
 def _reduction(node: Node) -> str | None:

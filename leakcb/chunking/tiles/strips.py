@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from leakcb.chunking.checks.tape import Runner
 from leakcb.chunking.checks.trials import Trial, Trials
+from leakcb.chunking.checks.watcher import Runner, Watcher
 from leakcb.chunking.nesting import Nest
 from leakcb.chunking.tiles.probing import Geometry
 
@@ -46,17 +45,15 @@ class Response:
         return {**self.outputs, **self.scores}
 
 
-class _Scores(TorchFunctionMode):
+class _Scores(Watcher):
     """Keeps the last few floating-point tensors that were turned into integers or truth values."""
 
     def __init__(self, _: Sequence[Tensor], run: Runner) -> None:
-        super().__init__()
-        self._run = run
+        super().__init__(run)
         self.kept: list[Tensor] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        result = self._run(func, name, args, kwargs or {})
+    def see(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = self.run(func, name, args, kwargs)
         last = result[-1] if isinstance(result, tuple) and result else result
         if not (args and isinstance(args[0], Tensor) and isinstance(last, Tensor)) or args[0].is_nested:
             return result

@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from leakcb.chunking.checks.tape import Runner
-from leakcb.chunking.checks.witness import tensors_in
+from leakcb.chunking.checks.watcher import Runner, Watcher, tensors_in
 from leakcb.chunking.nesting import Nest
 
 _REDUCTIONS = frozenset({"mean", "sum", "std", "var", "std_mean", "var_mean", "amax", "amin", "max", "min"})
@@ -42,12 +40,12 @@ class _Kernel:
     spans: Sequence[int] = ()
 
 
-class Trace(TorchFunctionMode):
+class Trace(Watcher):
     """Notes what the functions in a block do to `chunk`, a tile. `run` runs each of them."""
 
     def __init__(self, dims: Sequence[int], chunk: Sequence[Tensor], run: Runner) -> None:
-        super().__init__()
-        self._shape, self._run = tuple(chunk[0].shape), run
+        super().__init__(run)
+        self._shape = tuple(chunk[0].shape)
         self._dims = [dim % len(self._shape) - len(self._shape) for dim in dims]
         self._start = Spread((Fraction(1),) * len(dims), (Fraction(0),) * len(dims))
         self._spreads = WeakIdKeyDictionary()
@@ -67,10 +65,7 @@ class Trace(TorchFunctionMode):
         tensors = Nest(result).tensors.values()
         return _merged([self._spreads[tensor] for tensor in tensors if tensor in self._spreads] or [self._start])
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-
+    def see(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def argument(position: int, keyword: str, default: Any = None) -> Any:
             value = args[position] if position < len(args) else kwargs.get(keyword)
             return default if value is None or (isinstance(value, tuple | list) and not value) else value
@@ -87,7 +82,7 @@ class Trace(TorchFunctionMode):
             with contextlib.suppress(ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
                 self.shift = max([self.shift, *_shifts(name, argument)])
                 spread = self._through(spread, name, operands[0], argument)
-        result = self._run(func, name, args, kwargs)
+        result = self.run(func, name, args, kwargs)
         results = [args[0]] if name == "__setitem__" else list(tensors_in((result,)))
         for tensor in results if spread else ():
             self._spreads[tensor] = spread
@@ -104,9 +99,6 @@ class Trace(TorchFunctionMode):
             return spread
         steps, reaches, spanned_by = list(spread.step), list(spread.reach), spread.spanned_by
         for index, axis in self._axes(operand, kernel, spread).items():
-            factor = operand.size(axis) * steps[index] / self._shape[self._dims[index]]
-            if factor.denominator == 1 and operand.size(axis) * (1 - 1 / factor) > kernel.sizes[axis] + 1:
-                steps[index] /= factor  # That is more than padding adds, so a reshape or a repeat has upsampled it.
             reaches[index] += steps[index] * (kernel.sizes[axis] - kernel.strides[axis]) / 2
             steps[index] *= kernel.strides[axis]
             self.strides[index] = math.lcm(self.strides[index], steps[index].numerator)
