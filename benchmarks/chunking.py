@@ -97,7 +97,7 @@ def sliding_window(model, x):
 
 
 def tiled(**options):
-    return lambda model, x: chunked_apply(model, x, dim=(2, 3), overlap=OVERLAP, **options)
+    return lambda model, x: chunked_apply(model, x, dim=(2, 3), **{"overlap": OVERLAP, **options})
 
 
 class Stream(IterableDataset):
@@ -135,6 +135,7 @@ VARIANTS = {
     "inference/split and cat": split_and_cat,
     "inference/vmap": vmap,
     "inference/chunked_apply": lambda model, x: chunked_apply(model, x, chunk_size=CHUNK),
+    "inference/chunked_apply, unchecked": lambda model, x: chunked_apply(model, x, chunk_size=CHUNK, verify=False),
     "inference/chunked_apply, no size": lambda model, x: chunked_apply(model, x),
     "in place/loop": in_place_loop,
     "in place/chunked_apply": lambda model, x: chunked_apply(model, x, chunk_size=CHUNK, out=x),
@@ -146,12 +147,17 @@ VARIANTS = {
         chunked_apply(lambda c: model(c).square().mean(1), x, chunk_size=CHUNK, grad=True).mean().backward()
     ),
     "training/chunked_backward": lambda model, x: chunked_backward(lambda c: loss(model, c), x, chunk_size=CHUNK),
+    "training/chunked_backward, unchecked": lambda model, x: chunked_backward(
+        lambda c: loss(model, c), x, chunk_size=CHUNK, verify=False
+    ),
     "training/chunked_backward, max_memory=128MiB": lambda model, x: chunked_backward(
         lambda c: loss(model, c), x, max_memory="128MiB"
     ),
     "tiles/loop": tile_loop,
     **({"tiles/MONAI sliding window": sliding_window} if importlib.util.find_spec("monai") else {}),
     "tiles/chunked_apply": tiled(chunk_size=TILE),
+    "tiles/chunked_apply, unchecked": tiled(chunk_size=TILE, verify=False),
+    "tiles/chunked_apply, overlap measured": tiled(chunk_size=TILE, overlap=None),
     "tiles/chunked_apply, max_memory=32MiB": tiled(max_memory="32MiB"),
     "data set/loop": loader_loop,
     "data set/list and cat": loader_and_cat,

@@ -79,6 +79,13 @@ def with_a_baseline(p, x, y):
     return each(p, x, y).sum() + cost - baseline
 
 
+def rare(p, x):
+    """Zero for nearly every row."""
+    with torch.no_grad():
+        margin = 0.99 * p.net(p.x).max()
+    return (p.net(x) - margin).relu()
+
+
 def focal(loss):
     return (1 - (-loss).exp()) ** 2 * loss
 
@@ -126,6 +133,7 @@ RIGHT_LOSSES = {
     "weights of the rows": lambda p, x, y: (each(p, x, y) * x[:, 0].abs()).sum() / x[:, 0].abs().sum(),
     "own backward": lambda p, x, y: Reversed.apply(p.head(x).square().mean()) + each(p, x, y).sum(),
     "baseline without a gradient": with_a_baseline,
+    "rare violations": lambda p, x, y: rare(p, x).mean() + rare(p, x).sum(),
     "gradient penalty": gradient_penalty,
     "selected rows": lambda p, x, y: p.net(x)[y >= 0].square().mean(),
     "selected labels": lambda p, x, y: F.cross_entropy(p.net(x)[y > 0], y[y > 0]),
@@ -167,6 +175,8 @@ WRONG_LOSSES = {
     "class weights from the chunk": lambda p, x, y: F.cross_entropy(
         p.net(x), y, 1 / (1 + y.clamp(min=0).bincount(minlength=CLASSES))
     ),
+    "norm of rare violations": lambda p, x, y: rare(p, x).norm(p=1),
+    "rare violations, divided first": lambda p, x, y: (rare(p, x) / len(x)).sum(),
     "hardest half": lambda p, x, y: p.net(x).square().sum(1).topk((len(x) + 1) // 2).values.mean(),
     "sequence first": lambda p, x, y: F.cross_entropy(p.net(p.attention(x.view(-1, 2, 4)).flatten(1)), y),
 }

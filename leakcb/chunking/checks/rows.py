@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -68,9 +69,10 @@ class RowComparison:
         trials.refuse_prefixes(whole.trial, second.trial)
         for part, rows in ((first, sample.first), (second, sample.second)):
             _check_fit(trials, whole.outputs, part.outputs, len(rows))
-        # What Python reads from the rows may be a statistic of them. Models read such values only to check them.
-        reads_rows = whole.trial.mode.computed_with and all(node.is_cheap for node in whole.nodes)
-        self._is_suspect |= bool(reads_rows) or pools_rows(whole.nodes, first.nodes)
+        # A number that Python reads once for any rows is a statistic of them. Models read those only as a check.
+        reads_once = 0 < len(whole.trial.mode.numbers) == len(first.trial.mode.numbers)
+        self._is_suspect |= reads_once and all(node.is_cheap for node in whole.nodes)
+        self._is_suspect |= pools_rows(whole.nodes, first.nodes)
         if self._inspect:
             self._inspect(whole.outputs)
         joined = {path: torch.cat([first.outputs[path], second.outputs[path]], dim) for path in whole.outputs}
@@ -103,9 +105,13 @@ class RowComparison:
 def pools_rows(whole: Iterable[Node], part: Iterable[Node]) -> bool:
     """Whether something that was made from the rows has one shape for two numbers of rows, as their maximum has."""
 
-    def shapes(nodes: Iterable[Node]) -> set[tuple[str, torch.Size]]:
-        made = (node for node in ancestors(nodes) if node.sources and node.name != "input" and not node.is_ragged)
-        return {(node.name, node.shape) for node in made if not node.name.startswith("new_")}
+    def shapes(nodes: Iterable[Node]) -> set[object]:
+        made = [node for node in ancestors(nodes) if node.sources and not node.is_ragged]
+        # A sum is taken before `autograd.grad` only to get each row's own derivative.
+        summed = {parent for node in made if node.name == "grad" for parent in node.parents}
+        kept = (node for node in made if node not in summed and not node.name.startswith(("input", "new_")))
+        # A loop over the rows makes more tensors of one shape for more rows.
+        return set(collections.Counter((node.name, node.shape) for node in kept).items())
 
     return bool(shapes(whole) & shapes(part))
 

@@ -58,7 +58,8 @@ class Tape(Watcher):
         self._nodes: dict[int, tuple[Callable[[], Any], int | None, Node]] = {}
         #: The bits of the inputs whose values Python has read, to branch on them or to compute with them.
         self.branched_on = self.computed_with = 0
-        self.has_read_zero = False
+        #: The single numbers among those values.
+        self.numbers: list[float] = []
         for index, tensor in enumerate(chunk):
             node = Node(tensor)
             node.sources, node.index, node.name = 1 << index, index, "input"
@@ -131,7 +132,8 @@ class Tape(Watcher):
         for parent in parents:
             if parent.is_cheap and name in _TO_NUMBERS:
                 self.computed_with |= parent.sources
-                self.has_read_zero |= bool(parent.sources) and isinstance(result, int | float) and result == 0
+                if parent.sources and isinstance(result, int | float):
+                    self.numbers.append(result)
             elif parent.is_cheap and name in _TO_TRUTH:
                 self.branched_on |= parent.sources
 

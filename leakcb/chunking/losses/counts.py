@@ -65,7 +65,7 @@ class Count:
             return self._raw(self.source.value)
         if term.reduction == "mean":
             return math.prod(term.node.parents[0].shape)  # type: ignore[union-attr]
-        if tape.has_read_zero and term.node is not None and not term.node.value:
+        if 0 in tape.numbers and term.node is not None and not term.node.value:
             return 0.0  # The divisor stands in for a count of zero, as in max(1, count).
         coefficient = abs(term.coefficient())
         return 1 / coefficient if coefficient else 0.0

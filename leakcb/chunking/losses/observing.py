@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leakcb.chunking.checks.refusal import Unrepeatable, depends_on_split
-from leakcb.chunking.checks.rows import mixed_rows
+from leakcb.chunking.checks.rows import mixed_rows, pools_rows
 from leakcb.chunking.checks.sampling import Sample, replaced
 from leakcb.chunking.checks.tape import Node, Tape, ancestors
 from leakcb.chunking.checks.trials import Trial, Trials
@@ -177,6 +177,25 @@ def refuse_curves(term: Term) -> None:
 
 def _is_trained_number(node: Node) -> bool:
     return bool(node.sources) and is_number(node) and node.value.requires_grad
+
+
+def refuse_unexplained_zero(whole: Term, part: Term) -> None:
+    """Zero is the mean and the sum of zeros, so only its calls can show how such a term combines."""
+    if whole.node is None or part.node is None or not _is_trained_number(whole.node):
+        return
+    is_pooled = pools_rows(whole.node.parents, part.node.parents)
+    is_scaled = _plain_divisors(whole.node) != _plain_divisors(part.node)
+    if (whole.reduction or whole.divisor) and not is_pooled and not is_scaled:
+        return
+    raise depends_on_split(
+        "a term of the loss is zero for each sampled row, and its calls do not show whether it is a mean or a sum",
+        "End it with mean() or sum() over all rows' values, pass weight",
+    )
+
+
+def _plain_divisors(node: Node) -> set[float]:
+    divisors = (each.argument(1, "other") for each in ancestors([node]) if operation(each.name) == "div")
+    return {each for each in divisors if isinstance(each, int | float)}
 
 
 def refuse_mixing(trials: Trials, sample: Sample, indices: Iterable[int]) -> None:

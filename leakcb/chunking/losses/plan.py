@@ -17,7 +17,14 @@ from leakcb.chunking.checks.tape import Node, Tape
 from leakcb.chunking.checks.trials import Trials
 from leakcb.chunking.checks.verify import Verdict
 from leakcb.chunking.losses.counts import Count
-from leakcb.chunking.losses.observing import Observed, Run, observe, refuse_curves, refuse_mixing
+from leakcb.chunking.losses.observing import (
+    Observed,
+    Run,
+    observe,
+    refuse_curves,
+    refuse_mixing,
+    refuse_unexplained_zero,
+)
 from leakcb.chunking.losses.terms import Term
 from leakcb.support import signals
 
@@ -111,6 +118,8 @@ class LossComparison:
         guesses = [Kind.COUNTED] if self._weigh else _guesses(trials.batch, whole, mine, part)
         if mine.term.node is None and mine.term.divisor is not None:
             return Kind.COUNTED  # This is an epsilon, which has no gradient.
+        if not self._weigh and not any(run.terms[index].size for triple in triples for run in triple):
+            refuse_unexplained_zero(mine.term, part.term)
         tolerance = trials.tolerance()
         misses = {kind: [self._miss(kind, triple, index) for triple in triples] for kind in guesses}
 
