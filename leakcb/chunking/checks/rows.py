@@ -98,7 +98,8 @@ class RowComparison:
             raise mixed_rows(trials, problem)
         if _is_as_sensitive(trials, sample, whole[path], path, found):
             return
-        if rounding.is_systematic(whole[path], joined, trials.tolerance(joined) * found.scale, trials.batch.dim):
+        margin, dim = trials.tolerance(joined) * found.scale, trials.batch.dim
+        if rounding.is_systematic(whole[path], joined, margin, dim) or _place_matters(trials, sample, whole):
             raise mixed_rows(trials, problem)
 
 
@@ -211,3 +212,12 @@ def _is_as_sensitive(trials: Trials, sample: Sample, whole: Tensor, path: str, f
         return False
     noise = rounding.difference(whole, jittered.outputs[path], tolerance)
     return noise is not None and found.largest < 4 * noise.largest and found.share < 4 * noise.share
+
+
+def _place_matters(trials: Trials, sample: Sample, whole: Outputs) -> bool:
+    (swapped,) = _series(trials, sample.second + sample.first)
+    for path, tensor in whole.items():
+        back = swapped.outputs[path].roll(len(sample.first), trials.batch.dim)
+        if back.shape != tensor.shape or rounding.difference(tensor, back, trials.tolerance(tensor)):
+            return True
+    return False
