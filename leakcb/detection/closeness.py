@@ -17,6 +17,8 @@ _LEAST_SPARE, _LEAST_GROWTH = 64, 16
 _ERROR = 1.25
 # A checkpoint is slow to size, so that waits until growth has taken this share of what is still free.
 _WORTH_SIZING = 1 / 32
+# As a share of the steps so far.
+_GOOD_WHILE = 1 / 4
 # Rises are recent if they all came after this share of the steps so far.
 _RECENT = 1 / 4
 
@@ -99,13 +101,16 @@ class Closeness:
         spare = max(_SPARE_SHARE * (room.free + climb.gradual), _LEAST_SPARE * self._least)
         # No more is set aside than the growth has taken, or a creep would stop a run that merely fits tightly.
         spare = min(spare, climb.gradual)
+        # Nor more than the present pace would take in a good while, or a few late rises would stop a level run.
+        spare = min(spare, pace.rate * step * _GOOD_WHILE)
         if outlook.run_steps is not None:
             to_the_end = pace.gain(step, outlook.run_steps)
             if to_the_end == 0 or to_the_end + spare / 4 <= room.left:
                 return Response.GO_ON
         delayed = max(pace.next_size, pace.rate * outlook.delay) if outlook.delay else 0
         next_rise = pace.next_size + delayed
-        survived = climb is self._climb and climb.top <= self._given_back + pace.size / 2
+        # The last rise before a fall is made and given back within one step, so no reading has shown it.
+        survived = climb is self._climb and climb.top <= self._given_back + 1.5 * pace.size
         steady = pace.steady and not self._may_be_chance(pace, step)
         if survived and not steady:
             return Response.GO_ON

@@ -34,6 +34,9 @@ class StepPeak:
         """How high a step could rise without moving the mark."""
         self.moved = False
         """Whether the mark has moved since the reading before."""
+        self.fall = 0.0
+        """By how much the level has fallen since the reading before."""
+        self._level = 0.0
         self._mark: float | None = None
         self._may_be_reset = True
         self._sightings: list[_Sighting] = []
@@ -62,6 +65,7 @@ class StepPeak:
 
     def add(self, step: int, level: float, mark: float) -> None:
         self.hidden_room = max(0.0, mark - level)
+        self.fall, self._level = max(0.0, self._level - level), level
         # A user who resets the mark just before each reading leaves it at the level.
         has_fallen = self._mark is not None and mark < self._mark
         self._may_be_reset = not self.hidden_room and (self._may_be_reset or has_fallen or not self._sightings)

@@ -161,8 +161,9 @@ class Guard:
             yield _Level(memory.live[0], level, room - height, doubtful=doubtful)
             height -= doubtful
             if peak and peak.moved and not _trial_bytes(memory, peak.hidden_room, latest):
-                # A step's peak can grow while the level between steps does not.
-                yield _Level(memory.high_water, level + peak.hidden_room, room - peak.hidden_room, direct=False)
+                # A step's peak can grow while the level between steps does not. After a fall the next one starts lower.
+                left = room - peak.hidden_room + peak.fall
+                yield _Level(memory.high_water, level + peak.hidden_room, left, direct=False)
             if memory.reserved in latest:  # small tensors that are kept can pin ever more of the cache
                 uncached = latest[memory.free] + latest[memory.used] - latest[memory.reserved]
                 yield _Level(memory.stranded, latest[memory.used], max(uncached, latest[memory.free] - height), False)

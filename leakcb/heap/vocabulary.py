@@ -139,7 +139,7 @@ def public(label: str, owners: Iterable[object] = ()) -> str:
     owners = list(owners)
     if type(label) is Key:
         word, hidden = label.key, HIDDEN_KEY
-    elif label.startswith(".") and not label.startswith(".<") and owners and _takes_any_attribute(owners[-1]):
+    elif label.startswith(".") and not label.startswith(".<") and owners and _may_be_data(label, owners[-1]):
         word, hidden = label[1:], HIDDEN_ATTRIBUTE
     else:
         return label
@@ -155,12 +155,14 @@ def logger_expression(name: str) -> str:
     return f"logging.getLogger({name!r})" if is_name else "logging.getLogger(...)"
 
 
-def _takes_any_attribute(owner: object) -> bool:
-    """A library's objects have the attributes that its code gives them, and a module's are names by definition."""
+def _may_be_data(label: str, owner: object) -> bool:
+    """A library's objects have the attributes that its code gives them. Modules get theirs from both sides."""
     if is_a(owner, _OPEN_RECORDS):
         return True
-    is_users = user_code.is_user_module(of_class(type(owner), "__dict__").get("__module__"))
-    return is_users and not is_a(owner, (torch.nn.Module, type))
+    if is_a(owner, torch.nn.Module):
+        return not label.startswith("._")
+    cls = owner if is_a(owner, type) else type(owner)
+    return user_code.is_user_module(of_class(cls, "__dict__").get("__module__"))
 
 
 def _flattened(constants: Iterable[Any]) -> Iterator[Any]:

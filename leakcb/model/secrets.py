@@ -15,7 +15,7 @@ _PASSWORD = re.compile(r"(://[^\s:/]*:)(\S+)@")
 _TOKEN = re.compile(r"(https?://)[^\s:/]+@")
 # A signed URL has its signature in the query.
 _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\";,)]+")
-_MOST_SOURCE_CHARS = 200
+_MOST_SOURCE_CHARS, _MOST_DIGITS = 200, 5
 
 
 def without_credentials(text: str) -> str:
@@ -44,7 +44,7 @@ def all_without_credentials(value: Any) -> Any:
 
 
 def statement(line: str) -> str:
-    """A line of source without its comment. Where it has several statements, its strings are masked too."""
+    """A line of source without its comment. With several statements, strings and long numbers are masked."""
     line = line.strip()
     tokens: list[tokenize.TokenInfo] = []
     # The line may be a part of a longer statement. The tokens before the error are still right.
@@ -55,6 +55,10 @@ def statement(line: str) -> str:
         start, end = token.start[1], token.end[1]
         if token.type == tokenize.COMMENT:
             line = line[:start].rstrip()
-        elif token.type == tokenize.STRING and has_several:
+        elif has_several and _may_be_secret(token):
             line = f'{line[:start]}"{MASK}"{line[end:]}'
     return without_credentials(line)[:_MOST_SOURCE_CHARS]
+
+
+def _may_be_secret(token: tokenize.TokenInfo) -> bool:
+    return token.type == tokenize.STRING or (token.type == tokenize.NUMBER and len(token.string) > _MOST_DIGITS)

@@ -163,6 +163,8 @@ class LimitFinder:
         elif op is Op.COMPARISON and expr.value in ("in", "not in", "is", "is not"):
             if expr.value.startswith("is") and parts[0].op in (Op.LOCAL, Op.CALL):  # A helper answers None for "no".
                 yield from self._in_value(routine, line, parts[0], hops, wraps=wraps)
+            elif expr.value.endswith("in") and (end := _end_of_numbers(parts[1])):
+                yield Limit(Form.COUNT, routine, line, parts[0], end)
         elif op in (Op.LOCAL, Op.GLOBAL, Op.ATTRIBUTE):
             yield from self._in_variable(routine, expr, hops - 1, wraps=wraps) if hops else ()
         elif op is Op.CALL and expr.callee not in ("min", "int", "str", "bool"):
@@ -226,7 +228,8 @@ class LimitFinder:
             if size.value == "%":
                 return None
             if size.callee != "len" or self._aliases.position(routine, size.parts[-1]) != self._aliases.last:
-                is_trivial = size.op is not Op.ARITHMETIC and other.op is Op.CONSTANT and other.value in (0, 1)
+                is_computed = any(node.op is Op.ARITHMETIC for node in self._expanded(routine, size))
+                is_trivial = not is_computed and other.op is Op.CONSTANT and other.value in (0, 1)
                 return None if is_trivial else Limit(Form.SIZE, routine, line, size, other, counts=True)
             is_trivial = other.op is Op.CONSTANT and other.value in (0, 1)
             return None if is_trivial else Limit(Form.LENGTH, routine, line, size, other)
@@ -271,3 +274,14 @@ class LimitFinder:
 def _needs_equality(condition: Condition) -> bool:
     operator = "==" if condition.needed else "!="
     return condition.necessary and condition.test.op is Op.COMPARISON and condition.test.value == operator
+
+
+def _end_of_numbers(numbers: Expr) -> Expr | None:
+    """Where `range(...)` or a literal such as `(0, 1, 2)` ends."""
+    if numbers.callee == "range":
+        arguments = numbers.parts[1:]
+        return arguments[:2][-1] if arguments else None
+    values = numbers.value if numbers.op is Op.CONSTANT and type(numbers.value) in (tuple, frozenset) else ()
+    if values and all(type(each) is int for each in values):
+        return Expr(Op.CONSTANT, max(values) + 1)
+    return None

@@ -38,6 +38,14 @@ def cleared(kept, step):
         kept.clear()
 
 
+def emptied_just_in_time(kept, step):
+    """The step that empties it sets the high-water mark, one more rise above all the levels between steps."""
+    if step < 10:
+        kept.append(mib(35))
+    if step == 9:
+        kept.clear()
+
+
 def late_sudden_leak(kept, step):
     if step >= 3000:
         kept.append(mib(25))
@@ -75,7 +83,7 @@ def plain(job, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ["shards", "curriculum", "cleared"])
+@pytest.mark.parametrize("job", ["shards", "curriculum", "cleared", "emptied_just_in_time"])
 def test_a_plain_loop_that_fits_finishes(launch, job):
     assert launch(plain, job, 40).value == ["finished", []]
 

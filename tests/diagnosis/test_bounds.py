@@ -67,6 +67,30 @@ class Store:
 
 
 @bounded
+def room_left_in_a_variable():
+    kept = []
+
+    def step():
+        room = MOST - len(kept)
+        if room > 0:
+            kept.append(block())
+
+    return step
+
+
+@bounded
+def count_within_a_range():
+    state = SimpleNamespace(kept=[], count=0)
+
+    def step():
+        state.count += 1
+        if state.count in range(MOST):
+            state.kept.append(block())
+
+    return step
+
+
+@bounded
 def counter_that_rises():
     kept, a = [], 0
 

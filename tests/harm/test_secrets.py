@@ -36,6 +36,9 @@ class Service:
         self.fixed = {key: torch.ones(1 << 20) for key in keys}
         self.values = {"note": ["Zq7x_value" * 100]}
         self.attributes = types.SimpleNamespace(**{key: torch.ones(1 << 20) for key in keys})
+        self.model = torch.nn.Linear(2, 2)
+        setattr(self.model, keys[0], torch.ones(1 << 21))
+        setattr(Service, keys[1], torch.ones(1 << 21))
         self.by_number = {4111_1111_1111_1111 + n: torch.ones(1 << 18) for n in range(3)}
 
     def handle(self, key, password):
@@ -183,6 +186,7 @@ def test_urls(url, masked):
         ("kept.append(f(  # why", "kept.append(f("),
         ("x, y))  # why", "x, y))"),
         ('login("pw"); kept.append(x)', 'login("***"); kept.append(x)'),
+        ("pin = 4111222233; kept.append(x[0])", 'pin = "***"; kept.append(x[0])'),
         ('kept.append("a;b")', 'kept.append("a;b")'),
         ('kept.append(get("https://a:pw@host"))', 'kept.append(get("https://a:***@host"))'),
     ],

@@ -86,6 +86,14 @@ def tight_fit_with_a_creep(draw):
     return [*[0] * jump, *ramp(0.93, 0.94, 200)]
 
 
+def level_with_late_rises(draw):
+    """As when the heap settles, long after a buffer has filled."""
+    levels = ramp(0, 0.86, 90)
+    for _ in range(5):
+        levels += [levels[-1]] * draw.randint(20, 60) + [levels[-1] + 0.012]
+    return levels + [levels[-1]] * 40
+
+
 def swinging(draw):
     """As when the batch, of any size, is still alive after its step. The first steps are too few to tell."""
     top = draw.uniform(0.6, 0.95)
@@ -238,6 +246,7 @@ FITTING = [
     stairs_that_end,
     speeding_up_then_level,
     tight_fit_with_a_creep,
+    level_with_late_rises,
 ]
 FATAL = [
     endless_ramp,
