@@ -177,6 +177,8 @@ class Channel:
         answer = self._until(outcome, seconds + (TIMEOUT_SECONDS if seconds else BRIEF_SECONDS))
         self._number += 1
         self.round = None
+        # A request to stop may be waiting behind one to save, and memory can fill before the next poll.
+        self._ask(self._poll, _OPTIONAL_SECONDS, None)
         return cast(Attendance, answer or "incomplete")
 
     def end_save(self, *, failed: bool) -> None:

@@ -75,7 +75,9 @@ class Guard:
         lookout, self.urgent = self._lookout, False
         if not (at.step >= self.due_step or lookout.has_risen) or not self._can_stop(at):
             return False
-        self.urgent = at.step >= self._deadline or lookout.is_higher
+        # Ranks that share a limit must know each other's use from the start.
+        is_early = self._run.ranks > 1 and at.step <= _STEPS_TO_AGREE
+        self.urgent = at.step >= self._deadline or lookout.is_higher or is_early
         lookout.has_risen = lookout.is_higher = False
         return True
 

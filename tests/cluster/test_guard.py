@@ -3,6 +3,7 @@
 import collections
 import os
 import resource
+import time
 
 import psutil
 import pytest
@@ -14,6 +15,8 @@ from cluster.trainers import Module, hugging_face, lightning, loader
 from torch.utils.data import DataLoader, Dataset
 
 from leakcb import LeakCallback, LeakError, LeakMonitor
+from leakcb.cluster.channel import Channel
+from leakcb.policy.runner import StopRequest
 from leakcb.support import clock
 
 ROOM = 400
@@ -214,6 +217,29 @@ def one_rank_grows(steps):
 def test_ranks_are_saved_and_stopped_together_before_one_of_them_dies(launch):
     first, second = (each.value for each in launch.ranks(2, one_rank_grows, 40))
     assert first == second and first[0] == "stopped" and len(first[1]) == 1
+
+
+def save_then_stop():
+    """The second request is made before the first is carried out."""
+    rank = connect()
+    channel = Channel("loop", rank, 2)
+    for turn in range(2):
+        dist.barrier()
+        if rank == turn:
+            channel.propose(StopRequest(True, bool(turn), "oom_soon", f"request {turn}", ()))
+    dist.barrier()
+    while not channel.round:
+        time.sleep(0.01)
+    channel.target(channel.round)
+    channel.meet(everyone=True, seconds=30)
+    aborts = channel.round and channel.round.request.abort
+    dist.barrier()
+    channel.close()
+    return aborts
+
+
+def test_one_ranks_stop_does_not_wait_behind_anothers_save(launch):
+    assert [each.value for each in launch.ranks(2, save_then_stop)] == [True, True]
 
 
 def test_ranks_whose_growth_ends_in_time_finish(launch):
