@@ -9,6 +9,8 @@ from runs import ROOT
 
 from leakcb.support.internal_errors import LOG_VARIABLE
 
+pytestmark = pytest.mark.slow
+
 MORE = {
     "hooks": "from torch.optim import optimizer as module\nlen(module._global_optimizer_post_hooks)",
     "own error": """import weakref

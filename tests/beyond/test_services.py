@@ -20,7 +20,7 @@ from runs import ROOT, block, record, script
 from leakcb import LeakMonitor
 from leakcb.cli import main
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the launcher is tested on Linux")
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="the launcher is tested on Linux"), pytest.mark.slow]
 # The same app, which marks its own steps.
 MONITORED = """
 from leakcb import LeakMonitor
@@ -178,7 +178,6 @@ print("exit code", child.exitcode)
     assert code == 1 and "results[*]" in text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("library", "concludes"), [("CDLL", True), ("PyDLL", False)])
 def test_sigterm_ends_a_stream_that_is_stuck_in_one_call(library, concludes, tmp_path):
     """A call through `PyDLL` holds the GIL, so no thread can give the verdict."""

@@ -23,6 +23,8 @@ from leakcb.record import writer
 from leakcb.report.reading import read_run
 from leakcb.support.internal_errors import InternalErrors
 
+pytestmark = pytest.mark.slow
+
 STEPS = 200
 
 

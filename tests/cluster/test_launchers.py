@@ -15,6 +15,8 @@ from cluster.trainers import Module, hugging_face, lightning, loader
 
 from leakcb import LeakCallback
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

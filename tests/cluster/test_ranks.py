@@ -21,6 +21,8 @@ from leakcb.cluster import channel as distributed
 from leakcb.model.gauges import HOST
 from leakcb.policy.runner import StopRequest
 
+pytestmark = pytest.mark.slow
+
 
 def impatient():
     """For scenarios that end in a timeout, whatever its length."""

@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from leakcb import LeakCallback, LeakError, LeakMonitor
 from leakcb.cluster import channel as distributed
 
+pytestmark = pytest.mark.slow
+
 SAVE = {"memory_limit": "1MiB", **STOP, "on_pressure": ["checkpoint"]}
 
 

@@ -9,6 +9,8 @@ import pytest
 from runs import ROOT, events, forked, python
 from skips import hydra_app
 
+pytestmark = pytest.mark.slow
+
 FRAMEWORKS = "{'torch', 'lightning', 'transformers', 'hydra', 'tensorboard', 'numpy'}"
 
 

@@ -7,6 +7,8 @@ from runs import ROOT, python
 
 from leakcb.probes.malloc import read_heap
 
+pytestmark = pytest.mark.slow
+
 CASE = "box_annotation_regressor"
 
 

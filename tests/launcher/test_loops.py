@@ -4,8 +4,11 @@ import json
 import subprocess
 import sys
 
+import pytest
 from launcher.support import entries, environment, findings, leaks, records, run, write
 from skips import hydra_app
+
+pytestmark = pytest.mark.slow
 
 SETUP = """
     import sys, torch

@@ -9,6 +9,8 @@ import sys
 import pytest
 from launcher.support import entries, findings, records, run, start, write
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 # One call that fills about 400 MB while it holds the GIL, and goes on holding it for a while.
 HOLDS_GIL = "list(itertools.chain(range(10_000_000), filter(None, itertools.repeat(0, 400_000_000))))"

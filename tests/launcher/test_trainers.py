@@ -3,6 +3,8 @@
 import pytest
 from launcher.support import entries, leaks, records, run, write
 
+pytestmark = pytest.mark.slow
+
 LIGHTNING = """
     import sys, torch, {package} as pl
     from torch.utils.data import DataLoader
