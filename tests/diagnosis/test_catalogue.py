@@ -24,7 +24,7 @@ OBJECT_BYTES = 64
 # On the oldest versions these jobs do not run or do not leak, or their holder is not found (docs/platforms.md).
 NEWER = {"module tracker", "autocast's cache", "tensors saved by a pack hook", "key-value cache"}
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
 
 
 def freeze_heap():

@@ -10,7 +10,7 @@ from runs import MIB, ROOT, block, record, script
 from leakcb import LeakError
 from leakcb.probes import malloc
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
 
 
 def used():
