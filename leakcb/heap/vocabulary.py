@@ -161,7 +161,7 @@ def _may_be_data(label: str, owner: object) -> bool:
         return True
     if is_a(owner, torch.nn.Module):
         return not label.startswith("._")
-    cls = owner if is_a(owner, type) else type(owner)
+    cls: Any = owner if is_a(owner, type) else type(owner)
     return user_code.is_user_module(of_class(cls, "__dict__").get("__module__"))
 
 

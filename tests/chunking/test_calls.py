@@ -173,3 +173,15 @@ def test_random_sums_of_losses_are_right_or_refused():
             assert not split_loss(total, seed, rng.choice([3, 8, 25, None])) or wrong or "loop over rows" in right
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {right + wrong}") from error
+
+
+@pytest.mark.parametrize(
+    "by_group",
+    [
+        lambda ids, x: torch.zeros(150, 2).index_add(0, ids, x)[ids],
+        lambda ids, x: (ids[:, None] == ids).float() @ x,
+    ],
+)
+def test_rows_that_are_grouped_by_a_seldom_repeated_id_are_refused(by_group):
+    with pytest.raises(ValueError, match="depends on the split"):
+        chunked_apply(by_group, torch.arange(200) % 150, torch.rand(200, 2), chunk_size=16)

@@ -14,6 +14,7 @@ from leakcb.chunking.batch import Batch
 
 # Searching more than this for unusual rows would take a noticeable part of the call's time.
 _SEARCHED_ELEMENTS, _SEARCHED_INPUTS = 1 << 19, 6
+_SEARCHED_IDS, _ID_TYPES = 1 << 16, (torch.int32, torch.int64)
 _MAX_SAMPLES = 3
 
 
@@ -51,7 +52,32 @@ def samples(batch: Batch, size: int, unit: int, fewest_rows: int) -> list[Sample
         # The parts are unequal, or a pattern that repeats could look the same in both splits.
         cut = unit * max(1, (len(chosen) - 1) // 2)
         found.append(Sample(rows[:cut], rows[cut:]))
+    for ids in _id_columns(batch) if unit == 1 else ():
+        if not any(_has_an_id_in_both_parts(ids, each) for each in found):
+            found += _around_one_id(ids, found[0])
     return found
+
+
+def _id_columns(batch: Batch) -> list[Tensor]:
+    """Inputs with one whole number a row, by which a function may group the rows."""
+    tensors = [each for each in batch.tensors[:_SEARCHED_INPUTS] if type(each) is Tensor and not each.is_meta]
+    return [each.flatten() for each in tensors if each.dtype in _ID_TYPES and each.numel() == batch.rows]
+
+
+def _has_an_id_in_both_parts(ids: Tensor, sample: Sample) -> bool:
+    return not set(ids[sample.first].tolist()).isdisjoint(ids[sample.second].tolist())
+
+
+def _around_one_id(ids: Tensor, like: Sample) -> list[Sample]:
+    """A sample of that shape whose parts meet at two rows with the same id, if there are such rows."""
+    before, after = len(like.first) - 1, len(like.second) - 1
+    values, rows = ids[before : len(ids) - after][:_SEARCHED_IDS].sort(stable=True)
+    repeats = (values[1:] == values[:-1]).nonzero()
+    if not len(repeats):
+        return []
+    place = int(repeats[0])
+    one, other = (rows[place : place + 2] + before).tolist()
+    return [Sample(list(range(one - before, one + 1)), list(range(other, other + after + 1)))]
 
 
 def shifted(batch: Batch, sample: Sample, count: int) -> list[Sample]:
