@@ -46,7 +46,8 @@ class Scale:
     length: int
 
     def of(self, axis: Axis, start: int, stop: int) -> tuple[int, int]:
-        return int(start * self.ratio), self.length if stop == axis.length else int(stop * self.ratio)
+        up, down = self.ratio.as_integer_ratio()  # Fractions are slow, and this runs for each tile.
+        return start * up // down, self.length if stop == axis.length else stop * up // down
 
 
 class Grid:
@@ -90,9 +91,10 @@ class Grid:
 
 
 def crop(tensor: Tensor, dims: Sequence[int], box: Box) -> Tensor:
-    for dim, (start, stop) in zip(dims, box, strict=True):
-        tensor = tensor.narrow(dim, start, stop - start)
-    return tensor
+    index = [slice(None)] * tensor.ndim
+    for dim, span in zip(dims, box, strict=True):
+        index[dim] = slice(*span)
+    return tensor[tuple(index)]
 
 
 def sides_of(box: Box) -> list[int]:
