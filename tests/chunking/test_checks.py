@@ -66,6 +66,7 @@ def test_batch_norm_as_a_function_is_noticed():
         chunked_apply(lambda x: F.batch_norm(x, None, None, training=True), torch.randn(8, 3), chunk_size=4)
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="torch before 2.6 compiles the extra calls")
 @pytest.mark.parametrize("wrap", [behind_attributes, found_at_run_time])
 def test_compiled_code_is_compiled_once(wrap):
     graphs, model, x = [], normed(), torch.randn(8, 3)
