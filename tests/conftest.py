@@ -61,11 +61,15 @@ def _frozen_imports():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_garbage(_frozen_imports):
+    """An earlier test's garbage, freed halfway through this one, would hide its growth."""
+    gc.collect()
+
+
 @pytest.fixture
 def monitor(tmp_path):
     from leakcb import LeakMonitor
 
-    # An earlier test's garbage, freed halfway through this one, would hide its growth.
-    gc.collect()
     with LeakMonitor(log_dir=tmp_path) as monitor:
         yield monitor

@@ -19,7 +19,7 @@ import torch
 from leakcb.heap import objects
 from leakcb.heap.objects import Reader, is_a, of_class
 from leakcb.support import torch_private, user_code
-from leakcb.usage.bytecode.decoding import decode
+from leakcb.usage.bytecode.decoding import count_instructions, decode
 from leakcb.usage.bytecode.routine import Does, Expr, Op, Routine
 from leakcb.usage.effort import Effort
 
@@ -27,6 +27,8 @@ UNREADABLE: Any = object()
 # This many nodes are visited for one value at most. Lightning's `global_step` takes about sixty.
 _MOST_NODES, _MOST_DEPTH = 400, 12
 _NODE_COST = 4
+# A longer function is not followed.
+_MOST_INSTRUCTIONS = 120
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -262,7 +264,7 @@ class Values:
 
     def _run(self, function: Any, arguments: Sequence[Any]) -> Any:
         """The value of the first `return` that no readable test rules out."""
-        if type(function) is not types.FunctionType or len(function.__code__.co_code) > _MOST_NODES:
+        if type(function) is not types.FunctionType or count_instructions(function.__code__) > _MOST_INSTRUCTIONS:
             return UNREADABLE
         routine = decode(function.__code__)
         given = dict(zip(routine.parameters, arguments, strict=False))

@@ -40,7 +40,7 @@ def one_huge_function(tests=1500):
     )
 
 
-def many_functions(count=2500):
+def many_functions(count=4000):
     readers = (_method(f"read{k}", [f"if self.n > {k}: return sum(self.seen[:{k}])"]) for k in range(count))
     return START + "".join(readers) + _method("step", ["self.keep()"])
 

@@ -27,12 +27,15 @@ _TESTS = [opcode for name, opcode in dis.opmap.items() if "_IF_" in name and opc
 _INSTRUCTION_COST = 12
 
 
+def count_instructions(code: CodeType) -> int:
+    opcodes = code.co_code[::2]
+    return len(opcodes) - opcodes.count(0)  # Zeros are the interpreter's caches.
+
+
 def decoding_cost(code: CodeType) -> int:
     """In units of effort. Each action is checked against each test, so the cost is not linear."""
-    opcodes = code.co_code[::2]
-    instructions = len(opcodes) - opcodes.count(0)  # Zeros are the interpreter's caches.
-    tests = sum(map(opcodes.count, _TESTS))
-    return instructions * (_INSTRUCTION_COST + tests // 2)
+    tests = sum(map(code.co_code[::2].count, _TESTS))
+    return count_instructions(code) * (_INSTRUCTION_COST + tests // 2)
 
 
 def decode(code: CodeType) -> Routine:
