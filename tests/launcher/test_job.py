@@ -60,7 +60,11 @@ FILLS = """rows = list(itertools.chain("#;", range(10_000_000), filter(None, ite
 
 
 @pytest.mark.parametrize(
-    ("rest", "statement"), [("  # SECRET", FILLS), ("; key = 'SECRET'", FILLS.replace("#;", "***") + '; key = "***"')]
+    ("rest", "statement"),
+    [
+        ("  # SECRET", FILLS),
+        ("; key = 'SECRET'", FILLS.replace("#;", "***").replace("10_000_000", '"***"') + '; key = "***"'),
+    ],
 )
 def test_no_argument_variable_or_other_source_reaches_the_launchers_files(rest, statement, tmp_path):
     source = f"""
