@@ -12,6 +12,24 @@ ROOT = Path(__file__).parent.parent
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--this-process", action="store_true", help="run the tests that are marked own_process right here")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Resident memory grows as a test allocates only in a heap that no earlier test has left full of holes."""
+    import forks
+    from runs import forked
+
+    if not pyfuncitem.get_closest_marker("own_process") or pyfuncitem.config.getoption("--this-process"):
+        return None
+    options = ("--this-process", "-p", "no:cacheprovider", "--basetemp", str(pyfuncitem.funcargs["tmp_path"]))
+    code, output = forked(forks.TORCH, "-m", "pytest", pyfuncitem.nodeid, *options, cwd=ROOT)
+    assert code == 0, output
+    return True
+
+
 @pytest.fixture(autouse=True)
 def _contained_failures(request, monkeypatch, tmp_path_factory):
     """leakcb contains its own failures, so a test that expects no finding would pass with a crashed engine."""

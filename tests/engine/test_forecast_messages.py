@@ -61,12 +61,14 @@ def told(step, folder):
     return seen
 
 
+@pytest.mark.own_process
 def test_a_holder_that_is_all_of_the_growth(tmp_path):
     kept = []
     for each in told(lambda _: kept.append(block(1024)), tmp_path):
         assert each.adds_up and each.headline.endswith(")"), each
 
 
+@pytest.mark.own_process
 def test_a_footprint_that_grows_faster_than_the_holder_is_stated(tmp_path, capsys):
     small, large = [], []
 
@@ -84,6 +86,7 @@ def test_a_footprint_that_grows_faster_than_the_holder_is_stated(tmp_path, capsy
     assert main(["report", str(tmp_path)]) == 1 and "per step in all" in capsys.readouterr().out
 
 
+@pytest.mark.own_process
 def test_a_footprint_that_lags_behind_the_holder_does_not_put_off_the_forecast(tmp_path):
     # Shared pages would not count as used.
     kept, spare = [], [mmap.mmap(-1, MIB // 2, access=mmap.ACCESS_COPY) for _ in range(STEPS)]
@@ -98,6 +101,7 @@ def test_a_footprint_that_lags_behind_the_holder_does_not_put_off_the_forecast(t
         assert each.adds_up and each.rate == pytest.approx(MIB, rel=0.15), each
 
 
+@pytest.mark.own_process
 def test_growth_that_speeds_up_is_said_to(tmp_path):
     kept = []
     seen = told(lambda number: kept.append(block(16 * number + 1)), tmp_path)
@@ -120,6 +124,7 @@ def test_the_headline_says_what_the_forecast_rests_on(fields, ending):
     assert str(replace(finding, **fields)).endswith(ending)
 
 
+@pytest.mark.own_process
 def test_the_line_of_oom_soon_has_the_unit_and_the_rounding_of_the_finding(tmp_path, caplog):
     async def serve():
         for _ in range(6000):
