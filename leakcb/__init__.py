@@ -6,6 +6,8 @@ Only the names in `__all__` are public. Every submodule is private and may chang
 from __future__ import annotations
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -49,6 +51,17 @@ _HOMES = {
     "release": "chunking",
     "why_alive": "heap.why_alive",
 }
+
+
+class _Package(ModuleType):
+    """Importing the subpackage `leakcb.peak` would otherwise hide the public function of the same name."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ from leakcb.chunking.checks.tape import Tape
 from leakcb.chunking.checks.verify import Verifier
 from leakcb.chunking.loop import RowJob, add_note, run
 from leakcb.chunking.losses.observing import checked_loss
-from leakcb.chunking.losses.plan import Kind, LossComparison, Plan
+from leakcb.chunking.losses.plan import LossComparison, Plan, TermKind
 from leakcb.chunking.losses.shares import GivenShares, Shares
 from leakcb.chunking.modules import named_module, with_fields
 from leakcb.chunking.sizing import Sizer
@@ -151,7 +151,7 @@ class _Backward(RowJob):
         # The labels are counted by this call's own settings, which its first chunk shows at no extra cost.
         can_wait = plan.replays and plan.form is not None and not self.sizer.is_measuring
         self._is_unconfirmed = verifier.is_remembered and can_wait and not self.callee.references.compiled
-        if self._is_unconfirmed or Kind.COUNTED not in plan.kinds:
+        if self._is_unconfirmed or TermKind.COUNTED not in plan.kinds:
             return
         trials = verifier.trials
         if plan.replays:

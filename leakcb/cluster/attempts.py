@@ -24,7 +24,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_again)
 
 
-class Attempt:
+class AttemptStore:
     """One rank's access to the current attempt's keys. Every method waits for the store, so use it on a thread."""
 
     def __init__(self, store: Callable[[], Any], rank: int, ranks: int) -> None:

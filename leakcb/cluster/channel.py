@@ -22,7 +22,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-from leakcb.cluster.attempts import Attempt
+from leakcb.cluster.attempts import AttemptStore
 from leakcb.model.findings import finding_from_dict
 from leakcb.model.sizes import MIB
 from leakcb.policy.runner import StopRequest
@@ -97,7 +97,7 @@ class Channel:
         self._published, self._number = 0, 1
         self._opened_at = time.monotonic()
         # The store is fetched each time, since a kept store would keep its port open after the group is destroyed.
-        self._keys = Attempt(torch_private.default_store, rank, ranks)
+        self._keys = AttemptStore(torch_private.default_store, rank, ranks)
         self._raised: Counter[str] = Counter()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._broken = self._left = False

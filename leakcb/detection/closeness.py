@@ -31,7 +31,7 @@ class Response(enum.IntEnum):
     STOP = 2
 
 
-class Room(NamedTuple):
+class Headroom(NamedTuple):
     """What one memory can still hold."""
 
     free: float
@@ -44,7 +44,7 @@ class Room(NamedTuple):
     """What may be taken at any moment. A step is not held to that, but the last chance to save comes sooner."""
 
 
-class Outlook(NamedTuple):
+class ComingSteps(NamedTuple):
     """What is known of the steps to come."""
 
     run_steps: float | None = None
@@ -82,7 +82,7 @@ class Closeness:
         self._climb.add(step, level, steps)
         return self._heights.add(step, level, steps)
 
-    def danger(self, step: int, room: Room, outlook: Callable[[], Outlook]) -> Danger | None:
+    def danger(self, step: int, room: Headroom, coming: Callable[[], ComingSteps]) -> Danger | None:
         dangers = []
         for climb in (self._heights, self._climb):
             save = room.save() if climb.gradual > _WORTH_SIZING * room.free else 0.0
@@ -93,21 +93,21 @@ class Closeness:
                 size = max(climb.gradual, pace.size * pace.rises)
                 if size < _LEAST_GROWTH * self._least:
                     continue
-                if response := self._judge(climb, pace, step, room, outlook()):
+                if response := self._judge(climb, pace, step, room, coming()):
                     dangers.append(Danger(response, pace, max(0.0, room.left), size))
         return max(dangers, key=lambda each: (each.response, each.pace.rate), default=None)
 
-    def _judge(self, climb: Climb, pace: Pace, step: int, room: Room, outlook: Outlook) -> Response:
+    def _judge(self, climb: Climb, pace: Pace, step: int, room: Headroom, coming: ComingSteps) -> Response:
         spare = max(_SPARE_SHARE * (room.free + climb.gradual), _LEAST_SPARE * self._least)
         # No more is set aside than the growth has taken, or a creep would stop a run that merely fits tightly.
         spare = min(spare, climb.gradual)
         # Nor more than the present pace would take in a good while, or a few late rises would stop a level run.
         spare = min(spare, pace.rate * step * _GOOD_WHILE)
-        if outlook.run_steps is not None:
-            to_the_end = pace.gain(step, outlook.run_steps)
+        if coming.run_steps is not None:
+            to_the_end = pace.gain(step, coming.run_steps)
             if to_the_end == 0 or to_the_end + spare / 4 <= room.left:
                 return Response.GO_ON
-        delayed = max(pace.next_size, pace.rate * outlook.delay) if outlook.delay else 0
+        delayed = max(pace.next_size, pace.rate * coming.delay) if coming.delay else 0
         next_rise = pace.next_size + delayed
         # The last rise before a fall is made and given back within one step, so no reading has shown it.
         survived = climb is self._climb and climb.top <= self._given_back + 1.5 * pace.size
@@ -119,9 +119,9 @@ class Closeness:
         next_steps = pace.size + pace.rate * (_STEPS_AHEAD - 1) + delayed
         needed = max(next_steps, _ERROR * pace.next_size + delayed, next_rise + spare)
         may_end = False
-        if outlook.growth_steps is not None:
+        if coming.growth_steps is not None:
             # One more step shows whether the growth has ended.
-            to_its_end = max(pace.next_size, pace.gain(step, outlook.growth_steps + 1)) + delayed + spare / 2
+            to_its_end = max(pace.next_size, pace.gain(step, coming.growth_steps + 1)) + delayed + spare / 2
             needed, may_end = min(needed, to_its_end), to_its_end <= room.left
         if room.left < needed:
             return Response.STOP

@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
-from leakcb.detection.growth import Growth, Point
+from leakcb.detection.growth import Growth, StepValue
 from leakcb.detection.step_peak import StepPeak
 from leakcb.detection.surge import RISES, Stairs, Surge
 from leakcb.detection.trend import Trend
@@ -41,7 +41,7 @@ class Curves:
         self._phase = "train"
         self._trends: dict[Gauge, dict[str, Trend]] = defaultdict(dict)
         self._surges: dict[Gauge, tuple[Surge, Stairs]] = defaultdict(lambda: (Surge(), Stairs()))
-        self._epoch_floors: dict[Gauge, deque[Point]] = defaultdict(lambda: deque(maxlen=_EPOCH_FLOORS))
+        self._epoch_floors: dict[Gauge, deque[StepValue]] = defaultdict(lambda: deque(maxlen=_EPOCH_FLOORS))
         self._pace_marks: list[Position] = []
 
     def add(self, at: Position, readings: Mapping[Gauge, float]) -> None:

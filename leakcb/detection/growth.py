@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-Point = tuple[int, float]
+StepValue = tuple[int, float]
 """A step and a reading."""
 
 # Growth speeds up if its rate gains this much from each third of the readings to the next, and no rate falls back.
@@ -48,12 +48,12 @@ class Growth:
     speed_up: SpeedUp | None = None
 
 
-def rates(points: Sequence[Point]) -> list[float]:
+def rates(points: Sequence[StepValue]) -> list[float]:
     """Per step, between neighbours, because the gaps between readings vary."""
     return [(b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in itertools.pairwise(points)]
 
 
-def speed_up(points: Sequence[Point]) -> SpeedUp | None:
+def speed_up(points: Sequence[StepValue]) -> SpeedUp | None:
     """Fit a power law to the last four to seven points, if their rate rises throughout."""
     points = list(points)[-7:]
     if len(points) < 4 or not all(0 < _TOLERATED_FALL * a <= b for a, b in itertools.pairwise(rates(points))):
@@ -72,7 +72,7 @@ def speed_up(points: Sequence[Point]) -> SpeedUp | None:
     return SpeedUp(thirds[2], middles[2], origin, power)
 
 
-def _thirds(points: Sequence[Point]) -> tuple[list[float], list[float]]:
+def _thirds(points: Sequence[StepValue]) -> tuple[list[float], list[float]]:
     """The rate in each third of the points, and the step in its middle."""
     ends = [points[round(third * (len(points) - 1) / 3)] for third in range(4)]
     return rates(ends), [(a[0] + b[0]) / 2 for a, b in itertools.pairwise(ends)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 
-from leakcb.detection.growth import Growth, Point, rates
+from leakcb.detection.growth import Growth, StepValue, rates
 from leakcb.model.sizes import MIB
 
 RISES = 4
@@ -20,7 +20,7 @@ class Surge:
     """Growth at every reading."""
 
     def __init__(self) -> None:
-        self._points: deque[Point] = deque(maxlen=RISES + 1)
+        self._points: deque[StepValue] = deque(maxlen=RISES + 1)
         self._highest = float("-inf")
 
     def add(self, step: int, value: float) -> None:
@@ -45,7 +45,7 @@ class Stairs:
     def __init__(self) -> None:
         # The step of each jump, the level after it, and its height.
         self._jumps: deque[tuple[int, float, float]] = deque(maxlen=RISES)
-        self._last: Point | None = None
+        self._last: StepValue | None = None
 
     def add(self, step: int, value: float) -> None:
         jumps = self._jumps

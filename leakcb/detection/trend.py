@@ -10,20 +10,20 @@ from __future__ import annotations
 import itertools
 from collections import deque
 
-from leakcb.detection.growth import Growth, Point, rates, speed_up
+from leakcb.detection.growth import Growth, StepValue, rates, speed_up
 
 FLOORS = 8
 
 
-class _Level:
+class _BlockFloors:
     """The last floors of one block size, and the highest floor before them."""
 
     __slots__ = ("before", "floors", "growth", "pending")
 
     def __init__(self) -> None:
-        self.floors: deque[Point] = deque(maxlen=FLOORS)
+        self.floors: deque[StepValue] = deque(maxlen=FLOORS)
         self.before = float("-inf")
-        self.pending: Point | None = None
+        self.pending: StepValue | None = None
         self.growth: Growth | None = None
 
 
@@ -32,13 +32,13 @@ class Trend:
 
     def __init__(self, least: float, *, smooth: bool = False) -> None:
         self._least, self._smooth = least, smooth
-        self._levels: list[_Level] = []
-        self._origin: Point | None = None
-        self._record: Point = (0, float("-inf"))
+        self._levels: list[_BlockFloors] = []
+        self._origin: StepValue | None = None
+        self._record: StepValue = (0, float("-inf"))
         self._longest_pause = 0
         self._previous = float("-inf")
         self._growth: Growth | None = None
-        self.last: Point = (0, 0.0)
+        self.last: StepValue = (0, 0.0)
 
     def add(self, step: int, value: float) -> None:
         self.last = point = (step, value)
@@ -47,7 +47,7 @@ class Trend:
         changed = False
         for depth in itertools.count():
             if depth == len(self._levels):
-                self._levels.append(_Level())
+                self._levels.append(_BlockFloors())
             level = self._levels[depth]
             if len(level.floors) == FLOORS:
                 level.before = max(level.before, level.floors[0][1])
@@ -81,7 +81,7 @@ class Trend:
                 self._longest_pause = max(self._longest_pause, step - self._record[0])
             self._record = (step, floor)
 
-    def _judge(self, level: _Level) -> Growth | None:
+    def _judge(self, level: _BlockFloors) -> Growth | None:
         floors = level.floors
         if len(floors) < FLOORS or floors[-1][1] - floors[0][1] < self._least:
             return None

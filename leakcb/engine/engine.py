@@ -14,7 +14,7 @@ from leakcb.cluster.child_findings import Relay
 from leakcb.engine import excepthook, sweep, termination
 from leakcb.engine.loop import Loop
 from leakcb.engine.run import Run
-from leakcb.engine.stage import Stage, Status
+from leakcb.engine.stage import Stage, StageStatus
 from leakcb.model.findings import Finding, LeakError
 from leakcb.model.folders import AnyPath
 from leakcb.policy.loading import load_policy
@@ -185,7 +185,7 @@ class Engine:
         return self.loop is not None
 
     @property
-    def status(self) -> Status | None:
+    def status(self) -> StageStatus | None:
         return self._stage.status if self._stage else None
 
     @property

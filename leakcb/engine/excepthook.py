@@ -14,7 +14,7 @@ _RESERVE_BYTES = 32 << 20
 _UNWINDING_SECONDS = 120
 
 
-class Listener(Protocol):
+class ErrorExplainer(Protocol):
     """Whatever can explain an error."""
 
     @property
@@ -24,13 +24,13 @@ class Listener(Protocol):
 
 
 # The latest comes last.
-_listeners: weakref.WeakKeyDictionary[Listener, None] = weakref.WeakKeyDictionary()
+_listeners: weakref.WeakKeyDictionary[ErrorExplainer, None] = weakref.WeakKeyDictionary()
 _reserve: mmap.mmap | None = None
 _shell: Any = None
 _last_error = (0, 0, 0.0)
 
 
-class _Hook:
+class _ExceptHook:
     """Tells the listeners, and then calls the hook that it replaced."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Hook:
             self.previous(kind, error, trace)
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: ErrorExplainer) -> None:
     """One hook serves all listeners, so a notebook cell that is run twice leaves no second one."""
     global _shell, _reserve
     _listeners.pop(listener, None)
@@ -57,17 +57,17 @@ def listen(listener: Listener) -> None:
         if shell is not _shell:
             shell.events.register("post_run_cell", _after_cell)
             _shell = shell
-    elif not isinstance(sys.excepthook, _Hook):  # a hook that has come since may not chain to ours
-        sys.excepthook = _Hook()
+    elif not isinstance(sys.excepthook, _ExceptHook):  # a hook that has come since may not chain to ours
+        sys.excepthook = _ExceptHook()
 
 
-def forget(listener: Listener) -> None:
+def forget(listener: ErrorExplainer) -> None:
     global _shell
     _listeners.pop(listener, None)
     if _listeners:
         return
     release_reserve()
-    if isinstance(sys.excepthook, _Hook):  # otherwise someone has chained to it, and it must stay
+    if isinstance(sys.excepthook, _ExceptHook):  # otherwise someone has chained to it, and it must stay
         sys.excepthook = sys.excepthook.previous
     if _shell is not None:
         with contextlib.suppress(ValueError):

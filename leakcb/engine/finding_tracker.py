@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from leakcb.detection.forecast import NOTABLE_RATIO, Forecast
-from leakcb.diagnosis.verdict import Suspect, Verdict
+from leakcb.leaks.verdict import Suspect, Verdict
 from leakcb.model.findings import Finding, Status, weightiest_first
 from leakcb.model.gauges import HANDLES, HOST, MPS, WORKERS, Memory
 from leakcb.model.position import Position, RunLength
@@ -20,7 +20,7 @@ _LEAST_SHARE = 1 / 16
 
 
 @dataclass
-class Entry:
+class TrackedFinding:
     """A finding, with what is needed to follow it."""
 
     number: int
@@ -41,7 +41,7 @@ class FindingTracker:
 
     def __init__(self, rank: int) -> None:
         self._rank, self._numbers = rank, itertools.count(1)
-        self.entries: list[Entry] = []
+        self.entries: list[TrackedFinding] = []
         self.findings: list[Finding] = []
         self.unit = "step"
         """What a step is to the user."""
@@ -57,16 +57,18 @@ class FindingTracker:
         findings = (entry.finding for entry in self.entries if not entry.earlier)
         return weightiest_first(each for each in findings if each.status != "resolved")
 
-    def standing(self, memory: Memory | None = None) -> list[Entry]:
+    def standing(self, memory: Memory | None = None) -> list[TrackedFinding]:
         """Of this stage, and if a memory is given, those that add to it."""
         entries = [entry for entry in self.entries if entry.seen and entry.finding.status != "resolved"]
         return [entry for entry in entries if memory is None or adds_to(entry.suspect, memory)]
 
-    def between_runs(self, memory: Memory) -> list[Entry]:
+    def between_runs(self, memory: Memory) -> list[TrackedFinding]:
         """What earlier runs have left in this memory."""
         return [entry for entry in self.entries if entry.finding.unit == "run" and adds_to(entry.suspect, memory)]
 
-    def enter_between_runs(self, suspect: Suspect, status: Status, runs_left: int | None, *, exclusive: bool) -> Entry:
+    def enter_between_runs(
+        self, suspect: Suspect, status: Status, runs_left: int | None, *, exclusive: bool
+    ) -> TrackedFinding:
         """Add or refresh a finding whose rate is by the run. No inspection within a stage confirms or resolves it."""
         finding = self._finding(suspect, status, Position(0), RunLength(), None)
         finding = replace(
@@ -76,7 +78,7 @@ class FindingTracker:
         entry = next((each for each in self.between_runs(suspect.memory) if each.suspect.evidence.keys & keys), None)
         if entry is None:
             self._make_room()
-            self.entries.append(entry := Entry(next(self._numbers), finding, suspect, None))
+            self.entries.append(entry := TrackedFinding(next(self._numbers), finding, suspect, None))
         entry.finding, entry.suspect, entry.exclusive, entry.earlier = finding, suspect, exclusive, False
         self._publish()
         return entry
@@ -89,7 +91,7 @@ class FindingTracker:
         forecast_for: Callable[[Suspect], Forecast | None],
         *,
         complete: bool = True,
-    ) -> list[Entry]:
+    ) -> list[TrackedFinding]:
         """An inspection that is not `complete` can add findings, but resolves none."""
         for entry in self.standing() if complete else ():
             entry.missed = (*entry.missed, at)[:_MISSES]
@@ -107,7 +109,7 @@ class FindingTracker:
 
     def enter(
         self, suspect: Suspect, status: Status | None, at: Position, run_length: RunLength, forecast: Forecast | None
-    ) -> list[Entry]:
+    ) -> list[TrackedFinding]:
         """Add or refresh one finding."""
         matches = [entry for entry in self.entries if entry.suspect.evidence.keys & suspect.evidence.keys]
         if any(entry.exclusive for entry in matches) or self._is_left_behind(suspect):
@@ -130,7 +132,7 @@ class FindingTracker:
         finding = self._finding(suspect, status, at, run_length, forecast)
         if entry is None:
             self._make_room()
-            self.entries.append(entry := Entry(next(self._numbers), finding, suspect, at))
+            self.entries.append(entry := TrackedFinding(next(self._numbers), finding, suspect, at))
         named = before != "resolved" and finding.holder is not None and entry.finding.holder is None
         keys = suspect.evidence.keys | entry.suspect.evidence.keys
         entry.suspect = replace(suspect, evidence=replace(suspect.evidence, keys=keys))
@@ -140,7 +142,7 @@ class FindingTracker:
 
     def retell(
         self, memory: Memory, at: Position, run_length: RunLength, forecast_for: Callable[[Suspect], Forecast | None]
-    ) -> list[Entry]:
+    ) -> list[TrackedFinding]:
         """Give the findings that add to `memory` its forecast, now that it is known to fill first."""
         entries = self.standing(memory)
         for entry in entries:
@@ -215,12 +217,12 @@ def adds_to(suspect: Suspect, memory: Memory) -> bool:
     return memory in rates and (memory == HANDLES or rates[memory] > _LEAST_SHARE * max(rates.values()))
 
 
-def _is_another_stages(entry: Entry, suspect: Suspect) -> bool:
+def _is_another_stages(entry: TrackedFinding, suspect: Suspect) -> bool:
     """A holder that grew in training and now gathers results, or the reverse, is judged anew."""
     return entry.earlier and entry.suspect.evidence.trains != suspect.evidence.trains
 
 
-def _has_stopped(entry: Entry, at: Position) -> bool:
+def _has_stopped(entry: TrackedFinding, at: Position) -> bool:
     seen, evidence = entry.seen, entry.suspect.evidence
     if seen is None or len(entry.missed) < _MISSES:
         return False

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import torch
 
-from leakcb.detection.closeness import Closeness, Danger, Outlook, Response, Room
+from leakcb.detection.closeness import Closeness, ComingSteps, Danger, Headroom, Response
 from leakcb.detection.curves import Curves
-from leakcb.diagnosis.oom import checkpoint_size
-from leakcb.diagnosis.verdict import Suspect, Verdict
 from leakcb.engine.finding_tracker import adds_to
 from leakcb.engine.lookout import Lookout
 from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
+from leakcb.leaks.verdict import Suspect, Verdict
 from leakcb.model.gauges import HANDLES, HOST, WORKERS, Gauge, Memory, Readings
 from leakcb.model.position import Position
 from leakcb.model.sizes import KIB
+from leakcb.oom import checkpoint_size
 from leakcb.policy.actions.base import ONLY_SAVES, ONLY_STOPS
 from leakcb.probes.limits import THREAD_BYTES
 from leakcb.support.time_budget import NEVER
@@ -37,7 +37,7 @@ _STEPS_TO_AGREE = 2
 _INDIRECT_RISES = 4
 
 
-class _Level(NamedTuple):
+class _GuardedLevel(NamedTuple):
     """Something whose growth ends a run once it has gained `left` more."""
 
     gauge: Gauge
@@ -55,7 +55,7 @@ class Guard:
         self._run, self._loop, self._curves, self._progress = run, loop, curves, progress
         self._saves = run.policy.lists("oom_soon", "checkpoint") and loop.can_save()
         self._closeness: dict[Gauge, Closeness] = {}
-        self._levels: list[_Level] = []
+        self._levels: list[_GuardedLevel] = []
         self._saved_at: dict[Memory, int] = {}
         self._stopped = False
         self._lookout = progress.lookout = Lookout(run.clock)
@@ -124,11 +124,11 @@ class Guard:
         too_late = memory in self._saved_at and self._save_needs(memory) > self._free(memory)
         return ONLY_STOPS if too_late else ()
 
-    def _danger(self, level: _Level, at: Position, suspects: Sequence[Suspect]) -> Danger | None:
+    def _danger(self, level: _GuardedLevel, at: Position, suspects: Sequence[Suspect]) -> Danger | None:
         memory, closeness = level.gauge.memory, self._closeness[level.gauge]
         outlook = functools.cache(lambda: self._outlook(memory, at, suspects))
         unsure = THREAD_BYTES if self._curves.latest.get(memory.limits_address_space) else 0
-        room = Room(max(level.left, self._free(memory)), level.left, lambda: self._save_needs(memory), unsure)
+        room = Headroom(max(level.left, self._free(memory)), level.left, lambda: self._save_needs(memory), unsure)
         danger = closeness.danger(at.step, room, outlook)
         if danger is None or danger.response is Response.SAVE:
             return danger if level.direct else None
@@ -144,10 +144,10 @@ class Guard:
             return False
         return not self._saves or self._loop.is_resumable(at.phase)
 
-    def _read_levels(self, neighbours_bytes: float) -> Iterator[_Level]:
+    def _read_levels(self, neighbours_bytes: float) -> Iterator[_GuardedLevel]:
         latest = self._curves.latest
         if HANDLES.free in latest:
-            yield _Level(HANDLES.files, latest[HANDLES.files], latest[HANDLES.free])
+            yield _GuardedLevel(HANDLES.files, latest[HANDLES.files], latest[HANDLES.free])
         for memory in self._curves.memories():
             if memory.free not in latest:
                 continue
@@ -160,24 +160,26 @@ class Guard:
             peak = self._curves.peaks.get(memory)
             height = peak.present_height if peak else 0
             doubtful = _trial_bytes(memory, height, latest)
-            yield _Level(memory.live[0], level, room - height, doubtful=doubtful)
+            yield _GuardedLevel(memory.live[0], level, room - height, doubtful=doubtful)
             height -= doubtful
             if peak and peak.moved and not _trial_bytes(memory, peak.hidden_room, latest):
                 # A step's peak can grow while the level between steps does not. After a fall the next one starts lower.
                 left = room - peak.hidden_room + peak.fall
-                yield _Level(memory.high_water, level + peak.hidden_room, left, direct=False)
+                yield _GuardedLevel(memory.high_water, level + peak.hidden_room, left, direct=False)
             if memory.reserved in latest:  # small tensors that are kept can pin ever more of the cache
                 uncached = latest[memory.free] + latest[memory.used] - latest[memory.reserved]
-                yield _Level(memory.stranded, latest[memory.used], max(uncached, latest[memory.free] - height), False)
+                yield _GuardedLevel(
+                    memory.stranded, latest[memory.used], max(uncached, latest[memory.free] - height), False
+                )
 
-    def _outlook(self, memory: Memory, at: Position, suspects: Sequence[Suspect]) -> Outlook:
+    def _outlook(self, memory: Memory, at: Position, suspects: Sequence[Suspect]) -> ComingSteps:
         length = self._progress.run_length(self._loop)
         growing = [each for each in suspects if each.verdict < Verdict.HARMLESS and adds_to(each, memory)]
         bounds = [_steps_to_bound(each, at) for each in growing]
         growth_steps = min(
             max(bounds, default=math.inf), math.inf if length.phase_steps_left is None else length.phase_steps_left
         )
-        return Outlook(
+        return ComingSteps(
             run_steps=length.steps_left,
             growth_steps=growth_steps if math.isfinite(growth_steps) else None,
             delay=_STEPS_TO_AGREE if self._run.ranks > 1 else 0,
@@ -205,7 +207,7 @@ def _trial_bytes(memory: Memory, height: float, latest: Readings) -> float:
 
 
 def _steps_to_bound(suspect: Suspect, at: Position) -> float:
-    excuse = suspect.evidence.behaviour.excuse
-    if excuse is None or excuse.steps is None:
+    expected_end = suspect.evidence.behaviour.expected_end
+    if expected_end is None or expected_end.steps is None:
         return math.inf
-    return max(0.0, excuse.steps - (at.step - suspect.step))
+    return max(0.0, expected_end.steps - (at.step - suspect.step))

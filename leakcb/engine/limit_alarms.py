@@ -8,11 +8,11 @@ from dataclasses import replace
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.detection.growth import Growth
-from leakcb.diagnosis import thresholds
-from leakcb.diagnosis.detectors.unattributed import UNKNOWN, key_of
-from leakcb.diagnosis.holder_behaviour import RESULTS
-from leakcb.diagnosis.verdict import Suspect, Verdict, blamed
 from leakcb.engine.finding_tracker import adds_to
+from leakcb.leaks import thresholds
+from leakcb.leaks.holders.behaviour import RESULTS
+from leakcb.leaks.unexplained.detector import UNKNOWN, key_of
+from leakcb.leaks.verdict import Suspect, Verdict, blamed
 from leakcb.model.evidence import Advice, Evidence
 from leakcb.model.findings import place
 from leakcb.model.gauges import HANDLES, SHARED_MEMORY, Memory
@@ -105,6 +105,6 @@ def culprit(memory: Memory, growth: Growth, suspects: Sequence[Suspect], at: Pos
 def _lasts_the_pass(suspect: Suspect, at: Position, run_length: RunLength) -> bool:
     """Whether the holder is known to grow until this pass ends."""
     behaviour, left = suspect.evidence.behaviour, run_length.phase_steps_left or 0
-    if behaviour.excuse is None or behaviour.excuse.steps is None:
+    if behaviour.expected_end is None or behaviour.expected_end.steps is None:
         return behaviour.unbounded
-    return behaviour.excuse.steps >= left
+    return behaviour.expected_end.steps >= left

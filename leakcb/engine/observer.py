@@ -9,22 +9,23 @@ from leakcb.detection.closeness import Response
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import NOTABLE_RATIO, Forecast, Forecaster
 from leakcb.detection.growth import Growth, speed_up
-from leakcb.diagnosis import post_mortem, remainder, thresholds
-from leakcb.diagnosis.hidden_peaks import HiddenPeaks
-from leakcb.diagnosis.inspector import Inspector, Result
-from leakcb.diagnosis.oom.batches import BatchShapes
-from leakcb.diagnosis.oom.first_step import FirstStep
-from leakcb.diagnosis.verdict import Suspect, Verdict
-from leakcb.engine.finding_tracker import Entry
+from leakcb.engine.finding_tracker import TrackedFinding
 from leakcb.engine.guard import Guard
+from leakcb.engine.hidden_peaks import HiddenPeaks
 from leakcb.engine.limit_alarms import LimitAlarms, culprit
 from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
 from leakcb.engine.schedule import Schedule
+from leakcb.leaks import remainder, thresholds
+from leakcb.leaks.inspector import Inspector, Result
+from leakcb.leaks.verdict import Suspect, Verdict
 from leakcb.model.findings import place
 from leakcb.model.gauges import HANDLES, HOST, WORKERS, Memory, Readings
 from leakcb.model.position import Position, RunLength
+from leakcb.oom import post_mortem
+from leakcb.oom.batches import BatchShapes
+from leakcb.oom.first_step import FirstStep
 from leakcb.policy.actions.base import ONLY_WARNS, Alarm
 from leakcb.support.time_budget import NEVER, Throttle
 
@@ -275,11 +276,11 @@ class Observer:
 
     def _sooner(self, memory: Memory, whole: Forecast | None, suspect: Suspect) -> Forecast | None:
         """The whole memory's forecast, or the suspect's own if that is notably sooner."""
-        evidence, excuse = suspect.evidence, suspect.evidence.behaviour.excuse
+        evidence, expected_end = suspect.evidence, suspect.evidence.behaviour.expected_end
         rate = evidence.rates.get(memory, 0)
         # A holder's own sizes show that it speeds up sooner than a noisy gauge does. A known end rules that out.
         share = rate / (sum(evidence.rates.values()) or 1)
-        has_end = excuse is not None and (excuse.firm or excuse.steps is not None)
+        has_end = expected_end is not None and (expected_end.firm or expected_end.steps is not None)
         faster = None if has_end else speed_up([(step, share * size) for step, size in evidence.sizes])
         alone = self.forecaster.forecast_at(memory, rate, rate * evidence.steps, faster)
         # The footprint lags behind a holder that refills freed memory, but only while that lasts.
@@ -313,7 +314,7 @@ class Observer:
             self._run.budgets.suspicion.charge(self._run.clock.cost(seconds, _LINE_WATCH))
 
 
-def _alarms(news: list[Entry]) -> list[Alarm]:
+def _alarms(news: list[TrackedFinding]) -> list[Alarm]:
     return [Alarm(entry.finding.status, (entry.finding,)) for entry in news]
 
 

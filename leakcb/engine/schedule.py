@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 
 from leakcb.detection.curves import Curves
-from leakcb.diagnosis.inspector import Result
-from leakcb.diagnosis.verdict import Verdict
+from leakcb.leaks.inspector import Result
+from leakcb.leaks.verdict import Verdict
 from leakcb.model.gauges import Gauge, Memory
 from leakcb.model.position import Position
 from leakcb.model.sizes import MIB
@@ -113,11 +113,13 @@ class Schedule:
         else:  # with nothing to follow, the gaps double
             gap = max(2 * _LEAST_GAP, int(age * _SETTLED)) if Verdict.LEAK in verdicts else at.step
         self._follows = bool(verdicts & {Verdict.LEAK, Verdict.EXPECTED})
-        excuses = (each.evidence.behaviour.excuse for each in result.suspects if each.verdict is Verdict.EXPECTED)
+        expected_ends = (
+            each.evidence.behaviour.expected_end for each in result.suspects if each.verdict is Verdict.EXPECTED
+        )
         # An excuse is checked once its time is up.
         ends = [
             max(int(each.steps) + _LEAST_GAP, int(age * _WAITING))
-            for each in excuses
+            for each in expected_ends
             if each and each.steps is not None
         ]
         self._next_step = at.step + min([gap, self._longest_gap, *ends])

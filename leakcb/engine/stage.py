@@ -30,7 +30,7 @@ _LARGEST_HOLDERS = 12
 
 
 @dataclass
-class Status:
+class StageStatus:
     """A view of a stage that any thread may read and keep, since it refers to nothing of the user's."""
 
     place: Mapping[str, Any]
@@ -68,7 +68,7 @@ class Stage:
             self._stop = CoordinatedStop(self.progress, channel, run.ranks, fits=loop.name == "fit")
             self._census = CensusRequests(run.journal, loop, self.progress)
             place = {"log_dir": str(run.journal.log_dir), "rank": run.rank, "ranks": run.ranks}
-            self.status = Status(place, self.progress, self._stop, is_stream=loop.unit != "step")
+            self.status = StageStatus(place, self.progress, self._stop, is_stream=loop.unit != "step")
             run.journal.begin_stage(loop.name)
         except BaseException:
             self._disconnect(linger=False)

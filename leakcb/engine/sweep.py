@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from leakcb.detection.forecast import Forecaster
-from leakcb.diagnosis import thresholds, verdict
-from leakcb.diagnosis.between_runs import BetweenRuns, RunGrowth
-from leakcb.diagnosis.verdict import Suspect
 from leakcb.engine import excepthook
-from leakcb.engine.finding_tracker import Entry
+from leakcb.engine.finding_tracker import TrackedFinding
 from leakcb.engine.loop import Loop
 from leakcb.engine.run import Run
+from leakcb.leaks import thresholds, verdict
+from leakcb.leaks.runs.between_runs import BetweenRuns, RunGrowth
+from leakcb.leaks.verdict import Suspect
 from leakcb.model.findings import Status, place, runs_outlook
 from leakcb.model.gauges import HOST, Memory, Readings
 from leakcb.policy.actions.base import Alarm
@@ -47,7 +47,7 @@ class Sweep:
         self._told: dict[str, Status] = {}
         self._told_within_runs: set[str] = set()
         self._warned: set[Memory] = set()
-        self._listener: excepthook.Listener | None = None
+        self._listener: excepthook.ErrorExplainer | None = None
         self._callers: Counter[tuple[frames.Line, ...]] = Counter()
         self._first: Readings = {}
         self._needs: dict[Memory, float] = {}
@@ -83,7 +83,7 @@ class Sweep:
         with self._lock:
             return self._review(run, readings, step, dying=True)
 
-    def end_run(self, forecaster: Forecaster, entries: Iterable[Entry]) -> None:
+    def end_run(self, forecaster: Forecaster, entries: Iterable[TrackedFinding]) -> None:
         """`entries` are the findings of the run's own inspections, which need not be told again by the run."""
         with self._lock:
             self._told_within_runs.update(key for entry in entries for key in entry.suspect.evidence.keys)
@@ -91,7 +91,7 @@ class Sweep:
                 if memory.free in self._first and (headroom := forecaster.headroom(memory)) is not None:
                     self._needs[memory] = max(self._needs.get(memory, 0), self._first[memory.free] - headroom)
 
-    def between_stages(self, listener: excepthook.Listener) -> None:
+    def between_stages(self, listener: excepthook.ErrorExplainer) -> None:
         """Keep this listening for errors, now that the run's own engine may be dropped."""
         self._listener = listener
         excepthook.listen(listener)

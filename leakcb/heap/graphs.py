@@ -47,7 +47,7 @@ class _Lease:
 
 
 @dataclass(frozen=True)
-class Reach:
+class GraphDepth:
     """How far back a graph goes."""
 
     steps: int
@@ -124,20 +124,20 @@ def _head(tensor: torch.Tensor) -> Any:
     return torch.Tensor.grad_fn.__get__(tensors.graph_owner(tensor))  # type: ignore[union-attr]
 
 
-def reach(tensor: torch.Tensor, nodes_per_step: float) -> Reach:
+def reach(tensor: torch.Tensor, nodes_per_step: float) -> GraphDepth:
     """How far back the tensor's graph goes, as far as the budget shows."""
     now = torch_private.next_sequence_number()
     with _GraphWalk(tensor, _CHAIN_NODES + _STEP_NODES) as walk:
         visited = list(walk.nodes(_FIRST_NODES))
         if not any(number < now - nodes_per_step for number, _ in visited):
-            return Reach(1, max(1, len(visited)), spent=False)
+            return GraphDepth(1, max(1, len(visited)), spent=False)
         visited += walk.nodes(_CHAIN_NODES)
         steps = len({(now - number) // nodes_per_step for number, _ in visited})
         before = int(now - 2 * nodes_per_step)
         old = [node for number, node in visited if number < before] + list(walk.side_branch(before))
         saved = [entries for node in old if (entries := torch_private.saved_tensors(node))]
         freed = sum(all(entry is None for entry in entries) for entries in saved)
-        return Reach(steps, len(visited), spent=freed > len(saved) / 2)
+        return GraphDepth(steps, len(visited), spent=freed > len(saved) / 2)
 
 
 def ancestry(graphed: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:

@@ -164,7 +164,9 @@ class Inventory(Traversal):
             if trail.depth < (1 if self.cut_short else _MAX_DEPTH):
                 queue += self._onwards(obj, shape, trail, foreign=foreign)
 
-    def _onwards(self, obj: Any, shape: objects.Shape, trail: Trail, *, foreign: bool) -> Iterator[tuple[Any, Trail]]:
+    def _onwards(
+        self, obj: Any, shape: objects.ClassLayout, trail: Trail, *, foreign: bool
+    ) -> Iterator[tuple[Any, Trail]]:
         if shape.module:  # Its `forward` names the fields of a batch.
             vocabulary.learn_class(shape.cls)
         edges, weight = self.edges(obj, shape) if shape.kind is not Kind.CONTAINER or shape.dict_slot else [], 1.0

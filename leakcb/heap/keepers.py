@@ -25,7 +25,7 @@ _LIBRARY_REFERENCES = 3_000_000
 _NOT_DATA = ("__builtins__", "__loader__", "__spec__", "__doc__")
 
 
-class Place(NamedTuple):
+class LibraryVariable(NamedTuple):
     """A variable that walks do not start from. `home` is its module or class; None for that of a running call."""
 
     name: Name
@@ -45,7 +45,7 @@ class Hop(NamedTuple):
 class Lead(NamedTuple):
     """The objects from a root to one that has gained `size` bytes. The root is a `place`, or one of the user's."""
 
-    place: Place | None
+    place: LibraryVariable | None
     route: tuple[Hop, ...]
     size: float
 
@@ -57,7 +57,7 @@ class Keepers:
         self.cut_short = False
         self._variables: Sizes | None = None
         self._libraries: Sizes | None = None
-        self._globals: list[Place] = []
+        self._globals: list[LibraryVariable] = []
 
     @property
     def own_bytes(self) -> int:
@@ -94,7 +94,7 @@ class Keepers:
         return self._variables.ids.tolist() if self._variables else []
 
 
-def values_at(places: Iterable[Place]) -> list[tuple[Place, Any]]:
+def values_at(places: Iterable[LibraryVariable]) -> list[tuple[LibraryVariable, Any]]:
     places = list(places)
     running = {place for place in places if place.home is None}
     found = [pair for pair in _library_variables() if pair[0] in running] if running else []
@@ -104,7 +104,9 @@ def values_at(places: Iterable[Place]) -> list[tuple[Place, Any]]:
     return found
 
 
-def _leads(scan: Scan, earlier: Sizes, growth: float, others: list[tuple[Place, Any]], roots: Roots) -> list[Lead]:
+def _leads(
+    scan: Scan, earlier: Sizes, growth: float, others: list[tuple[LibraryVariable, Any]], roots: Roots
+) -> list[Lead]:
     gains, old = scan.growth_since(earlier)
     least = growth * _LEAST_SHARE
     # An object's share is what it has gained beyond the old objects below it that are followed themselves.
@@ -148,7 +150,7 @@ def _table(home: Any) -> Any:
     return of_class(home, "__dict__") if is_a(home, type) else user_code.namespace(home)
 
 
-def _global_at(scan: Scan, index: int, modules: dict[int, types.ModuleType]) -> Place | None:
+def _global_at(scan: Scan, index: int, modules: dict[int, types.ModuleType]) -> LibraryVariable | None:
     """The object's place, if it is a module's global or a class's attribute."""
     trail, value = _ancestors(scan, index), scan.objects[index]
     names: tuple[Any, ...]
@@ -162,19 +164,23 @@ def _global_at(scan: Scan, index: int, modules: dict[int, types.ModuleType]) -> 
     key = next((key for key, each in list(_table(home).items()) if each is value and type(key) is str), None)
     if key is None or key in _NOT_DATA or is_a(value, type) or type(names[0]) is not str:
         return None
-    return Place(registries.name_in_library(*names, key), weakref.ref(home), key)
+    return LibraryVariable(registries.name_in_library(*names, key), weakref.ref(home), key)
 
 
-def _hidden_globals() -> list[tuple[Place, Any]]:
+def _hidden_globals() -> list[tuple[LibraryVariable, Any]]:
     """Those that Python or a library has put in the user's modules, such as `__warningregistry__`."""
     return [
-        (Place(Name(key, library=True), weakref.ref(module), key), value)
+        (LibraryVariable(Name(key, library=True), weakref.ref(module), key), value)
         for module in registries.user_modules()
         for key, value in list(user_code.namespace(module).items())
         if type(key) is str and key.startswith("__") and key not in _NOT_DATA
     ]
 
 
-def _library_variables() -> list[tuple[Place, Any]]:
+def _library_variables() -> list[tuple[LibraryVariable, Any]]:
     calls = frames.library_calls()
-    return [(Place(Name(name, scope_of(call.code), True)), value) for call in calls for name, value in call.variables]
+    return [
+        (LibraryVariable(Name(name, scope_of(call.code), True)), value)
+        for call in calls
+        for name, value in call.variables
+    ]

@@ -88,7 +88,7 @@ def _derives(cls: type, classes: Any) -> bool:
 
 
 @dataclass(slots=True)
-class Shape:
+class ClassLayout:
     """How to read the instances of one class."""
 
     cls: type
@@ -107,12 +107,12 @@ class Shape:
 
 
 class Reader:
-    """Caches a `Shape` by class; make one for each walk, since it keeps those classes alive."""
+    """Caches a `ClassLayout` by class; make one for each walk, since it keeps those classes alive."""
 
     def __init__(self) -> None:
-        self.shapes: dict[int, Shape] = {}
+        self.shapes: dict[int, ClassLayout] = {}
 
-    def shape(self, obj: object) -> Shape:
+    def shape(self, obj: object) -> ClassLayout:
         return self.shapes.get(id(type(obj))) or self.shapes.setdefault(id(type(obj)), _shape(type(obj)))
 
     def variables(self, obj: object) -> dict[Any, Any]:
@@ -129,7 +129,7 @@ def generator_locals(generator: Any) -> list[tuple[str, Any]]:
     return frames.generator_variables(generator)
 
 
-def length(obj: Any, shape: Shape) -> int:
+def length(obj: Any, shape: ClassLayout) -> int:
     return int(shape.container.__len__(obj))
 
 
@@ -137,7 +137,7 @@ def cached_entries(cache: Any) -> int:
     return int(LRU_CACHE.cache_info(cache).currsize)
 
 
-def elements(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
+def elements(obj: Any, shape: ClassLayout, most: int) -> list[tuple[Any, Any]]:
     """About `most` (key or index, value) pairs, spread evenly."""
     base = shape.container
     # A stride that is a multiple of 2, 3 or 5 could hit the same member of each group, as of an lru_cache's triples.
@@ -154,7 +154,7 @@ def elements(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
     return list(zip(itertools.count(0, stride), values, strict=False))
 
 
-def elements_among(obj: Any, shape: Shape, ids: set[int]) -> list[tuple[Any, Any]]:
+def elements_among(obj: Any, shape: ClassLayout, ids: set[int]) -> list[tuple[Any, Any]]:
     """The (key or index, value) pairs whose value has one of these ids. A set's element is its own key."""
     base = shape.container
 
@@ -167,7 +167,7 @@ def elements_among(obj: Any, shape: Shape, ids: set[int]) -> list[tuple[Any, Any
     return list(itertools.compress(zip(keys, lazily(values), strict=False), wanted))
 
 
-def own_size(obj: Any, shape: Shape) -> int:
+def own_size(obj: Any, shape: ClassLayout) -> int:
     try:
         return int(shape.sizeof(obj)) + 2 * _POINTER
     except Exception as error:
@@ -195,7 +195,7 @@ def container_of_class(cls: type) -> Any:
     return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 
-def _shape(cls: type) -> Shape:
+def _shape(cls: type) -> ClassLayout:
     mro = of_class(cls, "__mro__")
     tables = [of_class(base, "__dict__") for base in mro]
     derives = functools.partial(_derives, cls)
@@ -216,7 +216,7 @@ def _shape(cls: type) -> Shape:
     flags = [of_class(base, "__flags__") for base in mro[:-1]]
     in_c = any(flag & _IMMUTABLE_TYPE or not flag & _HEAP_TYPE for flag in flags)
     in_c = in_c or any(table.get("__module__") == "pybind11_builtins" for table in tables if "__new__" in table)
-    return Shape(
+    return ClassLayout(
         cls=cls,
         kind=kind,
         container=container_of_class(cls),

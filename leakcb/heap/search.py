@@ -189,7 +189,7 @@ def garbage_among(among: list[Any]) -> list[Any]:
     return []
 
 
-def _keeping_tensors(shapes: list[tuple[Any, objects.Shape]]) -> list[tuple[Any, objects.Shape]]:
+def _keeping_tensors(shapes: list[tuple[Any, objects.ClassLayout]]) -> list[tuple[Any, objects.ClassLayout]]:
     """Those that lead to a tensor, or all if there is none. Libraries leave small cycles that must not be blamed."""
     referrers: dict[int, list[int]] = {}
     for each, _ in shapes:

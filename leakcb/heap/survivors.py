@@ -38,7 +38,7 @@ _STATE = (torch.nn.Module, torch.optim.Optimizer, list)
 _PLAIN_LINKS = (dict, list, tuple, set, types.CellType, types.MethodType, functools.partial, torch.nn.Module)
 
 
-class Link(enum.Enum):
+class IncidentalReference(enum.Enum):
     """A kind of reference that keeps an object as a side effect."""
 
     TRACEBACK = enum.auto()
@@ -54,12 +54,12 @@ class Trail:
 
     path: Path
     nodes: list[Node]
-    link: Link | None
+    link: IncidentalReference | None
     """None if the path has only references that someone wrote on purpose. Otherwise the path ends at this link."""
 
 
 # An object, its label, the step before it, the library objects passed in a row, and the first unmeant link so far.
-_Step = tuple[Any, Any, Any, int, "Link | None"]
+_Step = tuple[Any, Any, Any, int, "IncidentalReference | None"]
 
 
 class Survivors(Traversal):
@@ -71,14 +71,14 @@ class Survivors(Traversal):
         self.trails: dict[int, Trail] = {}
         self._unmeant: deque[_Step] = deque()
 
-    def follow_meant(self, roots: list[tuple[Name, Any]], links: Callable[[Name], Link | None]) -> None:
+    def follow_meant(self, roots: list[tuple[Name, Any]], links: Callable[[Name], IncidentalReference | None]) -> None:
         """`links` says which of the roots keep their object only as a side effect."""
         steps = [(value, name, None, 0, links(name)) for name, value in roots]
         self._unmeant += [step for step in steps if step[4]]
         self._drain(deque(step for step in steps if not step[4]))
 
     def follow_unmeant(self, registries: list[tuple[Name, Any]]) -> None:
-        self._unmeant += [(value, name, None, 0, Link.REGISTRY) for name, value in registries]
+        self._unmeant += [(value, name, None, 0, IncidentalReference.REGISTRY) for name, value in registries]
         self._drain(self._unmeant)
 
     def search_libraries(self, registries: list[tuple[Name, Any]], lost: list[Any]) -> None:
@@ -87,7 +87,7 @@ class Survivors(Traversal):
         near = [each for each in registries if not above.isdisjoint(map(id, gc.get_referents(each[1])))]
         self.deadline = time.thread_time() + _SECONDS  # Listing them may have taken all of the time.
         for roots in (near, registries):
-            self._drain(deque((value, name, None, 0, Link.REGISTRY) for name, value in roots))
+            self._drain(deque((value, name, None, 0, IncidentalReference.REGISTRY) for name, value in roots))
 
     def _drain(self, queue: deque[_Step]) -> None:
         while queue and len(self.trails) < len(self._goals):
@@ -99,7 +99,7 @@ class Survivors(Traversal):
             if shape.kind in (Kind.ATOM, Kind.BUFFER) or self.reached(obj) or is_boundary(obj, shape):
                 continue
             if not link and is_a(obj, _ERRORS):
-                self._unmeant.append((*step[:4], Link.TRACEBACK))
+                self._unmeant.append((*step[:4], IncidentalReference.TRACEBACK))
                 continue
             self.visited[id(obj)] = (obj, None)
             self.effort -= 1
@@ -110,12 +110,15 @@ class Survivors(Traversal):
             if hops > _MAX_LIBRARY_HOPS:
                 continue
             if not link and shape.cls is objects.LRU_CACHE:
-                self._unmeant += [(each, "", (*step[:4], Link.CACHE), 0, Link.CACHE) for each in gc.get_referents(obj)]
+                self._unmeant += [
+                    (each, "", (*step[:4], IncidentalReference.CACHE), 0, IncidentalReference.CACHE)
+                    for each in gc.get_referents(obj)
+                ]
                 queue += [(each, "", step, 0, None) for each in _reused_results(obj)]
                 continue
             for label, value in _edges(self, obj, shape):
                 if not link and is_hook_table(label):
-                    self._unmeant.append((value, label, step, hops, Link.HOOK))
+                    self._unmeant.append((value, label, step, hops, IncidentalReference.HOOK))
                 else:
                     queue.append((value, label, step, hops, link))
 
@@ -212,7 +215,7 @@ def _is_users_hook(hook: object) -> bool:
     return tree.is_users(hook.__func__ if type(hook) is types.MethodType else hook)
 
 
-def _is_torchs(shape: objects.Shape) -> bool:
+def _is_torchs(shape: objects.ClassLayout) -> bool:
     return str(objects.of_class(shape.cls, "__module__")).startswith("torch.")
 
 
@@ -243,7 +246,7 @@ def _nearby(starts: list[Any], is_alive: Callable[[object], bool]) -> dict[int, 
     return found
 
 
-def _edges(traversal: Traversal, obj: Any, shape: objects.Shape) -> list[objects.Edge]:
+def _edges(traversal: Traversal, obj: Any, shape: objects.ClassLayout) -> list[objects.Edge]:
     edges = traversal.edges(obj, shape)
     if shape.kind is Kind.CONTAINER:
         edges += indexed_elements(obj, shape, _MAX_ELEMENTS)

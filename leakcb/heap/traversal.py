@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from leakcb.heap import objects, tensors, tree, vocabulary
-from leakcb.heap.objects import Edge, Kind, Reader, Shape, is_a, of_class
+from leakcb.heap.objects import ClassLayout, Edge, Kind, Reader, is_a, of_class
 from leakcb.support import pause, user_code
 
 MAX_NAMED_ELEMENTS = 8
@@ -53,7 +53,7 @@ class Traversal:
     def within_limits(self, queued: int = 0, extra_seconds: float = 0.0) -> bool:
         return self.effort > queued and time.thread_time() <= min(self.deadline + extra_seconds, pause.deadline())
 
-    def edges(self, obj: Any, shape: Shape) -> list[Edge]:
+    def edges(self, obj: Any, shape: ClassLayout) -> list[Edge]:
         """All that `obj` refers to, except the elements of a container."""
         edges = self.attributes(obj, shape)
         if shape.kind is Kind.TENSOR:
@@ -66,7 +66,7 @@ class Traversal:
                 edges.append(("", plain.flat[:_MAX_ARRAY_OBJECTS].tolist()))
         return edges
 
-    def attributes(self, obj: Any, shape: Shape) -> list[Edge]:
+    def attributes(self, obj: Any, shape: ClassLayout) -> list[Edge]:
         """The edges that Python itself knows of: attributes, slots, closures, and the fields of a class in C."""
         kind = shape.kind
         if kind is Kind.CLASS:
@@ -109,12 +109,12 @@ class Traversal:
         return False
 
 
-def is_boundary(obj: object, shape: Shape) -> bool:
+def is_boundary(obj: object, shape: ClassLayout) -> bool:
     """Whether every traversal stops here: at a module, at a library's class, or at one of leakcb's own objects."""
     return shape.kind is Kind.STOP or (shape.kind is Kind.CLASS and not tree.is_users(obj))
 
 
-def grouped_elements(container: Any, shape: Shape, size: int) -> list[Edge] | None:
+def grouped_elements(container: Any, shape: ClassLayout, size: int) -> list[Edge] | None:
     """A small container's edges, where only a record's fields get labels of their own. None if it must be sampled."""
     fields = _fields(shape, size)
     if size > (_MAX_NAMED_KEYS if shape.container is dict or fields else MAX_NAMED_ELEMENTS):
@@ -128,7 +128,7 @@ def grouped_elements(container: Any, shape: Shape, size: int) -> list[Edge] | No
     return [(_label(key, shape) if labelled else tree.EVERY, value) for key, value in pairs]
 
 
-def indexed_elements(container: Any, shape: Shape, most: int) -> Iterator[Edge]:
+def indexed_elements(container: Any, shape: ClassLayout, most: int) -> Iterator[Edge]:
     """About `most` of a container's edges, each labelled with its index or key if the user could type that."""
     fields = _fields(shape, objects.length(container, shape))
     for key, value in objects.elements(container, shape, most):
@@ -140,7 +140,7 @@ def indexed_elements(container: Any, shape: Shape, most: int) -> Iterator[Edge]:
             yield from ((tree.EVERY, value), (".<key>", key))
 
 
-def _fields(shape: Shape, size: int) -> tuple[str, ...]:
+def _fields(shape: ClassLayout, size: int) -> tuple[str, ...]:
     """The names of a named tuple's elements, also those of one written in C, such as `torch.max` returns."""
     if shape.container is not tuple or shape.cls is tuple:
         return ()
@@ -149,7 +149,7 @@ def _fields(shape: Shape, size: int) -> tuple[str, ...]:
     return names if type(names) is tuple and len(names) == size and all(map(_is_name, names)) else ()
 
 
-def members(container: Any, shape: Shape, ids: set[int]) -> list[Edge]:
+def members(container: Any, shape: ClassLayout, ids: set[int]) -> list[Edge]:
     """The elements with these ids, wherever they are in the container. Each gets a label other than `[*]`."""
     return [
         (_label(key, shape) if type(key) is int or _is_name(key) else f"[<{tree.class_name(key)}>]", value)
@@ -157,7 +157,7 @@ def members(container: Any, shape: Shape, ids: set[int]) -> list[Edge]:
     ]
 
 
-def _label(key: str | int, shape: Shape) -> str:
+def _label(key: str | int, shape: ClassLayout) -> str:
     """A position is no data, but a key may be."""
     return f"[{key}]" if shape.container in (list, tuple, deque) else vocabulary.key_label(key)
 

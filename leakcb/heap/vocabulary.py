@@ -31,14 +31,14 @@ _ASSIGNMENTS = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_ATTR", "STORE
 _OPEN_RECORDS = (dict, types.SimpleNamespace, argparse.Namespace)
 
 
-class Key(str):
+class KeyLabel(str):
     """The label of a dict's entry, such as `['loss']`. It must go through `public` before anyone sees it."""
 
     key: str | int
 
 
-def key_label(key: str | int) -> Key:
-    label = Key(f"[{key!r}]")
+def key_label(key: str | int) -> KeyLabel:
+    label = KeyLabel(f"[{key!r}]")
     label.key = key
     return label
 
@@ -137,7 +137,7 @@ def learn_function(function: types.FunctionType) -> None:
 def public(label: str, owners: Iterable[object] = ()) -> str:
     """The label as it may be shown. `owners` are the objects on the way to it, whose classes may spell it too."""
     owners = list(owners)
-    if type(label) is Key:
+    if type(label) is KeyLabel:
         word, hidden = label.key, HIDDEN_KEY
     elif label.startswith(".") and not label.startswith(".<") and owners and _may_be_data(label, owners[-1]):
         word, hidden = label[1:], HIDDEN_ATTRIBUTE

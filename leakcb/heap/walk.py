@@ -13,7 +13,7 @@ import torch
 
 from leakcb.heap import objects, tensors, tree, vocabulary
 from leakcb.heap.effort import DENSE_SAMPLES, SAMPLES, Focus, Frontier, Task, breadth
-from leakcb.heap.objects import Kind, Shape, is_a
+from leakcb.heap.objects import ClassLayout, Kind, is_a
 from leakcb.heap.pages import Pages
 from leakcb.heap.roots import Name, Roots
 from leakcb.heap.traversal import Traversal, grouped_elements, is_boundary, members
@@ -252,7 +252,7 @@ class Walk(Traversal):
             self.cut_short, self.effort = True, 0
         return self.effort > floor
 
-    def _count_instance(self, obj: Any, shape: Shape, node: Node, edges: list[objects.Edge]) -> str:
+    def _count_instance(self, obj: Any, shape: ClassLayout, node: Node, edges: list[objects.Edge]) -> str:
         """Return the role that the tensors inside it have, if any."""
         node.add(tree.PYTHON, _ATTRIBUTE_BYTES * len(edges))
         if shape.handle:

@@ -116,7 +116,7 @@ class _Search(Traversal):
     def _shares(self, tensor: torch.Tensor) -> bool:
         return any(block.key in self._keys for block in tensors.blocks(tensor))
 
-    def _all_edges(self, obj: Any, shape: objects.Shape) -> Iterator[objects.Edge]:
+    def _all_edges(self, obj: Any, shape: objects.ClassLayout) -> Iterator[objects.Edge]:
         yield from self.edges(obj, shape)
         if shape.kind is Kind.CONTAINER:
             if objects.length(obj, shape) > _MAX_ELEMENTS:

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from leakcb.code.bytecode.routine import Expr, Op, Routine
+from leakcb.code.effort import Effort
+from leakcb.code.values import UNREADABLE, CallValues, Values, as_number, class_attribute
 from leakcb.heap.objects import Reader, is_a, of_class
 from leakcb.support import signals, user_code
-from leakcb.usage.bytecode.routine import Expr, Op, Routine
-from leakcb.usage.effort import Effort
-from leakcb.usage.values import UNREADABLE, Scope, Values, as_number, class_attribute
 
 _PLAIN = (list, tuple, range, dict, set, frozenset, str, bytes)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -60,7 +60,7 @@ def length_of(iterable: object) -> int | None:
     if any(type(iterable) is kind for kind in _PLAIN):
         return len(iterable)  # type: ignore[arg-type]
     call = Expr(Op.CALL, (), (Expr(Op.CONSTANT, len), Expr(Op.CONSTANT, iterable)))
-    scope = Scope(Routine(length_of.__code__), {}, {})
+    scope = CallValues(Routine(length_of.__code__), {}, {})
     with signals.suppress(Exception):  # A length is never worth an error in the user's loop.
         length = as_number(_Lengths(Reader(), Effort()).of(call, scope))
         if type(length) is int and length >= 0:
@@ -88,7 +88,7 @@ class _Lengths(Values):
             return rows
         return rows // size if self._attribute(loader, "drop_last") else math.ceil(rows / size)
 
-    def _call(self, call: Expr, scope: Scope) -> Any:
+    def _call(self, call: Expr, scope: CallValues) -> Any:
         if call.callee in ("ceil", "floor") and len(call.parts) == 2:
             number = as_number(self._value(call.parts[1], scope))
             return UNREADABLE if number is None else getattr(math, call.callee)(number)

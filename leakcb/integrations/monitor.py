@@ -116,7 +116,9 @@ class LeakMonitor:
     def watch(self, iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
         """Iterate, calling `step(phase)` after each item and, for `train`, `epoch_end()` at the end. Keeps `len()`."""
         check_phase(phase)
-        return (_SizedPass if isinstance(iterable, Sized) else _Pass)(self, self._engine, self._loop, iterable, phase)
+        return (_SizedPass if isinstance(iterable, Sized) else _StepIterable)(
+            self, self._engine, self._loop, iterable, phase
+        )
 
     def close(self) -> None:
         """Give the final verdict and flush the files. `with` does this, and so does the interpreter's exit."""
@@ -139,7 +141,7 @@ def engine_of(monitor: LeakMonitor) -> Engine:
     return monitor._engine
 
 
-class _Pass(Generic[T]):
+class _StepIterable(Generic[T]):
     """An iterable that marks a step after each of its items."""
 
     def __init__(
@@ -169,7 +171,7 @@ class _Pass(Generic[T]):
             monitor.epoch_end()
 
 
-class _SizedPass(_Pass[T]):
+class _SizedPass(_StepIterable[T]):
     """The same, for an iterable that has a length."""
 
     def __len__(self) -> int:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from leakcb.diagnosis import post_mortem
-from leakcb.diagnosis.peak.measure import measure
-from leakcb.diagnosis.peak.result import Peak
 from leakcb.engine import excepthook
+from leakcb.oom import post_mortem
+from leakcb.peak.measure import measure
+from leakcb.peak.result import Peak
 from leakcb.probes.sampler import Sampler
 from leakcb.support import clock, console
 from leakcb.support.internal_errors import InternalErrors

@@ -22,7 +22,7 @@ class Advice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Excuse:
+class ExpectedEnd:
     """A reason to think that growth will stop by itself."""
 
     firm: bool = False
@@ -41,7 +41,7 @@ class Behaviour:
     """Nothing in the code limits it."""
     outlived: bool = False
     """It went on across the boundaries that should have cleared it."""
-    excuse: Excuse | None = None
+    expected_end: ExpectedEnd | None = None
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Sampler:
         self.devices: dict[Memory, devices.Device] = {}
         self.missing: list[str] = []
         """What cannot be read, in the user's words."""
-        self._resident, self._workers = host.Resident(), workers.Workers()
+        self._resident, self._workers = host.Resident(), workers.WorkerProbe()
         self._ceilings: dict[Memory, _Ceiling] = {}
         self._workers_bytes: float | None = None
         self._workers_since = self._pinned = 0

@@ -78,7 +78,7 @@ def _has_exited(pid: int) -> bool:
         return False
 
 
-class Workers:
+class WorkerProbe:
     """Reads one worker a call, in turn, since each takes milliseconds."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from leakcb.model.findings import Finding
 from leakcb.model.gauges import Memory, Readings
 from leakcb.model.secrets import without_credentials
 from leakcb.record import lines, tensorboard, writer
-from leakcb.record.rank_files import Batch, rank_files
+from leakcb.record.rank_files import PendingWrite, rank_files
 from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import InternalErrors
 
@@ -138,7 +138,7 @@ class Journal:
         """Flush and wait for a disk, but not for an object store, whose requests take longer than a step may."""
         self.flush(wait=not self.is_remote)
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[PendingWrite]:
         """All that is waiting, so that a slow store catches up in one request."""
         while self._unwritten:
             entries, events = self._unwritten.popleft()

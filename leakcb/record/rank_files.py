@@ -14,7 +14,7 @@ from typing import TypeVar
 from leakcb.model.folders import RemotePath
 from leakcb.record import lines, writer
 
-Batch = tuple[list[lines.Entry], bytes]
+PendingWrite = tuple[list[lines.Entry], bytes]
 """Entries for the record, and encoded events."""
 P = TypeVar("P", Path, RemotePath)
 
@@ -48,7 +48,7 @@ class LocalFiles:
                 writer.append(path, start)
         return self._folder
 
-    def write(self, batches: Iterator[Batch]) -> None:
+    def write(self, batches: Iterator[PendingWrite]) -> None:
         for entries, events in batches:
             folder = self.open()
             lines.add(folder / lines.FILE_NAME, entries)
@@ -87,7 +87,7 @@ class RemoteFiles:
         assert self._folder is not None
         return self._folder
 
-    def write(self, batches: Iterator[Batch]) -> None:
+    def write(self, batches: Iterator[PendingWrite]) -> None:
         for entries, events in batches:
             self._entries += lines.encode(entries)
             self._events += events

@@ -13,10 +13,10 @@ from leakcb.record.entries import is_number, printable, read_entries
 from leakcb.record.lines import Entry
 from leakcb.report.reading import Attempt, Rank
 from leakcb.report.summary import MAX_FINDINGS
-from leakcb.report.sweeps import Sweep, is_between_runs
+from leakcb.report.sweeps import SweepRecord, is_between_runs
 
 T = TypeVar("T")
-Point = tuple[float, float]
+ChartPoint = tuple[float, float]
 
 # These bound the size of the page. A curve keeps two points for each bucket.
 _MAX_CHARTS = 4
@@ -38,23 +38,23 @@ class Chart:
 
     rank: Rank
     memory: str
-    curves: dict[str, list[Point]]
-    others: list[list[Point]]
+    curves: dict[str, list[ChartPoint]]
+    others: list[list[ChartPoint]]
     """The first curve, on some other ranks."""
     limit: float | None
-    forecast: tuple[Point, Point] | None
+    forecast: tuple[ChartPoint, ChartPoint] | None
     epochs: list[int]
     epoch_count: int
     findings: list[tuple[int, int, str]]
     """Each change of status, as its step, the finding's number on the page, and the new status."""
     actions: list[int]
-    death: Point | None
+    death: ChartPoint | None
     axis: str = "Step"
-    peak: Sequence[Point] = ()
+    peak: Sequence[ChartPoint] = ()
     """The high-water mark, which sees what the samples between steps do not."""
 
     @property
-    def main(self) -> list[Point]:
+    def main(self) -> list[ChartPoint]:
         return next(iter(self.curves.values()))
 
     @property
@@ -93,7 +93,7 @@ def charts(attempt: Attempt) -> list[Chart]:
     return [chart for rank, memory in unique[:_MAX_CHARTS] if (chart := _chart(attempt, rank, memory, read))]
 
 
-def sweep_charts(sweep: Sweep) -> list[Chart]:
+def sweep_charts(sweep: SweepRecord) -> list[Chart]:
     found = []
     for memory, limit, points in sweep.curves[:_MAX_CHARTS]:
         own = [(n, group.worst.finding) for n, (group, _) in enumerate(sweep.findings[:MAX_FINDINGS], 1)]
@@ -106,7 +106,7 @@ def sweep_charts(sweep: Sweep) -> list[Chart]:
     return found
 
 
-def thin(points: list[Point], buckets: int) -> list[Point]:
+def thin(points: list[ChartPoint], buckets: int) -> list[ChartPoint]:
     """Keep the ends, and the lowest and highest point of each span of steps, so that no spike is lost."""
     if len(points) <= 2 * buckets:
         return points
@@ -161,7 +161,7 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], 
     )
 
 
-def _curve(entries: list[Entry], gauge: str) -> list[Point]:
+def _curve(entries: list[Entry], gauge: str) -> list[ChartPoint]:
     samples = [(entry["step"], entry["values"]) for entry in entries if entry["type"] == "sample"]
     if gauge != "host/total":
         return [(step, float(values[gauge])) for step, values in samples if is_number(values.get(gauge))]

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from leakcb.model.sizes import GIB, MIB
-from leakcb.report.charts import Chart, Point
+from leakcb.report.charts import Chart, ChartPoint
 
 CURVES = ("first", "second", "third")
 # matplotlib takes only real colours, so each CSS variable has a stand-in that is swapped afterwards.
@@ -77,7 +77,7 @@ def _frame(axes: Axes, chart: Chart, inner: int) -> int:
 
 
 def _lines(axes: Axes, chart: Chart, unit: int) -> None:
-    def plot(points: Iterable[Point], colour: str, **style: Any) -> None:
+    def plot(points: Iterable[ChartPoint], colour: str, **style: Any) -> None:
         steps, values = zip(*points, strict=True)
         axes.plot(steps, [value / unit for value in values], color=_COLOURS[colour], **style)
 

@@ -13,7 +13,7 @@ _LEAST_RUNS, _MAX_SWEEPS = 3, 3
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepRecord:
     """The runs of one process, as its last record has them."""
 
     rank: Rank
@@ -41,7 +41,7 @@ class Sweep:
         ]
 
 
-def sweeps(run: RunData) -> list[Sweep]:
+def sweeps(run: RunData) -> list[SweepRecord]:
     """Those with findings come first. The ranks of one job count as one process."""
     by_process: dict[tuple[str, int], list[Attempt]] = {}
     for attempt in run.attempts:
@@ -58,7 +58,7 @@ def sweeps(run: RunData) -> list[Sweep]:
         ranks = [findings[0][0].ranks[0]] if findings else []
         ranks += [rank for attempt in reversed(attempts) for rank in attempt.ranks]
         if ranks := [rank for rank in ranks if "runs" in rank.last]:
-            sweep = Sweep(max(ranks, key=lambda rank: rank.last["runs"]["number"]), findings)
+            sweep = SweepRecord(max(ranks, key=lambda rank: rank.last["runs"]["number"]), findings)
             found += [sweep] if findings or sweep.runs >= _LEAST_RUNS else []
     return sorted(found, key=lambda each: (not each.findings, -each.rank.time))[:_MAX_SWEEPS]
 

@@ -17,8 +17,8 @@ from cluster.trainers import Module, allocate_too_much, hugging_face, lightning,
 from lightning.pytorch.tuner import Tuner
 
 from leakcb import LeakCallback, LeakMonitor
-from leakcb.diagnosis import post_mortem
 from leakcb.model.gauges import Memory
+from leakcb.oom import post_mortem
 
 CUDA = "CUDA out of memory. Tried to allocate 512.00 MiB. GPU 1 has a total capacity of 79.15 GiB"
 

@@ -14,7 +14,7 @@ from runs import MIB, block, events, record, script
 from torch import nn
 
 from leakcb import Finding, LeakError, LeakMonitor
-from leakcb.diagnosis import thresholds
+from leakcb.leaks import thresholds
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST
 from leakcb.probes.host import Resident

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from leakcb import LeakMonitor
 from leakcb.model.gauges import HANDLES, HOST, WORKERS
 from leakcb.probes import handles, host, limits, malloc
-from leakcb.probes.workers import Workers
+from leakcb.probes.workers import WorkerProbe
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 GIB = 1 << 30
@@ -44,7 +44,7 @@ def test_live_heap_falls_when_slack_does_not():
 @linux
 def test_workers_are_counted_by_private_memory():
     shared = torch.ones(200 * MIB // 4)
-    batches, probe = iter(DataLoader(range(100), num_workers=2, multiprocessing_context="fork")), Workers()
+    batches, probe = iter(DataLoader(range(100), num_workers=2, multiprocessing_context="fork")), WorkerProbe()
     next(batches)
     probe()
     readings = probe()

@@ -17,8 +17,8 @@ from runs import MIB, block, record
 
 from leakcb import LeakError, LeakMonitor, assert_no_leak, census
 from leakcb.cli import main
-from leakcb.diagnosis import thresholds
 from leakcb.heap import keepers
+from leakcb.leaks import thresholds
 from leakcb.probes.malloc import read_heap
 
 needs_heap = pytest.mark.skipif(not read_heap(), reason="the heap's live bytes cannot be read here")

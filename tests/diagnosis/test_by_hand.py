@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from leakcb import census, why_alive
-from leakcb.diagnosis.cuda_stacks import active_bytes_by_line
+from leakcb.leaks.unexplained.cuda_stacks import active_bytes_by_line
 
 sees_graphs = pytest.mark.skipif(
     not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch shows saved tensors only by unpacking them"

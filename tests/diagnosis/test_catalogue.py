@@ -14,7 +14,7 @@ from runs import MIB, QUIET
 from torch.utils.data import DataLoader
 
 from leakcb import LeakCallback, LeakError, assert_no_leak
-from leakcb.diagnosis.catalogue import ENTRIES
+from leakcb.leaks.catalogue import ENTRIES
 from leakcb.probes import malloc
 
 STEPS, RUNS = cases("in_*.py"), cases("whole_runs.py")

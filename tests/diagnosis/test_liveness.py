@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
-from leakcb.usage.liveness import Need, Stopped
-from leakcb.usage.source import Sources
+from leakcb.code.liveness import Need, Stopped
+from leakcb.code.source import Sources
 
 
 @pytest.mark.parametrize(

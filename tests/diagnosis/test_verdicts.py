@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from leakcb import LeakCallback
-from leakcb.diagnosis.holder_kinds import GRAPHS
-from leakcb.diagnosis.locator import stored_value
+from leakcb.leaks.holders.kinds import GRAPHS
+from leakcb.leaks.holders.locator import stored_value
 from leakcb.model.findings import Location
 from leakcb.probes.malloc import read_heap
 

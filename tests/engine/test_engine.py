@@ -13,8 +13,8 @@ from runs import block, forked, python, record, script
 
 from leakcb import LeakError, LeakMonitor, assert_no_leak
 from leakcb.cli import main
-from leakcb.diagnosis.detectors.holders import Holders
 from leakcb.heap.walk import Walk
+from leakcb.leaks.holders.detector import Holders
 
 
 def leak(monitor, epochs=6, kept=None):

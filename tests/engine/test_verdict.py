@@ -4,11 +4,11 @@ import pytest
 
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast, Forecaster
-from leakcb.diagnosis.inspector import Result
-from leakcb.diagnosis.verdict import Suspect, Verdict, judge, suspects
 from leakcb.engine.finding_tracker import FindingTracker
 from leakcb.engine.schedule import Schedule
-from leakcb.model.evidence import Behaviour, Evidence, Excuse
+from leakcb.leaks.inspector import Result
+from leakcb.leaks.verdict import Suspect, Verdict, judge, suspects
+from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position, RunLength
 from leakcb.support.clock import SimulatedClock
@@ -36,9 +36,9 @@ def at(step):
         ({"unbounded": True}, Verdict.GROWING, Verdict.LEAK),
         ({"unbounded": True, "outlived": True}, Verdict.LEAK, Verdict.LEAK),
         ({"never_intended": True}, Verdict.LEAK, Verdict.LEAK),
-        ({"excuse": Excuse()}, Verdict.WAITING, Verdict.WAITING),
-        ({"unbounded": True, "outlived": True, "excuse": Excuse()}, Verdict.WAITING, Verdict.LEAK),
-        ({"unbounded": True, "excuse": Excuse(firm=True)}, Verdict.EXPECTED, Verdict.EXPECTED),
+        ({"excuse": ExpectedEnd()}, Verdict.WAITING, Verdict.WAITING),
+        ({"unbounded": True, "outlived": True, "excuse": ExpectedEnd()}, Verdict.WAITING, Verdict.LEAK),
+        ({"unbounded": True, "excuse": ExpectedEnd(firm=True)}, Verdict.EXPECTED, Verdict.EXPECTED),
     ],
 )
 def test_a_verdict_follows_from_behaviour_and_ignore_overrides_each(behaviour, during, at_end):
@@ -49,7 +49,7 @@ def test_a_verdict_follows_from_behaviour_and_ignore_overrides_each(behaviour, d
 
 @pytest.mark.parametrize(("steps_left", "status"), [(50, None), (150, "growing")])
 def test_a_bound_is_told_only_if_it_will_not_fit(steps_left, status):
-    suspect = Suspect(evidence(excuse=Excuse(firm=True, steps=steps_left)), Verdict.EXPECTED, HOST, 10)
+    suspect = Suspect(evidence(expected_end=ExpectedEnd(firm=True, steps=steps_left)), Verdict.EXPECTED, HOST, 10)
     assert suspect.status(at(10), RunLength(), Forecast(100, 1, 0.1)) == status
 
 

@@ -9,7 +9,7 @@ import pytest
 from runs import script
 
 from leakcb import census
-from leakcb.usage.line_watch import Length, LineWatch
+from leakcb.code.line_watch import Length, LineWatch
 
 
 class Value:
@@ -105,7 +105,7 @@ def test_watches_in_two_threads_each_find_their_own_line(watch):
 def test_the_first_compiled_call_may_come_during_a_watch(tmp_path):
     output = script(
         "import warnings, torch\n"
-        "from leakcb.usage import line_watch\n"
+        "from leakcb.code import line_watch\n"
         "@torch.compile(backend='eager')\n"
         "def evaluate(x):\n"
         "    y = x.sin()\n"

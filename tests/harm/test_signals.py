@@ -8,9 +8,9 @@ import types
 import pytest
 from runs import python, script
 
+from leakcb.code import source
 from leakcb.support import console, signals, torch_private
 from leakcb.support.internal_errors import InternalErrors
-from leakcb.usage import source
 
 
 class Preempted(RuntimeError):

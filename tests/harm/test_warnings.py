@@ -5,8 +5,8 @@ import warnings
 
 from runs import script
 
+from leakcb.code import source
 from leakcb.launcher.inside import script as names_in_script
-from leakcb.usage import source
 
 WARNS_WHEN_PARSED = 'pattern = "\\d"\nnumber = 1if pattern else 2\n'
 

@@ -39,7 +39,7 @@ def test_macos_is_read_by_physical_footprint_for_workers_too(batches, monkeypatc
 
     monkeypatch.setattr(macos, "_proc_pid_rusage", lambda: proc_pid_rusage)
     monkeypatch.setattr(sys, "platform", "darwin")
-    own, children, room, counts = host.Resident()(), workers.Workers()(), limits.host_room(), handles.read_handles()
+    own, children, room, counts = host.Resident()(), workers.WorkerProbe()(), limits.host_room(), handles.read_handles()
     monkeypatch.undo()
     assert own == {HOST.used: 300 * MIB, HOST.high_water: 500 * MIB}
     assert children[WORKERS.private] == 40 * MIB
@@ -70,9 +70,9 @@ def test_workers_are_read_as_often_when_other_readings_have_spent_their_budget(b
 
 
 def test_workers_are_read_without_smaps_rollup(batches, monkeypatch):
-    expected = workers.Workers()()[WORKERS.private]
+    expected = workers.WorkerProbe()()[WORKERS.private]
     hide(monkeypatch, errno.ENOENT, "smaps_rollup")
-    assert workers.Workers()()[WORKERS.private] == pytest.approx(expected, rel=0.5)
+    assert workers.WorkerProbe()()[WORKERS.private] == pytest.approx(expected, rel=0.5)
 
 
 @pytest.mark.parametrize("error", [errno.ENOENT, errno.EACCES])

@@ -14,15 +14,15 @@ import pytest
 from runs import MIB
 
 from leakcb import LeakError
-from leakcb.diagnosis import hidden_peaks
-from leakcb.diagnosis.inspector import Inspector, Result
-from leakcb.diagnosis.oom import checkpoint_size
-from leakcb.diagnosis.oom.batches import BatchShapes
-from leakcb.diagnosis.oom.first_step import FirstStep
+from leakcb.engine import hidden_peaks
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import Loop
+from leakcb.leaks.inspector import Inspector, Result
 from leakcb.model.gauges import HOST
 from leakcb.model.position import RunLength
+from leakcb.oom import checkpoint_size
+from leakcb.oom.batches import BatchShapes
+from leakcb.oom.first_step import FirstStep
 from leakcb.policy.loading import load_policy
 from leakcb.probes import host, limits, malloc
 from leakcb.support import time_budget

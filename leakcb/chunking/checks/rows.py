@@ -12,9 +12,9 @@ from torch import Tensor
 from leakcb.chunking.checks import rounding
 from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Misfit, Refusal, Unrepeatable, depends_on_split
 from leakcb.chunking.checks.sampling import Sample, replaced, shifted
-from leakcb.chunking.checks.tape import Node, ancestors
+from leakcb.chunking.checks.tape import TapeNode, ancestors
 from leakcb.chunking.checks.trials import Trial, Trials
-from leakcb.chunking.checks.verify import Verdict
+from leakcb.chunking.checks.verify import ComparisonResult
 from leakcb.chunking.checks.witness import varies
 from leakcb.chunking.nesting import Nest
 from leakcb.chunking.outputs import Layout, check_rows
@@ -31,7 +31,7 @@ _MORE_SAMPLES = 12
 class _Run:
     trial: Trial
     outputs: Outputs
-    nodes: list[Node]
+    nodes: list[TapeNode]
 
 
 class RowComparison:
@@ -43,23 +43,23 @@ class RowComparison:
         self._inspect = inspect
         self._is_suspect = False
 
-    def unchecked(self) -> Verdict[bool]:
-        return Verdict(True)
+    def unchecked(self) -> ComparisonResult[bool]:
+        return ComparisonResult(True)
 
-    def across_sizes(self, trials: Trials, sample: list[Sample]) -> Verdict[bool]:
+    def across_sizes(self, trials: Trials, sample: list[Sample]) -> ComparisonResult[bool]:
         self._is_suspect = False
         is_telling = [self._compare(trials, each) for each in sample]
         for each in shifted(trials.batch, sample[0], _MORE_SAMPLES) if self._is_suspect else ():
             self._compare(trials, each)
-        return Verdict(trials.is_random, is_telling[0] and not self._is_suspect)
+        return ComparisonResult(trials.is_random, is_telling[0] and not self._is_suspect)
 
-    def at_one_size(self, trials: Trials, sample: Sample) -> Verdict[bool]:
+    def at_one_size(self, trials: Trials, sample: Sample) -> ComparisonResult[bool]:
         (whole,) = _series(trials, sample.rows)
         if sample.first:
             _refuse_noise(trials, sample, whole.outputs, None)
             if problem := _other_rows_matter(trials, sample):
                 raise mixed_rows(trials, problem)
-        return Verdict(trials.is_random, lasts=True)
+        return ComparisonResult(trials.is_random, lasts=True)
 
     def _compare(self, trials: Trials, sample: Sample) -> bool:
         """Return whether the sample has shown enough to speak for other data."""
@@ -103,10 +103,10 @@ class RowComparison:
             raise mixed_rows(trials, problem)
 
 
-def pools_rows(whole: Iterable[Node], part: Iterable[Node]) -> bool:
+def pools_rows(whole: Iterable[TapeNode], part: Iterable[TapeNode]) -> bool:
     """Whether something that was made from the rows has one shape for two numbers of rows, as their maximum has."""
 
-    def shapes(nodes: Iterable[Node]) -> set[object]:
+    def shapes(nodes: Iterable[TapeNode]) -> set[object]:
         made = [node for node in ancestors(nodes) if node.sources and not node.is_ragged]
         # A sum is taken before `autograd.grad` only to get each row's own derivative.
         summed = {parent for node in made if node.name == "grad" for parent in node.parents}

@@ -138,7 +138,7 @@ def _refill(store: Any, before: Any) -> None:
     store.update(before)
 
 
-class Variables:
+class FunctionVariables:
     """The variables that a function refers to. They are put back only if its result turns out to depend on them."""
 
     def __init__(self, references: References) -> None:

@@ -22,14 +22,14 @@ _SELECTIONS = ("masked_select", "nonzero", "argwhere", "unique", "repeat_interle
 _RANDOM = ("rand", "normal_", "bernoulli", "multinomial", "dropout", "uniform", "poisson", "exponential", "gumbel")
 
 
-class Node:
+class TapeNode:
     """One tensor. Those among its arguments are nodes too."""
 
     func: Any = None
     name = ""
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = {}
-    parents: Sequence[Node] = ()
+    parents: Sequence[TapeNode] = ()
     #: Which of the function's results this is, if it has several.
     index: int | None = None
     #: One bit for each of the chunk's tensors that this was made from.
@@ -55,34 +55,34 @@ class Tape(Watcher):
 
     def __init__(self, chunk: Sequence[Tensor], run: Runner = run_plainly) -> None:
         super().__init__(run)
-        self._nodes: dict[int, tuple[Callable[[], Any], int | None, Node]] = {}
+        self._nodes: dict[int, tuple[Callable[[], Any], int | None, TapeNode]] = {}
         #: The bits of the inputs whose values Python has read, to branch on them or to compute with them.
         self.branched_on = self.computed_with = 0
         #: The single numbers among those values.
         self.numbers: list[float] = []
         for index, tensor in enumerate(chunk):
-            node = Node(tensor)
+            node = TapeNode(tensor)
             node.sources, node.index, node.name = 1 << index, index, "input"
             self._remember(tensor, node)
 
-    def node_of(self, tensor: Tensor) -> Node:
+    def node_of(self, tensor: Tensor) -> TapeNode:
         entry = self._nodes.get(id(tensor))
         if entry is None or entry[0]() is not tensor:
             is_weight = issubclass(type(tensor), torch.nn.Parameter)
-            node = Node(torch.empty(0) if type(tensor) in _LAZY else tensor)
+            node = TapeNode(torch.empty(0) if type(tensor) in _LAZY else tensor)
             node.value, node.is_cheap = tensor, not (is_weight or tensor.requires_grad)
             return node
         _, writes, node = entry
         if writes is None or writes == torch_private.write_count(tensor):
             return node
         # It was written through a view, by a call that the node knows nothing of.
-        changed = Node(tensor)
+        changed = TapeNode(tensor)
         changed.name, changed.parents, changed.sources, changed.is_cheap = "changed", [node], node.sources, False
         changed.value = tensor if tensor.numel() == 1 else None
         return changed
 
     def see(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        parents: list[Node] = []
+        parents: list[TapeNode] = []
         noted_args = self._noted(args, parents)
         noted_kwargs = dict(zip(kwargs, self._noted(kwargs.values(), parents), strict=True)) if kwargs else kwargs
         in_place = is_in_place(name)
@@ -108,10 +108,10 @@ class Tape(Watcher):
                     _keep_target(node, tensor, args, kwargs)
         return result
 
-    def on_number(self, node: Node, operand: Any) -> None:
+    def on_number(self, node: TapeNode, operand: Any) -> None:
         """Is called with each single number that is made, and its function's first argument."""
 
-    def _noted(self, values: Iterable[Any], parents: list[Node]) -> list[Any]:
+    def _noted(self, values: Iterable[Any], parents: list[TapeNode]) -> list[Any]:
         noted = []
         for value in values:
             if isinstance(value, Tensor):
@@ -123,12 +123,12 @@ class Tape(Watcher):
             noted.append(value)
         return noted
 
-    def _remember(self, tensor: Tensor, node: Node) -> None:
+    def _remember(self, tensor: Tensor, node: TapeNode) -> None:
         # A write through a view matters only to what may be made again, or taken apart into terms.
         writes = torch_private.write_count(tensor) if node.is_cheap or node.value is not None else None
         self._nodes[id(tensor)] = (weakref.ref(tensor), writes, node)
 
-    def _note_reading(self, name: str, parents: list[Node], result: Any) -> None:
+    def _note_reading(self, name: str, parents: list[TapeNode], result: Any) -> None:
         for parent in parents:
             if parent.is_cheap and name in _TO_NUMBERS:
                 self.computed_with |= parent.sources
@@ -138,8 +138,8 @@ class Tape(Watcher):
                 self.branched_on |= parent.sources
 
 
-def _made(tensor: Tensor, name: str, parents: list[Node], args: Sequence[Any]) -> Node:
-    node = Node(tensor)
+def _made(tensor: Tensor, name: str, parents: list[TapeNode], args: Sequence[Any]) -> TapeNode:
+    node = TapeNode(tensor)
     node.name, node.parents = name, parents
     is_random, selects = _traits(name)
     sources, is_cheap = 0, not is_random
@@ -161,15 +161,15 @@ def _made(tensor: Tensor, name: str, parents: list[Node], args: Sequence[Any]) -
     return node
 
 
-def _is_fixed(node: Node) -> bool:
+def _is_fixed(node: TapeNode) -> bool:
     return not node.sources and node.is_cheap
 
 
-def _keep_target(node: Node, loss: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def _keep_target(node: TapeNode, loss: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     position = CLASS_LOSSES[node.name]
     node.origin = loss.grad_fn
     node.args[position].value = args[position]
-    if isinstance(weight := node.kwargs.get("weight"), Node):
+    if isinstance(weight := node.kwargs.get("weight"), TapeNode):
         weight.value = kwargs["weight"]
 
 
@@ -179,7 +179,7 @@ def _traits(name: str) -> tuple[bool, bool]:
     return name == "normal" or any(part in name for part in _RANDOM), name.startswith(_SELECTIONS)
 
 
-def ancestors(nodes: Iterable[Node]) -> Iterator[Node]:
+def ancestors(nodes: Iterable[TapeNode]) -> Iterator[TapeNode]:
     """These nodes and all that they were made from, each once."""
     pending, seen = list(nodes), set()
     while pending:
@@ -190,18 +190,18 @@ def ancestors(nodes: Iterable[Node]) -> Iterator[Node]:
             yield node
 
 
-def replay(value: Any, chunk: Sequence[Tensor], known: dict[Node, Tensor]) -> Any:
+def replay(value: Any, chunk: Sequence[Tensor], known: dict[TapeNode, Tensor]) -> Any:
     """What `value`, a node or an argument that holds some, would be for another chunk. `known` is filled in."""
     if type(value) in (list, tuple):
         return type(value)(replay(item, chunk, known) for item in value)
-    if not isinstance(value, Node):
+    if not isinstance(value, TapeNode):
         return value
     if value not in known:
         known[value] = _remake(value, chunk, known)
     return known[value]
 
 
-def _remake(node: Node, chunk: Sequence[Tensor], known: dict[Node, Tensor]) -> Any:
+def _remake(node: TapeNode, chunk: Sequence[Tensor], known: dict[TapeNode, Tensor]) -> Any:
     if node.func is None:
         return chunk[node.index or 0] if node.name == "input" else node.value
     args = replay(node.args, chunk, known)

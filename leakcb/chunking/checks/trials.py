@@ -18,7 +18,7 @@ from leakcb.chunking.batch import Batch
 from leakcb.chunking.callee import Callee, uncompiled
 from leakcb.chunking.checks import aliasing, rounding
 from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Refusal, Unrepeatable, depends_on_split
-from leakcb.chunking.checks.state import ModuleState, RandomState, Variables
+from leakcb.chunking.checks.state import FunctionVariables, ModuleState, RandomState
 from leakcb.chunking.checks.tape import Tape
 from leakcb.chunking.checks.watcher import Runner
 from leakcb.chunking.checks.witness import Witness
@@ -72,7 +72,7 @@ class Trials:
         self.communicates = self._is_sharded = callee.is_sharded
         self._calls = 0
         self._dtypes: set[torch.dtype] = set()
-        self._variables = Variables(callee.references)
+        self._variables = FunctionVariables(callee.references)
         self._restores_variables = False
         self._undo = contextlib.ExitStack()
         self._modules: list[ModuleState] = []

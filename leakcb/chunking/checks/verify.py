@@ -36,7 +36,7 @@ _REMEMBERED = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict(Generic[T]):
+class ComparisonResult(Generic[T]):
     """What a comparison has learnt."""
 
     value: T
@@ -55,20 +55,20 @@ class Comparison(Protocol[T]):
     #: So many ordinary rows are compared, however small the chunks are.
     fewest_rows: int
 
-    def across_sizes(self, trials: Trials, sample: list[Sample]) -> Verdict[T]:
+    def across_sizes(self, trials: Trials, sample: list[Sample]) -> ComparisonResult[T]:
         """Compare each sample with its parts."""
 
-    def at_one_size(self, trials: Trials, sample: Sample) -> Verdict[T]:
+    def at_one_size(self, trials: Trials, sample: Sample) -> ComparisonResult[T]:
         """For a function that runs only on as many rows as this sample has, which may be one."""
 
-    def unchecked(self) -> Verdict[T]:
+    def unchecked(self) -> ComparisonResult[T]:
         """What is assumed of a function that cannot be compared."""
 
 
 class Verifier(Generic[T]):
     """Finds a way to run trials that suits the function, and which of the columns it needs split."""
 
-    _passed: collections.OrderedDict[int, tuple[int, Verdict[Any]]] = collections.OrderedDict()  # noqa: RUF012
+    _passed: collections.OrderedDict[int, tuple[int, ComparisonResult[Any]]] = collections.OrderedDict()  # noqa: RUF012
     _lock = threading.Lock()
 
     def __init__(
@@ -109,7 +109,7 @@ class Verifier(Generic[T]):
                     self._passed.popitem(last=False)
         return verdict.value  # type: ignore[no-any-return]
 
-    def _check(self, strict: bool) -> Verdict[T]:
+    def _check(self, strict: bool) -> ComparisonResult[T]:
         unchecked = dataclasses.replace(self._comparison.unchecked(), split=frozenset(self._batch.columns))
         try:
             # If every trial fails, the first chunk will raise the function's own error, or be halved.
@@ -138,7 +138,7 @@ class Verifier(Generic[T]):
             outline += [each for each in references.outline if isinstance(each, types.CodeType)]
         return hash((*outline, *inputs, *named, *sizes, *modes, *settings))
 
-    def _with_columns(self, split: Sequence[str]) -> Verdict[T] | None:
+    def _with_columns(self, split: Sequence[str]) -> ComparisonResult[T] | None:
         """None if no trial can be run with these columns split."""
         self._batch.split = set(split)
         trials = self.trials
@@ -160,11 +160,11 @@ class Verifier(Generic[T]):
             log.warning("leakcb: the split was not checked, since the function's noise cannot be repeated")
             return dataclasses.replace(self._comparison.unchecked(), split=frozenset(split))
 
-    def _compare(self) -> Verdict[T] | None:
+    def _compare(self) -> ComparisonResult[T] | None:
         trials, first_chunk = self.trials, list(range(self._chunk_rows))
         size = self._sample_size()
         outcomes = [self._across_sizes(size, 1)] if size > 1 else []
-        if outcomes and isinstance(outcomes[0], Verdict):
+        if outcomes and isinstance(outcomes[0], ComparisonResult):
             return outcomes[0]
         # Whatever fails on a real chunk too is for that chunk to raise.
         for trials.manner in Manner:
@@ -177,7 +177,7 @@ class Verifier(Generic[T]):
             return None
         for unit in self._group_sizes() if size > 1 else ():
             outcomes.append(outcome := self._across_sizes(size, unit))
-            if isinstance(outcome, Verdict):
+            if isinstance(outcome, ComparisonResult):
                 return outcome
         half = len(first_chunk) // 2
         if not any(isinstance(outcome, Misfit) for outcome in outcomes):
@@ -188,9 +188,9 @@ class Verifier(Generic[T]):
         for outcome in outcomes:
             if isinstance(outcome, Misfit):
                 raise outcome
-        return outcomes[0] if isinstance(outcomes[0], Verdict) else None
+        return outcomes[0] if isinstance(outcomes[0], ComparisonResult) else None
 
-    def _across_sizes(self, size: int, unit: int) -> Verdict[T] | Exception:
+    def _across_sizes(self, size: int, unit: int) -> ComparisonResult[T] | Exception:
         batch, trials = self._batch, self.trials
         chosen = samples(batch, size, unit, self._comparison.fewest_rows)
         if whole := batch.whole_columns():
@@ -198,7 +198,7 @@ class Verifier(Generic[T]):
             order = [*chosen[0].rows, *range(len(chosen[0].rows), batch.rows)]
             trials.whole = {path: columns.take(column, order) for path, column in whole.items()}
         outcome = trials.attempt(lambda: self._comparison.across_sizes(trials, chosen))
-        if isinstance(outcome, Verdict):
+        if isinstance(outcome, ComparisonResult):
             return dataclasses.replace(outcome, fewest_rows=len(chosen[0].first))
         if is_out_of_memory(outcome) and size >= 4 * unit:
             return self._across_sizes(size // 2, unit)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leakcb.chunking.checks.tape import CLASS_LOSSES, Node, Tape, replay
+from leakcb.chunking.checks.tape import CLASS_LOSSES, Tape, TapeNode, replay
 from leakcb.chunking.losses.terms import Term, is_number, operation
 
 _IGNORED = -100
@@ -22,8 +22,8 @@ class Count:
     def __init__(self, term: Term) -> None:
         self._term = term
         #: The tensor that decides the count: a loss's target, or the sum in a divisor. None if shapes decide it.
-        self.source: Node | None = None
-        self._weight: Node | None = None
+        self.source: TapeNode | None = None
+        self._weight: TapeNode | None = None
         self._ignored = _IGNORED
         node = term.node
         if term.divisor is not None:
@@ -100,7 +100,7 @@ class Count:
         return float(weights[labels].sum(dtype=torch.promote_types(weights.dtype, torch.float32)))
 
 
-def _lone_sum(divisor: Node) -> Node | None:
+def _lone_sum(divisor: TapeNode) -> TapeNode | None:
     """The one sum that a divisor is a function of, as in `mask.sum().clamp(min=1)`."""
     pending, sums = [divisor], set()
     while pending:

@@ -13,7 +13,7 @@ from torch import Tensor
 from leakcb.chunking.checks.refusal import Unrepeatable, depends_on_split
 from leakcb.chunking.checks.rows import mixed_rows, pools_rows
 from leakcb.chunking.checks.sampling import Sample, replaced
-from leakcb.chunking.checks.tape import Node, Tape, ancestors
+from leakcb.chunking.checks.tape import Tape, TapeNode, ancestors
 from leakcb.chunking.checks.trials import Trial, Trials
 from leakcb.chunking.losses.counts import Count
 from leakcb.chunking.losses.terms import Term, is_number, operation, terms_of
@@ -31,9 +31,9 @@ class _SamplingTape(Tape):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.elements: dict[Node, Tensor] = {}
+        self.elements: dict[TapeNode, Tensor] = {}
 
-    def on_number(self, node: Node, operand: Any) -> None:
+    def on_number(self, node: TapeNode, operand: Any) -> None:
         is_dense = isinstance(operand, Tensor) and operand.layout == torch.strided and not operand.is_nested
         if node.sources and is_dense and operand.is_floating_point() and not operand.is_meta:
             # An odd step does not keep to one column of the usual widths.
@@ -59,7 +59,7 @@ class Observed:
     normalizers: Sequence[float] = ()
 
 
-class Run:
+class LossTrial:
     """One trial of the loss."""
 
     def __init__(self, trials: Trials, trial: Trial, rows: Sequence[int]) -> None:
@@ -78,7 +78,7 @@ class Run:
         """Take the whole loss for one term, of which nothing is known."""
         size = sum(each.size for each in self.terms)
         unit = sum(each.unit for each in self.terms)
-        unknown = Node(self._loss.value)
+        unknown = TapeNode(self._loss.value)
         unknown.value = self._loss.value
         self.terms, self.is_apart = [Observed(Term(unknown), self.value, size=size, unit=unit)], False
 
@@ -110,7 +110,7 @@ class Run:
             observed.normalizers = _normalizers(node)
         return observed
 
-    def _add_elements(self, observed: Observed, node: Node) -> None:
+    def _add_elements(self, observed: Observed, node: TapeNode) -> None:
         term, sample = observed.term, self.tape.elements.get(node)
         observed.elements, observed.sample = math.prod(node.parents[0].shape), sample
         if term.reduction == "sum":
@@ -121,14 +121,14 @@ class Run:
             observed.size = max(observed.size, typical * observed.unit)
 
 
-def _normalizers(node: Node) -> list[float]:
+def _normalizers(node: TapeNode) -> list[float]:
     quotients = (each for each in ancestors([node]) if operation(each.name) == "div" and not is_number(each))
     divisors = (each.argument(1, "other") for each in quotients)
     return [float(each.value) for each in divisors if _is_total_of_inputs(each)]
 
 
 def _is_total_of_inputs(value: Any) -> bool:
-    if not (isinstance(value, Node) and value.sources and value.is_cheap and not value.shape):
+    if not (isinstance(value, TapeNode) and value.sources and value.is_cheap and not value.shape):
         return False
     numbers = (each for each in ancestors([value]) if not each.shape and each.parents and each.parents[0].shape)
     return any(operation(each.name) in ("sum", "mean") for each in numbers)
@@ -142,13 +142,13 @@ def checked_loss(loss: Any) -> Tensor:
     return loss
 
 
-def observe(trials: Trials, *chunks: Sequence[int]) -> list[Run]:
+def observe(trials: Trials, *chunks: Sequence[int]) -> list[LossTrial]:
     runs = []
     with trials.series():
         for rows in chunks:
             trial = trials.run(rows, _SamplingTape)
             trials.refuse_what_was_seen(trial)
-            runs.append(Run(trials, trial, rows))
+            runs.append(LossTrial(trials, trial, rows))
     for run in runs:
         run.is_random = trials.is_random
     return runs
@@ -175,7 +175,7 @@ def refuse_curves(term: Term) -> None:
         seen.update(inner)
 
 
-def _is_trained_number(node: Node) -> bool:
+def _is_trained_number(node: TapeNode) -> bool:
     return bool(node.sources) and is_number(node) and node.value.requires_grad
 
 
@@ -193,7 +193,7 @@ def refuse_unexplained_zero(whole: Term, part: Term) -> None:
     )
 
 
-def _plain_divisors(node: Node) -> set[float]:
+def _plain_divisors(node: TapeNode) -> set[float]:
     divisors = (each.argument(1, "other") for each in ancestors([node]) if operation(each.name) == "div")
     return {each for each in divisors if isinstance(each, int | float)}
 

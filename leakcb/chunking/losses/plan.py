@@ -13,13 +13,13 @@ from leakcb.chunking.batch import Batch
 from leakcb.chunking.checks.refusal import Refusal, Unrepeatable, depends_on_split
 from leakcb.chunking.checks.rows import mixed_rows, pools_rows
 from leakcb.chunking.checks.sampling import Sample
-from leakcb.chunking.checks.tape import Node, Tape
+from leakcb.chunking.checks.tape import Tape, TapeNode
 from leakcb.chunking.checks.trials import Trials
-from leakcb.chunking.checks.verify import Verdict
+from leakcb.chunking.checks.verify import ComparisonResult
 from leakcb.chunking.losses.counts import Count
 from leakcb.chunking.losses.observing import (
+    LossTrial,
     Observed,
-    Run,
     observe,
     refuse_curves,
     refuse_mixing,
@@ -34,7 +34,7 @@ _FLOOR = 1e-2
 _BLURRED = 1e-3
 
 
-class Kind(enum.Enum):
+class TermKind(enum.Enum):
     #: The same in each chunk, as a weight penalty is.
     FIXED = enum.auto()
     SUM = enum.auto()
@@ -48,7 +48,7 @@ class Kind(enum.Enum):
 class Plan:
     """It holds no tensor, since it is remembered from call to call."""
 
-    kinds: tuple[Kind, ...] = (Kind.MEAN,)
+    kinds: tuple[TermKind, ...] = (TermKind.MEAN,)
     #: What the terms looked like. None if the loss is one term, whatever it adds up.
     form: tuple[Any, ...] | None = None
     #: Whether the counts follow from the inputs. Otherwise only a pass through the function gives them.
@@ -73,10 +73,10 @@ class LossComparison:
     def __init__(self, weigh: Callable[[Sequence[int]], float] | None) -> None:
         self._weigh = weigh
 
-    def unchecked(self) -> Verdict[Plan]:
-        return Verdict(Plan())
+    def unchecked(self) -> ComparisonResult[Plan]:
+        return ComparisonResult(Plan())
 
-    def at_one_size(self, trials: Trials, sample: Sample) -> Verdict[Plan]:
+    def at_one_size(self, trials: Trials, sample: Sample) -> ComparisonResult[Plan]:
         (run,) = observe(trials, sample.rows)
         if self._weigh:
             return self.unchecked()
@@ -88,9 +88,9 @@ class LossComparison:
                 "Return a mean, pass weight",
             )
         kinds = tuple(_guesses(trials.batch, run, each, each)[0] for each in run.terms)
-        return Verdict(Plan(kinds, form_of(run.parts, run.tape), replays=False))
+        return ComparisonResult(Plan(kinds, form_of(run.parts, run.tape), replays=False))
 
-    def across_sizes(self, trials: Trials, sample: list[Sample]) -> Verdict[Plan]:
+    def across_sizes(self, trials: Trials, sample: list[Sample]) -> ComparisonResult[Plan]:
         triples = []
         for each in sample:
             (whole,) = observe(trials, each.rows)
@@ -104,20 +104,24 @@ class LossComparison:
         for run in runs if form is None else ():
             run.merge_terms()
         kinds = tuple(self._kind(trials, sample, triples, index) for index in range(len(runs[0].terms)))
-        counted = [index for index, kind in enumerate(kinds) if kind is Kind.COUNTED and not self._weigh]
+        counted = [index for index, kind in enumerate(kinds) if kind is TermKind.COUNTED and not self._weigh]
         replays = all(_replays(trials.batch, triple, index) for triple in triples for index in counted)
         whole, first, second = triples[0]
         lasts = all(map(_lasts, kinds, whole.terms, first.terms, second.terms)) if form else bool(self._weigh)
-        return Verdict(Plan(kinds, form, replays), lasts and math.isfinite(sum(each.value for each in whole.terms)))
+        return ComparisonResult(
+            Plan(kinds, form, replays), lasts and math.isfinite(sum(each.value for each in whole.terms))
+        )
 
-    def _kind(self, trials: Trials, sample: list[Sample], triples: list[tuple[Run, Run, Run]], index: int) -> Kind:
+    def _kind(
+        self, trials: Trials, sample: list[Sample], triples: list[tuple[LossTrial, LossTrial, LossTrial]], index: int
+    ) -> TermKind:
         # A divisor that Python has computed shows only in a sample whose parts differ in it.
         whole, first, _ = max(triples, key=lambda runs: _is_divided(runs[0].terms[index], runs[1].terms[index]))
         mine, part = whole.terms[index], first.terms[index]
         refuse_curves(mine.term)
-        guesses = [Kind.COUNTED] if self._weigh else _guesses(trials.batch, whole, mine, part)
+        guesses = [TermKind.COUNTED] if self._weigh else _guesses(trials.batch, whole, mine, part)
         if mine.term.node is None and mine.term.divisor is not None:
-            return Kind.COUNTED  # This is an epsilon, which has no gradient.
+            return TermKind.COUNTED  # This is an epsilon, which has no gradient.
         if not self._weigh and not any(run.terms[index].size for triple in triples for run in triple):
             refuse_unexplained_zero(mine.term, part.term)
         tolerance = trials.tolerance()
@@ -126,7 +130,7 @@ class LossComparison:
         # A new model's rows have nearly the same loss, so values that agree prove less than weights that do.
         possible = [kind for kind in guesses if all(self._keeps_weights(kind, each, index) for each in triples)]
 
-        def fitting(margin: Callable[[Observed], float]) -> Kind | None:
+        def fitting(margin: Callable[[Observed], float]) -> TermKind | None:
             margins = [max(margin(run.terms[index]) for run in triple) for triple in triples]
             return next((kind for kind in possible if all(map(float.__le__, misses[kind], margins))), None)
 
@@ -146,41 +150,41 @@ class LossComparison:
             return _kind_under_noise(guesses, {kind: sum(each) for kind, each in misses.items()}, mine)
         raise self._refusal(trials, triples, index, misses[guesses[0]])
 
-    def _keeps_weights(self, kind: Kind, triple: tuple[Run, Run, Run], index: int) -> bool:
+    def _keeps_weights(self, kind: TermKind, triple: tuple[LossTrial, LossTrial, LossTrial], index: int) -> bool:
         """Whether each element would weigh in a part, combined in this way, what it weighs in the whole sample."""
         whole, first, second = triple
         mine, part = whole.terms[index], first.terms[index]
         by_rows = len(first.rows) / len(whole.rows)
         if whole.is_random:
             return True
-        if kind is Kind.COUNTED and not _is_near(part.raw_count + second.terms[index].raw_count, mine.raw_count):
+        if kind is TermKind.COUNTED and not _is_near(part.raw_count + second.terms[index].raw_count, mine.raw_count):
             return False
         if len(mine.normalizers) == len(part.normalizers):
             for ours, theirs in zip(mine.normalizers, part.normalizers, strict=True):
                 if not _is_near(theirs, ours) and not _is_near(theirs, ours * by_rows):
                     return False
         is_over_labels = mine.term.divisor is None and Count(mine.term).source is not None
-        if not is_over_labels or not part.raw_count or kind is Kind.FIXED:
+        if not is_over_labels or not part.raw_count or kind is TermKind.FIXED:
             return True
         if Count(mine.term).class_weights() != Count(part.term).class_weights():
             return False
         by_labels = part.raw_count / mine.raw_count if mine.raw_count else math.inf
-        share = {Kind.SUM: 1.0, Kind.MEAN: by_rows, Kind.COUNTED: by_labels}[kind]
+        share = {TermKind.SUM: 1.0, TermKind.MEAN: by_rows, TermKind.COUNTED: by_labels}[kind]
         return _is_near(share * part.coefficient, by_labels * mine.coefficient)
 
-    def _miss(self, kind: Kind, triple: tuple[Run, Run, Run], index: int) -> float:
+    def _miss(self, kind: TermKind, triple: tuple[LossTrial, LossTrial, LossTrial], index: int) -> float:
         """By how much the parts, combined in this way, miss the term of the whole sample."""
         whole, *parts = triple
         values, expected = [part.terms[index].value for part in parts], whole.terms[index].value
-        if kind is Kind.FIXED:
+        if kind is TermKind.FIXED:
             return max(_distance(value, expected) for value in values)
-        shares = [1.0 if kind is Kind.SUM else len(part.rows) / len(whole.rows) for part in parts]
-        if kind is Kind.COUNTED:
+        shares = [1.0 if kind is TermKind.SUM else len(part.rows) / len(whole.rows) for part in parts]
+        if kind is TermKind.COUNTED:
             counts, total = self._counts(triple, index)
             shares = [count / total for count in counts] if total else shares
         return _distance(sum(share * value for share, value in zip(shares, values, strict=True) if share), expected)
 
-    def _counts(self, triple: tuple[Run, Run, Run], index: int) -> tuple[list[float], float]:
+    def _counts(self, triple: tuple[LossTrial, LossTrial, LossTrial], index: int) -> tuple[list[float], float]:
         whole, *parts = triple
         if not self._weigh:
             raw = [part.terms[index].raw_count for part in parts]
@@ -194,7 +198,9 @@ class LossComparison:
             )
         return counts, total
 
-    def _refusal(self, trials: Trials, triples: list[tuple[Run, Run, Run]], index: int, misses: list[float]) -> Refusal:
+    def _refusal(
+        self, trials: Trials, triples: list[tuple[LossTrial, LossTrial, LossTrial]], index: int, misses: list[float]
+    ) -> Refusal:
         whole, first, second = triples[misses.index(max(misses))]
         values = [f"{run.terms[index].value:.6g}" for run in (whole, first, second)]
         problem = (
@@ -213,22 +219,22 @@ class LossComparison:
         return mixed_rows(trials, f"{problem}, which is neither their mean nor their sum", way_out)
 
 
-def _guesses(batch: Batch, run: Run, whole: Observed, part: Observed) -> list[Kind]:
+def _guesses(batch: Batch, run: LossTrial, whole: Observed, part: Observed) -> list[TermKind]:
     """The kinds that a term may be of. The first is the one that its calls speak for."""
     term = whole.term
     if not whole.is_from_rows:
-        return [Kind.FIXED, Kind.MEAN, Kind.SUM]
+        return [TermKind.FIXED, TermKind.MEAN, TermKind.SUM]
     is_divided = _is_divided(whole, part)
     if term.reduction == "sum" and not term.divisor and not is_divided and whole.elements != part.elements:
-        return [Kind.SUM, Kind.MEAN]
+        return [TermKind.SUM, TermKind.MEAN]
     if term.reduction is None and not term.divisor:
-        return [Kind.MEAN, Kind.SUM]
+        return [TermKind.MEAN, TermKind.SUM]
     # Numbers that have passed through Python may set a length or a divisor, and no tape can follow them there.
     through_python = run.tape.computed_with or any(columns.has_numbers(batch.columns[path]) for path in batch.split)
     is_ragged = term.node is not None and term.node.is_ragged
     if Count(term).source or is_ragged or (through_python and (is_divided or term.reduction == "mean")):
-        return [Kind.COUNTED, Kind.MEAN, Kind.SUM]
-    return [Kind.MEAN, Kind.SUM, Kind.COUNTED]
+        return [TermKind.COUNTED, TermKind.MEAN, TermKind.SUM]
+    return [TermKind.MEAN, TermKind.SUM, TermKind.COUNTED]
 
 
 def _is_near(a: float, b: float) -> bool:
@@ -239,14 +245,18 @@ def _is_divided(whole: Observed, part: Observed) -> bool:
     return not math.isclose(whole.coefficient, part.coefficient)
 
 
-def _kind_under_noise(guesses: list[Kind], misses: dict[Kind, float], observed: Observed) -> Kind:
+def _kind_under_noise(guesses: list[TermKind], misses: dict[TermKind, float], observed: Observed) -> TermKind:
     """Noise blurs the values, but a sum is still about twice a mean."""
     nearest = min(guesses, key=misses.__getitem__)
-    if observed.term.reduction == "mean" or len(guesses) == 1 or (nearest is Kind.SUM) == (guesses[0] is Kind.SUM):
+    if (
+        observed.term.reduction == "mean"
+        or len(guesses) == 1
+        or (nearest is TermKind.SUM) == (guesses[0] is TermKind.SUM)
+    ):
         return guesses[0]
     if observed.term.reduction is None:
         return nearest
-    if guesses[0] is not Kind.SUM:
+    if guesses[0] is not TermKind.SUM:
         return guesses[0]
     raise depends_on_split(
         "the loss is random, and samples do not show whether it is a sum or a mean over the rows",
@@ -254,7 +264,7 @@ def _kind_under_noise(guesses: list[Kind], misses: dict[Kind, float], observed: 
     )
 
 
-def _replays(batch: Batch, triple: tuple[Run, Run, Run], index: int) -> bool:
+def _replays(batch: Batch, triple: tuple[LossTrial, LossTrial, LossTrial], index: int) -> bool:
     """Whether the calls that gave one chunk's count give that of the others, which have other sizes."""
     if not all(Count(run.terms[index].term).can_replay(run.tape) for run in triple):
         return False
@@ -266,12 +276,12 @@ def _replays(batch: Batch, triple: tuple[Run, Run, Run], index: int) -> bool:
     return False
 
 
-def _lasts(kind: Kind, whole: Observed, first: Observed, second: Observed) -> bool:
+def _lasts(kind: TermKind, whole: Observed, first: Observed, second: Observed) -> bool:
     """Whether other values would give the term the same kind."""
     term = whole.term
-    if kind is Kind.FIXED or term.node is None:
+    if kind is TermKind.FIXED or term.node is None:
         return True
-    if term.reduction is None or (kind is not Kind.COUNTED and Count(term).source):
+    if term.reduction is None or (kind is not TermKind.COUNTED and Count(term).source):
         return False
     # Equal rows would pass whatever the function does with them.
     if math.isclose(first.value, second.value, rel_tol=1e-6):
@@ -279,7 +289,7 @@ def _lasts(kind: Kind, whole: Observed, first: Observed, second: Observed) -> bo
     return not pools_rows(term.node.parents, _parents(first.term.node))
 
 
-def _parents(node: Node | None) -> Sequence[Node]:
+def _parents(node: TapeNode | None) -> Sequence[TapeNode]:
     return () if node is None else node.parents
 
 

@@ -17,7 +17,7 @@ from leakcb.chunking.checks.trials import Trial, Trials
 from leakcb.chunking.loop import RowJob, work_through
 from leakcb.chunking.losses.counts import Count
 from leakcb.chunking.losses.observing import checked_loss
-from leakcb.chunking.losses.plan import Kind, Plan, form_of
+from leakcb.chunking.losses.plan import Plan, TermKind, form_of
 from leakcb.chunking.losses.terms import Term, empty_stand_in, terms_of
 from leakcb.chunking.sizing import Sizer
 
@@ -49,7 +49,7 @@ class Shares:
         for index, count in counts.items():
             found = [count.replayed(self._cut(rows, count)) for rows in _windows(self._batch, count.inputs())]
             if all(is_even for _, is_even in found):
-                self._kinds[index] = Kind.MEAN
+                self._kinds[index] = TermKind.MEAN
             else:
                 self._counts[index] = count
                 self._set_total(index, count, sum(raw for raw, _ in found))
@@ -67,10 +67,10 @@ class Shares:
 
     def of(self, rows: range) -> float | None:
         """The share of a chunk's whole loss. None if its terms must be scaled one by one."""
-        kinds = [kind for kind in self._kinds if kind is not Kind.FIXED]
-        if all(kind is Kind.MEAN for kind in kinds):
+        kinds = [kind for kind in self._kinds if kind is not TermKind.FIXED]
+        if all(kind is TermKind.MEAN for kind in kinds):
             return len(rows) / self._batch.rows if self._batch.rows else 1.0
-        if all(kind is Kind.SUM for kind in self._kinds):
+        if all(kind is TermKind.SUM for kind in self._kinds):
             return 1.0
         if not self._has_one_count():
             return None
@@ -84,10 +84,10 @@ class Shares:
         by_rows = len(rows) / self._batch.rows
         total: Any = 0.0
         for index, (term, kind) in enumerate(zip(terms, self._kinds, strict=True)):
-            share = 1.0 if kind is Kind.SUM else by_rows
-            if kind is Kind.FIXED and self._has_one_count():
+            share = 1.0 if kind is TermKind.SUM else by_rows
+            if kind is TermKind.FIXED and self._has_one_count():
                 share = 0.0  # Only a chunk without labels comes here, and the others carry the whole term.
-            elif kind is Kind.COUNTED:
+            elif kind is TermKind.COUNTED:
                 count = Count(term)
                 raw = count.observed(tape)
                 self._missing[index] = self._missing.get(index, math.nan) - raw
@@ -109,19 +109,19 @@ class Shares:
 
     def _has_one_count(self) -> bool:
         """Whether one count, known before the chunk runs, gives the share of its whole loss."""
-        if len(self._kinds) - self._kinds.count(Kind.FIXED) > 1 or not self._counts:
+        if len(self._kinds) - self._kinds.count(TermKind.FIXED) > 1 or not self._counts:
             return False
         return len(self._kinds) == 1 or all(count.is_exact_share for count in self._counts.values())
 
     def _counted(self) -> list[int]:
-        return [index for index, kind in enumerate(self._kinds) if kind is Kind.COUNTED]
+        return [index for index, kind in enumerate(self._kinds) if kind is TermKind.COUNTED]
 
     def _set_total(self, index: int, count: Count, raw: float) -> None:
         if total := count.finish(raw):
             self._totals[index] = total
         else:
             # With nothing to average over, each chunk gives what the unsplit call would.
-            self._kinds[index] = Kind.MEAN
+            self._kinds[index] = TermKind.MEAN
             self._counts.pop(index, None)
 
     def _cut(self, rows: range, count: Count) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from leakcb.chunking.checks.tape import CLASS_LOSSES, Node
+from leakcb.chunking.checks.tape import CLASS_LOSSES, TapeNode
 
 _SAME_VALUE = frozenset(
     {"to", "float", "double", "half", "bfloat16", "type", "type_as", "cpu", "cuda", "clone", "contiguous", "positive"}
@@ -25,12 +25,12 @@ _SYNONYMS |= {"itruediv": "div", "negative": "neg", "nansum": "sum"}
 class Term(NamedTuple):
     """`node * factor * scales / divisor`. Without a node it is a plain number."""
 
-    node: Node | None
+    node: TapeNode | None
     factor: float = 1.0
     #: Single numbers that do not come from the rows, each with 1 to multiply by it or -1 to divide.
-    scales: tuple[tuple[Node, int], ...] = ()
+    scales: tuple[tuple[TapeNode, int], ...] = ()
     #: A count that comes from the rows, such as a mask's sum.
-    divisor: Node | None = None
+    divisor: TapeNode | None = None
     is_detached: bool = False
 
     @property
@@ -59,7 +59,7 @@ class Term(NamedTuple):
         return result.detach() if self.is_detached and isinstance(result, Tensor) else result
 
 
-def terms_of(loss: Node) -> list[Term]:
+def terms_of(loss: TapeNode) -> list[Term]:
     """The terms, in an order that is the same for each chunk."""
     terms, pending = [], [Term(loss)]
     while pending:
@@ -82,7 +82,7 @@ def operation(name: str) -> str:
 
 
 def is_number(value: Any) -> bool:
-    if isinstance(value, Node):
+    if isinstance(value, TapeNode):
         return value.value is not None and math.prod(value.shape) == 1
     return isinstance(value, int | float)
 
@@ -95,7 +95,7 @@ def _parts(term: Term) -> list[Term] | None:
     if not node.args or node.kwargs.get("rounding_mode"):
         return None
     first = node.args[0]
-    if name in ("sum", "mean") and isinstance(first, Node) and first.name == "stack":
+    if name in ("sum", "mean") and isinstance(first, TapeNode) and first.name == "stack":
         return _stacked(term, first, name)
     if not is_number(first) or (name != "detach" and _has_own_backward(node)):
         return None
@@ -124,21 +124,21 @@ def _parts(term: Term) -> list[Term] | None:
 
 
 def _with(term: Term, operand: Any, factor: float = 1) -> Term:
-    if isinstance(operand, Node):
+    if isinstance(operand, TapeNode):
         return Term(operand, term.factor * factor, *term[2:])
     return Term(None, term.factor * factor * operand, *term[2:])
 
 
-def _stacked(term: Term, stack: Node, name: str) -> list[Term] | None:
+def _stacked(term: Term, stack: TapeNode, name: str) -> list[Term] | None:
     if not all(map(is_number, stack.parents)):
         return None
     return [_with(term, each, 1 if name == "sum" else 1 / len(stack.parents)) for each in stack.parents]
 
 
 def _scaled(term: Term, operand: Any, scale: Any, power: int) -> list[Term] | None:
-    if not isinstance(scale, Node):
+    if not isinstance(scale, TapeNode):
         return [_with(term, operand, scale**power if scale or power > 0 else math.inf)]
-    if scale.sources or not (isinstance(operand, Node) and operand.sources):
+    if scale.sources or not (isinstance(operand, TapeNode) and operand.sources):
         return None
     return [_with(term, operand)._replace(scales=(*term.scales, (scale, power)))]
 
@@ -149,13 +149,13 @@ def _divided(term: Term, operand: Any, divisor: Any) -> list[Term] | None:
     return [_with(term, operand)._replace(divisor=divisor)]
 
 
-def _has_own_backward(node: Node) -> bool:
+def _has_own_backward(node: TapeNode) -> bool:
     """Whether the node's gradient is not that of its function: it was made in a custom one, or under `no_grad`."""
     has_trained_parent = any(is_number(each) and each.value.requires_grad for each in node.parents)
     return isinstance(node.value.grad_fn, BackwardCFunction) or node.value.requires_grad != has_trained_parent
 
 
-def _reduction(node: Node) -> str | None:
+def _reduction(node: TapeNode) -> str | None:
     name = operation(node.name)
     if name in ("sum", "mean"):
         return name
@@ -169,7 +169,7 @@ def _reduction(node: Node) -> str | None:
     return {"mean": "mean", "batchmean": "mean", "sum": "sum"}.get(options.get("reduction", ""))
 
 
-def empty_stand_in(node: Node) -> Tensor:
+def empty_stand_in(node: TapeNode) -> Tensor:
     """Zero, for a mean over nothing. It keeps the graph, since DDP waits for each weight's gradient."""
     if node.origin is not None:
         # Classes of weight zero make the loss's own gradient 0/0.

@@ -15,7 +15,7 @@ from leakcb.chunking.checks.refusal import Refusal, depends_on_split
 from leakcb.chunking.checks.trials import Trials
 from leakcb.chunking.tiles.grid import round_down, round_up
 from leakcb.chunking.tiles.probing import Geometry, no_room
-from leakcb.chunking.tiles.strips import Line, Response, Strips
+from leakcb.chunking.tiles.strips import StripResponse, StripResult, Strips
 from leakcb.support.oom_errors import is_out_of_memory
 from leakcb.support.signals import pass_on_signals
 
@@ -45,7 +45,7 @@ class Reach:
     problem: Refusal | None = None
 
 
-class Gauge:
+class ReachMeter:
     """Changes one end of a strip, and looks how far into the output the change goes.
 
     NaN goes wherever there is a path, however small the weights. Where it cannot be followed, other values are used.
@@ -105,7 +105,7 @@ class Gauge:
             reason = f"{names[0]} is as large as the inputs but is not split, so it belongs among them"
         raise depends_on_split(f"{problem}. Likely reason: {reason}", "Do that step outside the function")
 
-    def _bounded(self, stride: int) -> tuple[list[Tensor], Response, _Sides]:
+    def _bounded(self, stride: int) -> tuple[list[Tensor], StripResponse, _Sides]:
         """A strip that is long enough to show the reach, the function's response to it, and that reach."""
         geometry = self._geometry
         least = max(_SHORTEST if geometry.is_seen else _SHORTEST_UNSEEN, 4 * (self._traced + stride))
@@ -134,14 +134,14 @@ class Gauge:
             "Apply that to the whole input outside the function",
         )
 
-    def _in_a_short_input(self, strip: list[Tensor], base: Response, stride: int) -> _Sides:
+    def _in_a_short_input(self, strip: list[Tensor], base: StripResponse, stride: int) -> _Sides:
         """The input is hardly longer than the reach. A tile then needs all of it, unless less is shown to do."""
         given = round_up(self._given or 0, stride)
         if given >= max(1, self._traced) and self._seams(strip, base, stride, (given, given)) is None:
             return given, given
         return (round_up(self._length - stride, stride),) * 2
 
-    def _sides(self, strip: list[Tensor], base: Response, stride: int) -> _Sides | None:
+    def _sides(self, strip: list[Tensor], base: StripResponse, stride: int) -> _Sides | None:
         """None if the influence goes too far for this strip to show its end."""
         strips = self._strips
         exact = None
@@ -172,7 +172,7 @@ class Gauge:
         return sides[0], sides[1]
 
     def _extent(
-        self, strip: list[Tensor], base: Response, stride: int, others: Sequence[list[Tensor]], margin: float
+        self, strip: list[Tensor], base: StripResponse, stride: int, others: Sequence[list[Tensor]], margin: float
     ) -> tuple[_Sides | None, bool]:
         """How far it shows when `others` take the place of the strip's ends, and whether it shows plainly."""
         length = strip[0].size(self._dim)
@@ -200,7 +200,7 @@ class Gauge:
             return None, is_plain
         return (round_up(before, stride), round_up(after, stride)), is_plain
 
-    def _seams(self, strip: list[Tensor], base: Response, stride: int, sides: _Sides) -> str | None:
+    def _seams(self, strip: list[Tensor], base: StripResponse, stride: int, sides: _Sides) -> str | None:
         """Cut the strip as tiles would, at odd multiples of the stride. Say how that changes the result, if it does."""
         length, (before, after) = strip[0].size(self._dim), sides
         stop = stride * (max(length // 2, after + stride) // stride | 1)
@@ -229,7 +229,7 @@ class Gauge:
         return None
 
 
-def _changes(base: Line, other: Line | None, margin: float) -> Tensor:
+def _changes(base: StripResult, other: StripResult | None, margin: float) -> Tensor:
     """Which elements differ by more than `margin` times the values' usual size."""
     a = base.values
     if other is None or other.values.shape != a.shape:

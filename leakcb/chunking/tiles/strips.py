@@ -22,7 +22,7 @@ _MAX_SCORES = 4
 
 
 @dataclasses.dataclass
-class Line:
+class StripResult:
     """A result, with a row for each of its places along the strip."""
 
     values: Tensor
@@ -34,14 +34,14 @@ class Line:
 
 
 @dataclasses.dataclass
-class Response:
-    outputs: dict[str, Line]
+class StripResponse:
+    outputs: dict[str, StripResult]
     #: What an argmax or a threshold was given. It shows an influence that is too weak to change the outcome.
-    scores: dict[str, Line]
+    scores: dict[str, StripResult]
     trial: Trial
 
     @property
-    def lines(self) -> dict[str, Line]:
+    def lines(self) -> dict[str, StripResult]:
         return {**self.outputs, **self.scores}
 
 
@@ -106,12 +106,12 @@ class Strips:
     def cut(self, strip: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
         return [tensor.narrow(self._dim, start, stop - start) for tensor in strip]
 
-    def run(self, strip: Sequence[Tensor]) -> Response:
+    def run(self, strip: Sequence[Tensor]) -> StripResponse:
         length = strip[0].size(self._dim)
         with self.trials.series():
             trial = self.trials.call(lambda: [tensor.clone() for tensor in strip], _Scores)
             outputs = {
-                f"output{path}": Line(_rows(tensor, self._dim), self._geometry.scales[path][self._index].ratio)
+                f"output{path}": StripResult(_rows(tensor, self._dim), self._geometry.scales[path][self._index].ratio)
                 for path, tensor in Nest(trial.result).tensors.items()
             }
         scores, from_end = {}, self._dim % strip[0].ndim - strip[0].ndim
@@ -119,8 +119,8 @@ class Strips:
             size = tensor.size(from_end) if tensor.ndim >= -from_end else 0
             # Scores are used only where they plainly lie as the input does.
             if size > 1 and (ratio := Fraction(size, length)) in {1, *(line.ratio for line in outputs.values())}:
-                scores[f"a value that is rounded or compared ({number})"] = Line(_rows(tensor, from_end), ratio)
-        return Response(outputs, scores, trial)
+                scores[f"a value that is rounded or compared ({number})"] = StripResult(_rows(tensor, from_end), ratio)
+        return StripResponse(outputs, scores, trial)
 
 
 def _is_continuous(tensor: Tensor) -> bool:

@@ -22,7 +22,7 @@ from leakcb.chunking.outputs import Buffer, Layout
 from leakcb.chunking.sizing import Sizer, log, peak_bytes
 from leakcb.chunking.tiles.grid import Axis, Box, Grid, crop, describe, elements, round_up, sides_of
 from leakcb.chunking.tiles.probing import Geometry, Prober, copies
-from leakcb.chunking.tiles.reach import Gauge, Reach
+from leakcb.chunking.tiles.reach import Reach, ReachMeter
 from leakcb.chunking.tiles.sides import Peaks, choose_sides
 from leakcb.support.oom_errors import is_out_of_memory
 
@@ -134,7 +134,7 @@ class Tiling(Job[Box]):
             given = None if self._overlaps is None else self._overlaps[index]
             reach = Reach(axis.stride)
             if axis.stride < axis.length and (self._verify or given is None):
-                reach = Gauge(self._trials, self._geometry, index, given).measure()
+                reach = ReachMeter(self._trials, self._geometry, index, given).measure()
             reaches.append(reach)
             before, after = (reach.before, reach.after) if given is None else [round_up(given, reach.stride)] * 2
             axes.append(dataclasses.replace(axis, stride=reach.stride, before=before, after=after))

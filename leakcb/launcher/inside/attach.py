@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from leakcb.engine import excepthook
-from leakcb.launcher.inside.link import Link
+from leakcb.launcher.inside.link import LauncherConnection
 from leakcb.launcher.inside.process import Process
 from leakcb.launcher.settings import TRAINER_MODULES, Settings
 from leakcb.support import switches
@@ -32,7 +32,7 @@ def start() -> None:
 
         loops.Loops(process).install()
         if leads:
-            clock.Clock(process).start()
+            clock.StepTimer(process).start()
 
     def trainers(module: ModuleType) -> None:
         from leakcb.launcher.inside import trainers
@@ -46,7 +46,7 @@ def start() -> None:
 
     def forks(module: ModuleType) -> None:
         # Not after every fork: most go on to run another program.
-        module.register_after_fork(process.link, Link.open_after_fork)
+        module.register_after_fork(process.link, LauncherConnection.open_after_fork)
 
     def jobs(module: ModuleType) -> None:
         # Hydra catches a job's error and stores it, so no hook of the interpreter's would hear of it.

@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 
+from leakcb.code import code_ahead
 from leakcb.launcher.inside import script
 from leakcb.launcher.inside.process import Process
 from leakcb.model.findings import LeakError
 from leakcb.support import frames, main_thread, servers, threads
-from leakcb.usage import code_ahead
 
 _TICK_SECONDS = 0.1
 _TICKS_BEFORE_START = 3
@@ -23,7 +23,7 @@ _IDLE = ("importlib._bootstrap", "torch.distributed.launcher", "torch.multiproce
 _moved = [True, False]
 
 
-class Clock:
+class StepTimer:
     """A thread that counts a step every tenth of a second, until the script shows steps of its own."""
 
     def __init__(self, process: Process) -> None:

@@ -26,7 +26,7 @@ from leakcb.support import frames, signals, threads
 _DEEPEST = 100
 
 
-class Link:
+class LauncherConnection:
     """This process's connection to the launcher."""
 
     def __init__(self, scratch: str, state: Callable[[], dict[str, Any]]) -> None:

@@ -30,7 +30,7 @@ _MOST_OPTIMIZERS = 4096
 _set_compiler = torch_private.frame_compiler_switch()
 
 
-class _Pass:
+class _LoaderPass:
     """One pass over a DataLoader. It refers to neither the loader nor a batch."""
 
     __slots__ = ("__weakref__", "countdown", "first_update", "ignored", "taken", "trains", "updates_unseen")
@@ -47,9 +47,9 @@ class Loops:
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        self._passes: weakref.WeakKeyDictionary[object, _Pass] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[object, _LoaderPass] = weakref.WeakKeyDictionary()
         # A pass that is left by `break` goes from here when its iterator is dropped.
-        self._training: weakref.WeakSet[_Pass] = weakref.WeakSet()
+        self._training: weakref.WeakSet[_LoaderPass] = weakref.WeakSet()
         self._in_epoch = False
         self._updates = 0
         self._turn: set[int] = set()
@@ -145,9 +145,9 @@ class Loops:
         if (engine := self._process.engine()) and engine.loop is engine.plain_loop:
             engine.next_run()
 
-    def _begin_pass(self, iterator: object) -> _Pass:
+    def _begin_pass(self, iterator: object) -> _LoaderPass:
         self._end_pass(iterator)  # persistent workers keep their iterator
-        new = self._passes[iterator] = _Pass(self._updates)
+        new = self._passes[iterator] = _LoaderPass(self._updates)
         modules = frames.running_modules()
         new.ignored = get_worker_info() is not None or any(name.startswith(_TRAINERS) for name in modules)
         self._process.found_steps()

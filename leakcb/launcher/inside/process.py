@@ -9,7 +9,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from leakcb.engine import excepthook, termination
-from leakcb.launcher.inside.link import Link
+from leakcb.launcher.inside.link import LauncherConnection
 from leakcb.launcher.settings import Settings
 from leakcb.support import switches
 from leakcb.support.internal_errors import InternalErrors
@@ -17,7 +17,7 @@ from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
 
 if TYPE_CHECKING:
     from leakcb.engine.engine import Engine
-    from leakcb.engine.stage import Status
+    from leakcb.engine.stage import StageStatus
     from leakcb.integrations.monitor import PlainLoop
 
 
@@ -28,7 +28,7 @@ class Process:
     """As a listener for uncaught errors it only stands in for an engine that is not made yet."""
     plain_loop: PlainLoop
     _engine: Engine | None
-    _latest: Status | None
+    _latest: StageStatus | None
     """Of the latest stage of any engine, the script's own included."""
 
     def __init__(self, settings: Settings) -> None:
@@ -36,7 +36,7 @@ class Process:
         self.errors = InternalErrors()
         self.off = self._making = self.has_steps = self.trains = False
         self._forget()
-        self.link = Link(settings.scratch, self._state)
+        self.link = LauncherConnection(settings.scratch, self._state)
         switches.observers.append(self._hear)
         termination.enders.append(self._terminated)
         if sys.platform != "win32" and settings.scratch:

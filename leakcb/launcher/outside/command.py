@@ -15,7 +15,7 @@ from pathlib import Path
 
 from leakcb.launcher.outside import post_mortem, signals
 from leakcb.launcher.outside.members import Members
-from leakcb.launcher.outside.watcher import Watcher
+from leakcb.launcher.outside.watcher import JobWatcher
 from leakcb.launcher.settings import VARIABLE, Settings
 from leakcb.model import folders
 from leakcb.policy.loading import load_policy
@@ -58,7 +58,7 @@ def _run(command: list[str], policy: Policy, settings: Settings) -> int:
         return subprocess.call(command, env=environment)
     with Members(settings.scratch) as members, signals.SignalForwarder() as forwarder:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=signals.die_with_parent())
-        watcher = Watcher(policy, members, child)
+        watcher = JobWatcher(policy, members, child)
         conclude = functools.partial(members.await_verdict, child.pid)
         watcher.watch(lambda: forwarder.forward(child, before_sigterm=conclude))
         post_mortem.report_kill(members, child, settings, stopped=watcher.stopped)

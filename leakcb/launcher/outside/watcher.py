@@ -36,7 +36,7 @@ _FRESH_SECONDS, _RENEW_SECONDS = 5.0, 4.0
 _SAVING_FILE = os.path.join("leakcb", "engine", "saving.py")
 
 
-class Watcher:
+class JobWatcher:
     """Follows the job's host memory, notes the running line near the limit, and warns or kills as the policy says."""
 
     def __init__(self, policy: Policy, members: Members, child: subprocess.Popen[bytes]) -> None:

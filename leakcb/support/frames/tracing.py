@@ -190,7 +190,7 @@ def untraced() -> Iterator[None]:
             tracer.listen(True)
 
 
-class _Hook(threading.local):
+class _TraceHook(threading.local):
     """Receives the events of Python 3.10 and 3.11, which take a C function `int f(object, frame, event, argument)`.
 
     A ctypes callback would swallow the errors of signal handlers, `KeyboardInterrupt` too. `PySequence_DelSlice` has
@@ -218,8 +218,8 @@ def _stop_tracers() -> None:
 
 
 _tracers: set[Tracer] = set()
-_HOOK = _Hook()
-TRACER_CODE = (Tracer._on_event.__code__, _Hook.__delitem__.__code__, _Hook.__call__.__code__)
+_HOOK = _TraceHook()
+TRACER_CODE = (Tracer._on_event.__code__, _TraceHook.__delitem__.__code__, _TraceHook.__call__.__code__)
 """The functions that Python calls while tracing, which torch.compile must be told to skip."""
 if sys.version_info < (3, 12):
     _EVENT_DEPTH = 2

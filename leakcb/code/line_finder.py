@@ -1,0 +1,104 @@
+"""Runs one line watch at a time, and remembers what each has seen."""
+
+from __future__ import annotations
+
+import queue
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from leakcb.code import line_watch
+from leakcb.code.limits import Limit
+from leakcb.code.line_watch import Line, LineWatch, Measure
+from leakcb.code.sighting import UNSEEN, Sighting
+from leakcb.heap import objects
+from leakcb.heap.objects import Reader
+
+HEAP = "heap"
+_HEAP_STEPS = 12
+_MAX_WATCHES = 8
+# What a first watch has seen can lead to more limits, which a second one reads.
+_WATCHES_FOR_ONE = 2
+# A limit is read in this many steps. One that has not run as often within the second number is given up on.
+_READINGS, _LIMIT_STEPS = 4, 16
+
+
+class LineFinder:
+    """Collects measures during an inspection, and then watches a few steps to find the line on which each rises."""
+
+    def __init__(self) -> None:
+        self._watch: LineWatch | None = None
+        self._started = 0
+        self._count = 0
+        self._requests: dict[Hashable, Measure] = {}
+        self._limits: dict[Hashable, Sequence[Limit]] = {}
+        self._awaited: list[Hashable] = []
+        self._seen: dict[Hashable, Sighting] = {}
+        self._tries: Counter[Hashable] = Counter()
+        self.heap: LineWatch | None = None
+        """The finished watch of the heap's size."""
+
+    @property
+    def running(self) -> bool:
+        return self._watch is not None
+
+    def seen(self, key: Hashable) -> Sighting:
+        return self._seen.get(key, UNSEEN)
+
+    def line(self, key: Hashable) -> Line | None:
+        return self.seen(key).line
+
+    def settled(self, key: Hashable) -> bool:
+        return key in self._seen
+
+    def will_read(self, key: Hashable, limits: Sequence[Limit]) -> bool:
+        """Whether a watch, now or to come, has still to read one of these limits."""
+        unread = any(limit.key not in self.seen(key).readings for limit in limits)
+        return unread and self._tries[key] < _WATCHES_FOR_ONE
+
+    def request(self, key: Hashable, measure: Measure, limits: Sequence[Limit] = ()) -> None:
+        if (not self.settled(key) or self.will_read(key, limits)) and not self.running:
+            self._requests[key] = measure
+            self._limits[key] = limits or self._limits.get(key, ())
+
+    def request_length(self, key: Hashable, container: Any, reader: Reader, limits: Sequence[Limit] = ()) -> None:
+        if base := reader.shape(container).container:
+            self.request(key, line_watch.Length(container, base.__len__), limits)
+        elif type(container) is objects.LRU_CACHE:
+            self.request(key, line_watch.Length(container, objects.cached_entries), limits)
+        elif type(container) is queue.SimpleQueue:
+            self.request(key, line_watch.Length(container, queue.SimpleQueue.qsize), limits)
+        elif limits:
+            self.request(key, _unmeasured, limits)
+
+    def begin(self, step: int, *, allowed: bool) -> None:
+        requests, limits, self._requests, self._limits = self._requests, self._limits, {}, {}
+        if requests and allowed and self._count < _MAX_WATCHES and line_watch.possible():
+            self._watch, self._started, self._count = LineWatch(requests, limits, step), step, self._count + 1
+            self._awaited = [key for key, measure in requests.items() if measure is not _unmeasured]
+        else:
+            self._seen.update({key: self.seen(key) for key in requests})
+            self._tries.update(dict.fromkeys(requests, _WATCHES_FOR_ONE))
+
+    def poll(self, step: int, *, stop: bool = False) -> float:
+        """End the watch if it has seen enough; return the seconds that it then cost."""
+        watch = self._watch
+        if watch is None:
+            return 0.0
+        watch.step, steps = step, step - self._started
+        enough = all(steps >= _HEAP_STEPS if key == HEAP else watch.rose_on(key) for key in self._awaited)
+        enough &= steps >= _LIMIT_STEPS or watch.is_read(_READINGS)
+        if watch.active and not stop and not (enough and steps > 1):
+            return 0.0
+        watch.stop()
+        self._watch = None
+        self._seen.update({key: watch.sighting(key) for key in watch.net})
+        self._tries.update(list(watch.net))
+        if HEAP in watch.net:
+            self.heap = watch
+        return watch.seconds
+
+
+def _unmeasured() -> float:
+    """For a holder that has no length to follow, of which only the limits are read."""
+    return 0

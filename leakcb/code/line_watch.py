@@ -1,0 +1,202 @@
+"""Traces the user's lines for a few steps, to see on which one a quantity rises and how the tests on it turn out.
+
+A torch mode would change results and compiled graphs. Tracing changes neither.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+
+from leakcb.code.code_index import GLOBALS, FunctionKey, key_of
+from leakcb.code.effort import Effort
+from leakcb.code.limits import Form, Limit
+from leakcb.code.sighting import LimitReading, Sighting, read_limit
+from leakcb.code.values import CallValues, Values
+from leakcb.heap.objects import Reader
+from leakcb.support import frames, torch_private
+from leakcb.support.signals import pass_on_signals
+
+Line = frames.Line
+Measure = Callable[[], float]
+_SECONDS = 0.6
+_MAX_CHANGES = 256
+# A line's variables are read this often, since a loop's variable may be the holder in a later round only.
+_MOST_VISITS = 4
+# A rise that another thread causes is spread over many lines, so that none has this share of it.
+_LEAST_SHARE = 0.4
+_KERNEL_FILES = {torch.nn.modules.conv.__file__: "convolution", torch.autograd.__file__: "backward"}
+
+
+class _Reference:
+    """Stands in for a weak reference to a list or dict, which cannot have one."""
+
+    def __init__(self, container: object) -> None:
+        self._container = container
+
+    def __call__(self) -> object:
+        # One of these two references is this object's, and the other is the call's argument.
+        if sys.getrefcount(self._container) <= 2:
+            self._container = None
+        return self._container
+
+
+# A container has one `_Reference` at most, since two would each take the other for the user's.
+_references: weakref.WeakValueDictionary[int, _Reference] = weakref.WeakValueDictionary()
+
+
+class Length:
+    """Measures a container, and lets go of it before the next line or call once the user has."""
+
+    def __init__(self, container: object, length: Callable[[Any], int]) -> None:
+        self._length = length
+        self.container: Callable[[], object]
+        if type(container).__weakrefoffset__:
+            self.container = weakref.ref(container)
+        elif (shared := _references.get(id(container))) and shared() is container:
+            self.container = shared
+        else:
+            self.container = _references[id(container)] = _Reference(container)
+
+    def __call__(self) -> float:
+        container = self.container()
+        return 0 if container is None else self._length(container)
+
+
+def possible() -> bool:
+    """False beside a debugger or a coverage tool, and where torch.compile cannot be kept away from the tracer."""
+    return frames.Tracer.is_possible() and all(map(torch_private.never_compile, frames.TRACER_CODE))
+
+
+class LineWatch:
+    """Takes each measure at each line of the user's code in this thread, and adds up the changes by line."""
+
+    def __init__(
+        self, measures: dict[Hashable, Measure], limits: Mapping[Hashable, Sequence[Limit]] | None = None, step: int = 0
+    ) -> None:
+        """`limits` are read where they run, once in each step."""
+        self.step = self._first_step = step
+        self.changes: dict[Hashable, dict[Line, list[float]]] = {key: {} for key in measures}
+        self.net: dict[Hashable, dict[Line, float]] = {key: {} for key in measures}
+        self.library_files: dict[Line, set[str]] = {}
+        """The files of the torch.nn layers that each line ran."""
+        self.kernels: dict[Line, set[str]] = {}
+        """The kinds of torch's work that each line ran: `convolution` and `backward`."""
+        self._measures = measures
+        self._containers = {key: each.container for key, each in measures.items() if isinstance(each, Length)}
+        self._visits: Counter[Line] = Counter()
+        self._called: set[Line] = set()
+        self._aliases: dict[Hashable, set[tuple[FunctionKey, str]]] = {key: set() for key in measures}
+        self._readings: dict[Hashable, dict[Hashable, list[LimitReading]]] = {key: {} for key in measures}
+        self._limits: dict[Line, list[tuple[Hashable, Limit, list[LimitReading]]]] = {}
+        for key, each in (limits or {}).items():
+            for limit in each:
+                readings = self._readings[key][limit.key] = []
+                self._limits.setdefault((limit.routine.code.co_filename, limit.line), []).append((key, limit, readings))
+        self._with_limits = {id(limit.routine.code) for each in self._limits.values() for _, limit, _ in each}
+        self._values = {key: measure() for key, measure in measures.items()}
+        self._line: Line = ("", 0)
+        # These lines, such as `trainer.fit(...)` and `monitor.step()`, only lead to the loop.
+        self._outer = {self._line, *frames.running_lines()}
+        self._tracer = frames.Tracer(self, _SECONDS, torch_private.frame_compiler_switch())
+        # A compilation makes millions of calls, which would use up the tracer's time.
+        self._unhook = torch_private.around_compilations(self._pause, self._resume)
+        self._tracer.start()
+
+    @property
+    def active(self) -> bool:
+        return self._tracer.active
+
+    @property
+    def seconds(self) -> float:
+        """What the watch has cost so far."""
+        return self._tracer.seconds
+
+    def stop(self) -> None:
+        self._tracer.stop()
+        self._unhook()
+
+    def rose_on(self, key: Hashable) -> Line | None:
+        """The line with most of the rise, if one stands out."""
+        rises = {line: sum(n for n in changes if n > 0) for line, changes in self.changes[key].items()}
+        best = max(rises, key=rises.__getitem__, default=("", 0))
+        return best if best not in self._outer and rises[best] > sum(rises.values()) * _LEAST_SHARE else None
+
+    def is_read(self, times: int) -> bool:
+        """Whether each limit has been read this often."""
+        return all(len(readings) >= times for each in self._limits.values() for _, _, readings in each)
+
+    def sighting(self, key: Hashable) -> Sighting:
+        fell = any(change < 0 for changes in self.changes[key].values() for change in changes)
+        aliases, ran = frozenset(self._aliases[key]), frozenset((*self._visits, *self._called))
+        return Sighting(self._first_step, self.rose_on(key), aliases, ran, fell, self._readings[key])
+
+    def inner_net(self, key: Hashable) -> dict[Line, float]:
+        """The net change on each line inside the loop."""
+        return {line: net for line, net in self.net[key].items() if line not in self._outer}
+
+    def on_line(self, line: Line) -> None:
+        try:
+            for key, measure in self._measures.items():
+                if change := (value := measure()) - self._values[key]:
+                    self._values[key] = value
+                    self.net[key][self._line] = self.net[key].get(self._line, 0) + change
+                    if len(changes := self.changes[key].setdefault(self._line, [])) < _MAX_CHANGES:
+                        changes.append(change)
+        except Exception as error:  # It would otherwise be raised on the user's line.
+            self._tracer.stop()
+            pass_on_signals(error)
+        self._line = line
+
+    def on_call(self, code: CodeType) -> bool:
+        for container in self._containers.values():
+            container()  # This lets go of a container that a library has dropped.
+        self._called.add((code.co_filename, code.co_firstlineno))
+        if code.co_name == "forward" and len(self.library_files) < _MAX_CHANGES:
+            self.library_files.setdefault(self._line, set()).add(os.path.basename(code.co_filename))
+        if code.co_filename in _KERNEL_FILES and len(self.kernels) < _MAX_CHANGES:
+            self.kernels.setdefault(self._line, set()).add(_KERNEL_FILES[code.co_filename])
+        return id(code) in self._with_limits
+
+    def wants(self, line: Line) -> bool:
+        self._visits[line] += 1
+        return bool(self._containers and self._visits[line] <= _MOST_VISITS) or bool(self._due(line))
+
+    def on_variables(self, call: frames.Call) -> None:
+        try:
+            named = [((key_of(call.code), name), value) for name, value in call.variables]
+            named += [((GLOBALS, name), dict.get(call.namespace, name)) for name in call.code.co_names]
+            for key, container in self._containers.items():
+                if (holder := container()) is not None:
+                    self._aliases[key].update(alias for alias, value in named if value is holder)
+            for key, limit, readings in self._due((call.code.co_filename, call.line)):
+                if key_of(limit.routine.code) == key_of(call.code):
+                    scope = CallValues(limit.routine, dict(call.variables), call.namespace)
+                    size = self._values[key]
+                    reading = read_limit(limit, Values(Reader(), Effort()), scope, self.step, size)
+                    # A helper may be trimming another container this time.
+                    tests_length = limit.form is Form.LENGTH and limit.left.callee == "len"
+                    if not (tests_length and size and reading.left != size):
+                        readings.append(reading)
+        except Exception as error:  # It would otherwise be raised on the user's line.
+            self._tracer.stop()
+            pass_on_signals(error)
+
+    def on_stop(self) -> None:
+        self._measures, self._containers = {}, {}
+
+    def _pause(self, *_: object) -> None:
+        self._tracer.listen(False)
+
+    def _resume(self, *_: object) -> None:
+        self._tracer.listen(True)
+
+    def _due(self, line: Line) -> list[tuple[Hashable, Limit, list[LimitReading]]]:
+        return [each for each in self._limits.get(line, ()) if not each[2] or each[2][-1].step < self.step]

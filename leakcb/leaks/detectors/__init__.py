@@ -1,0 +1,26 @@
+"""One detector for each cause, with its advice. They run in this order, and each sees what the earlier ones found."""
+
+from leakcb.leaks.detectors.chains import Chains
+from leakcb.leaks.detectors.filling import Filling
+from leakcb.leaks.detectors.fragmentation import Fragmentation
+from leakcb.leaks.detectors.graph_cache import GraphCache
+from leakcb.leaks.detectors.handles import Handles
+from leakcb.leaks.detectors.recompilation import Recompilation
+from leakcb.leaks.detectors.workers import WorkerGrowth
+from leakcb.leaks.holders.detector import Holders
+from leakcb.leaks.inspection import Detector
+from leakcb.leaks.unexplained.detector import UnexplainedGrowth
+from leakcb.leaks.unexplained.hidden_holders import HiddenHolders
+
+DETECTORS: tuple[type[Detector], ...] = (
+    Holders,
+    Chains,
+    HiddenHolders,
+    UnexplainedGrowth,
+    Fragmentation,
+    Filling,
+    Recompilation,
+    Handles,
+    WorkerGrowth,
+    GraphCache,
+)

@@ -1,0 +1,1 @@
+"""Variables and containers that grow: what piles up in each, on which line, and whether anything will stop it."""

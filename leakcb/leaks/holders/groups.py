@@ -1,0 +1,155 @@
+"""Groups the paths that grow under the one name that the user would give them."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from leakcb.code import code_reading
+from leakcb.heap import objects, tree
+from leakcb.heap.objects import is_a
+from leakcb.heap.tree import Path
+from leakcb.leaks.catalogue.matching import Match
+from leakcb.leaks.holders.path_history import GrowingPath
+from leakcb.model.gauges import HOST, Memory
+from leakcb.model.sizes import KIB, format_bytes
+
+# The least that a graph holds. The gauges tell the rest.
+_GRAPH_BYTES = 2 * KIB
+# A name stands for the whole group, and a field for the whole item, if it has this share of the memory.
+_GROUP_SHARE, _FIELD_SHARE = 0.8, 0.6
+
+
+@dataclass
+class HolderGroup:
+    """Growing paths that one name stands for, such as each layer's `history`. The first is the heaviest."""
+
+    paths: list[GrowingPath]
+    change: dict[Any, float]
+
+    @property
+    def lead(self) -> GrowingPath:
+        return self.paths[0]
+
+    @property
+    def size(self) -> float:
+        return weight(self.change)
+
+    @property
+    def sizes(self) -> dict[Memory, float]:
+        """By memory, as far as a walk can add it up."""
+        sizes = tree.bytes_by_memory(self.change)
+        sizes[HOST] += _GRAPH_BYTES * self.change.get(tree.GRAPHS, 0)
+        return {Memory(name): size for name, size in sizes.items() if size > 0 or name == HOST}
+
+    @property
+    def keys(self) -> frozenset[str]:
+        return frozenset(repr(growing.path) for growing in self.paths)
+
+    @property
+    def known(self) -> Match | None:
+        """Its entry in the catalogue of libraries' holders."""
+        return self.lead.known
+
+    def holder(self) -> str:
+        first, *others = self.named()
+        path = first.path
+        for other in others:
+            if len(other.path) == len(path) and other.path[0] == path[0]:
+                pairs = zip(path, other.path, strict=True)
+                path = tuple(tree.EVERY if a != b and a.startswith("[") else a for a, b in pairs)
+        return tree.render((*path, *_inner_labels(first)), first.nodes)
+
+    def filled_field(self) -> str:
+        """For a container that keeps its length, the label of the field in its records that has most of the memory."""
+        node, field = self.lead.node, ""
+        while node.children and not self.lead.by_items and not node.own.get(tree.TENSORS):
+            label, node = max(node.children.items(), key=lambda item: weight(item[1].total))
+            field = field if label == tree.EVERY else label
+        return field
+
+    def named(self) -> list[GrowingPath]:
+        """The paths that the holder's name stands for. Their order does not depend on which is heaviest today."""
+        if weight(self.lead.change()) >= _GROUP_SHARE * self.size:
+            return [self.lead]
+        heavy = [each for each in self.paths if weight(each.change()) >= weight(self.lead.change()) / 2]
+        first = min(heavy or self.paths, key=lambda each: repr(each.path))
+        return [first, *(each for each in self.paths if each is not first)]
+
+
+def gather(paths: list[GrowingPath]) -> list[HolderGroup]:
+    """Heaviest first. A path inside another that grows is part of that one."""
+    known = {growing.path for growing in paths}
+    groups: dict[Hashable, list[GrowingPath]] = {}
+    for growing in paths:
+        path = growing.path
+        if not any(path[:cut] in known and path[cut] == tree.EVERY for cut in range(1, len(path))):
+            last = max(i for i, label in enumerate(path) if code_reading.word(label))
+            owner = growing.nodes[last].owner
+            # A library may keep one thing in several attributes, as a mock does its calls.
+            name = growing.known.entry if growing.known and "hooks" not in str(path[last]) else path[last]
+            groups.setdefault((name, id(type(owner)), path[0] if last else None), []).append(growing)
+    found = []
+    for group in groups.values():
+        group.sort(key=lambda growing: -weight(growing.change()))
+        change: Counter[Any] = Counter()
+        for growing in group:
+            change.update(growing.change())
+        found.append(HolderGroup(group, dict(change)))
+    return sorted(found, key=lambda group: -group.size)
+
+
+def contents(group: HolderGroup, cause: str) -> str:
+    names = {tuple(label for label in each.path if code_reading.word(label)) for each in group.named()}
+    return _amount(group, cause) + (f", with {len(names) - 1} more like it" if len(names) > 1 else "")
+
+
+def _amount(group: HolderGroup, cause: str) -> str:
+    nodes = [growing.node for growing in group.paths]
+    items = sum(growing.node.items for growing in group.paths if growing.by_items)
+    count = sum(node.total.get(tree.TENSORS, 0) for node in nodes)
+    if cause in ("hook_accumulation", "handles"):
+        return f"{items:,.0f} {'hooks' if cause == 'hook_accumulation' else 'items, each with a handle'}"
+    if cause == "autograd_graph":
+        return f"{count:,.0f} tensors, each with its autograd graph"
+    size = format_bytes(sum(tree.all_bytes(node.total) for node in nodes))
+    if cause == "view_pins_storage":
+        viewed = format_bytes(sum(node.total.get(tree.VIEWED, 0) for node in nodes))
+        return f"{count or items:,.0f} views of {viewed} in all, which keep {size}"
+    if not items:
+        return size
+    return f"{count:,.0f} tensors, {size}" if count >= items else f"{items:,.0f} items, {size}"
+
+
+def declared_bound(growing: GrowingPath) -> float | None:
+    holder = growing.node.example
+    if growing.slots:
+        return growing.slots
+    if is_a(holder, deque) and deque.maxlen.__get__(holder) is not None:  # type: ignore[attr-defined]
+        return float(deque.maxlen.__get__(holder))  # type: ignore[attr-defined]
+    if type(holder) is objects.LRU_CACHE:
+        return holder.cache_info().maxsize  # type: ignore[no-any-return]
+    return growing.known.limit if growing.known else None
+
+
+def weight(change: dict[Any, float]) -> float:
+    return tree.all_bytes(change) + _GRAPH_BYTES * change.get(tree.GRAPHS, 0)
+
+
+def _inner_labels(growing: GrowingPath) -> Path:
+    """Down to the field that has nearly all of the memory, as in `outputs[*]['mask']`."""
+    labels: list[str] = []
+    node = growing.node
+    if "hooks" in code_reading.word(growing.path[-1]):
+        return ()
+    if growing.known:  # what is inside the elements is the library's affair
+        return (tree.EVERY,) if tree.EVERY in node.children else ()
+    while node.children and len(labels) < 3 and not node.own.get(tree.TENSORS) and not node.own.get(tree.ERRORS):
+        label, child = max(node.children.items(), key=lambda item: weight(item[1].total))
+        if weight(child.total) < _FIELD_SHARE * weight(node.total) or (labels and label.startswith(("._", ".<"))):
+            break
+        labels.append(label)
+        node = child
+    return tuple(labels)

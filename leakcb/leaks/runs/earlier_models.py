@@ -1,0 +1,293 @@
+"""Checks that the models and Trainers of earlier runs are gone, and says what keeps those that are not."""
+
+from __future__ import annotations
+
+import ast
+import atexit
+import logging
+import re
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from leakcb.code import code_reading
+from leakcb.code.code_reading import Program
+from leakcb.heap import registries, survivors, tree, vocabulary
+from leakcb.heap.objects import is_a
+from leakcb.heap.roots import Name
+from leakcb.heap.survivors import IncidentalReference, Survivors, Trail
+from leakcb.heap.tree import Node
+from leakcb.model.evidence import Advice
+from leakcb.model.findings import Location
+from leakcb.support import pause
+
+_IN_REGISTRY = Advice(
+    "A library keeps what an earlier run gave it.", "Remove or close what the run registered, when the run ends."
+)
+_ADVICE = {
+    IncidentalReference.TRACEBACK: Advice(
+        "A stored exception keeps its traceback, and with it every variable of the run that failed.",
+        "Store repr(error) or traceback.format_exc(), not the exception.",
+    ),
+    IncidentalReference.HOOK: Advice(
+        "A hook that an earlier run registered is still there, and refers to that run's objects.",
+        "Keep the hook's handle, and call .remove() on it when the run ends.",
+    ),
+    IncidentalReference.CACHE: Advice(
+        "The cache keeps every argument (self too) and every result, also once their run is over.",
+        "Call {name}.cache_clear() when a run ends; on a method, use functools.cached_property.",
+    ),
+    IncidentalReference.REGISTRY: _IN_REGISTRY,
+    IncidentalReference.HISTORY: Advice(
+        "The shell keeps the value of every cell's last line.", "Run %load_ext leakcb, %leakcb free."
+    ),
+}
+_LAST_ERROR = Advice(
+    "The interpreter keeps the last error's traceback, and with it every variable of the run that failed.",
+    "In a notebook, run %load_ext leakcb and %leakcb free. Elsewhere, delete sys.last_value and sys.last_traceback.",
+)
+_ATEXIT = Advice(
+    "atexit keeps each function that is registered, and all that it refers to, until the process ends.",
+    "Call atexit.unregister on it when the run ends.",
+)
+_CYCLE = Advice(
+    "{name} closes a reference cycle, so only a full collection frees the run's objects, and those are rare.",
+    "Call gc.collect() between runs, once no variable refers to the last one's objects.",
+)
+UNCOLLECTED = Advice(
+    "Earlier runs' objects refer to each other, so only a full collection frees them, and none has run.", _CYCLE.fix
+)
+# By the end of a registry's name, the function that adds to it.
+_ADDED_BY = {".handlers": "addHandler", "finalize._registry": "finalize"}
+_REGISTERS = r"register(?!\w*hook)\w*"
+# Only so many objects are followed, the latest ones; and so many models of one run that has no Trainer to name them.
+_MOST_SUBJECTS, _MOST_MODELS = 48, 8
+# Searching the whole heap takes up to a second, so it ends once it has been fruitless this often.
+_MOST_FRUITLESS_SEARCHES = 2
+
+
+@dataclass(frozen=True)
+class Keeper:
+    """Whatever keeps an earlier run's objects. `advice` is None if it was meant, or is unknown."""
+
+    holder: str | None
+    advice: Advice | None
+    location: Location | None = None
+    root: Name | None = None
+    cause: str = "tensor_accumulation"
+    keys: frozenset[str] = field(default=frozenset(), compare=False)
+    """Those under which the inspections within a run know the same holder."""
+
+
+@dataclass
+class Kept:
+    """What one keeper holds: the numbers of the runs, their bytes by memory, and the classes of the objects."""
+
+    runs: set[int] = field(default_factory=set)
+    sizes: Counter[str] = field(default_factory=Counter)
+    classes: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Subject:
+    """A model or a Trainer, and the last run that used it."""
+
+    reference: Callable[[], Any]
+    run: int
+    exit_handlers: int
+    keeper: Keeper | None = None
+    sizes: Counter[str] = field(default_factory=Counter)
+    settled: bool = False
+    """True once a search has had its last word, as for garbage, which stays garbage."""
+
+
+class EarlierModels:
+    """Holds weak references only."""
+
+    def __init__(self) -> None:
+        self._subjects: deque[_Subject] = deque(maxlen=_MOST_SUBJECTS)
+        self._exit_handlers, self._fruitless = atexit._ncallbacks(), 0
+
+    def examine(self, program: Program, seeds: Mapping[str, object], run: int) -> dict[Keeper, Kept]:
+        """Call under `paused()` as the run with this number begins."""
+        self._subjects = deque((each for each in self._subjects if each.reference() is not None), _MOST_SUBJECTS)
+        self._adopt(program, seeds, run)
+        earlier = [each for each in self._subjects if each.run != run]
+        self._find_garbage(program, [each for each in earlier if not each.settled], widely=False)
+        if doubtful := [each for each in earlier if not each.settled]:
+            self._find_paths(program, doubtful)
+        self._exit_handlers = atexit._ncallbacks()
+        # A Trainer holds its model, so each run counts once for each keeper, with the larger of them.
+        largest = {(each.keeper, each.run): each for each in sorted(earlier, key=lambda each: each.sizes.total())}
+        found: dict[Keeper, Kept] = {}
+        for (keeper, number), subject in largest.items():
+            if keeper:
+                kept = found.setdefault(keeper, Kept())
+                kept.runs.add(number)
+                kept.sizes.update(subject.sizes)
+                kept.classes.add(tree.class_name(subject.reference()))
+        return found
+
+    def _adopt(self, program: Program, seeds: Mapping[str, object], run: int) -> None:
+        known = {id(each.reference()): each for each in self._subjects}
+        named = [seeds[name] for name in ("model", "trainer") if seeds.get(name) is not None]
+        for each in named or [model for model in _outermost_models(program) if id(model) not in known][:_MOST_MODELS]:
+            if id(each) in known:
+                known[id(each)].run = run
+            else:
+                self._subjects.append(_Subject(weakref.ref(each), run, self._exit_handlers))
+
+    def _find_garbage(self, program: Program, subjects: list[_Subject], *, widely: bool) -> None:
+        reached = program.walk.reached
+        if not (unseen := [each for each in subjects if not reached(each.reference())]):
+            return
+        garbage = survivors.garbage_near([each.reference() for each in unseen], reached, widely=widely)
+        inside = set(map(id, garbage))
+        for subject in unseen:
+            if id(subject.reference()) in inside:
+                subject.sizes = survivors.own_bytes(subject.reference(), program.walk)
+                subject.keeper, subject.settled = _cycle(program, garbage, subject.reference()), True
+
+    def _find_paths(self, program: Program, subjects: list[_Subject]) -> None:
+        roots = program.roots
+        search = Survivors({id(each.reference()) for each in subjects})
+        search.follow_meant(roots.first + roots.later, lambda name: _link_of(program, name))
+        before = {id(each): each.keeper for each in subjects if each.keeper and each.keeper.advice == _IN_REGISTRY}
+        for subject in subjects:
+            trail = search.trails.get(id(subject.reference()))
+            subject.keeper = Keeper(tree.render(trail.path, trail.nodes), None, root=trail.path[0]) if trail else None
+            if not trail:
+                subject.sizes = survivors.own_bytes(subject.reference(), search)
+            elif not subject.sizes:
+                subject.sizes = survivors.own_bytes(subject.reference(), Survivors(()))
+        if search.cut_short:  # A variable that was not reached may hold them on purpose.
+            return
+        search.follow_unmeant(_usual_registries())
+        lost = _name_links(program, search, subjects)
+        if lost and self._fruitless < _MOST_FRUITLESS_SEARCHES:
+            if not pause.has_time_for_a_search():
+                return  # They stay unsettled, and the next run looks again.
+            self._find_garbage(program, lost, widely=True)
+            if lost := [each for each in lost if not each.keeper]:
+                filled = (entry for entry in registries.containers() if entry.length(entry.container))
+                search.search_libraries(registries.as_roots(filled), [each.reference() for each in lost])
+                lost = _name_links(program, search, lost)
+            self._fruitless += bool(lost)
+        for subject in lost:
+            # A search of the libraries is partial, so one that fails does not take back what an earlier one found.
+            keeper = before.get(id(subject)) or _at_exit(program, subject)
+            subject.keeper, subject.settled = keeper or Keeper(None, None), True
+
+
+def _usual_registries() -> list[tuple[Name, Any]]:
+    """Those of the standard library, which need no search of the heap, under the names that their users know."""
+    loggers = [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]
+    named = [
+        (f"{vocabulary.logger_expression(name)}.handlers", handlers)
+        for name, logger in loggers
+        if type(logger) in (logging.Logger, logging.RootLogger) and (handlers := vars(logger).get("handlers"))
+    ]
+    named.append(("weakref.finalize._registry", vars(weakref.finalize).get("_registry")))
+    return [(Name(name, library=True), each) for name, each in named if each]
+
+
+def _name_links(program: Program, search: Survivors, subjects: list[_Subject]) -> list[_Subject]:
+    """Give a keeper to each subject that has a trail, and return those that have neither."""
+    keepers: dict[tree.Path, Keeper] = {}
+    for subject in subjects:
+        if not subject.keeper and (trail := search.trails.get(id(subject.reference()))):
+            subject.keeper = keepers.get(trail.path) or keepers.setdefault(trail.path, _keeper(program, trail))
+    return [each for each in subjects if not each.keeper]
+
+
+def _outermost_models(program: Program) -> Iterator[Any]:
+    pending = list(program.walk.top.children.values())
+    for node in pending:
+        if is_a(node.example, torch.nn.Module):
+            yield node.example
+        else:
+            pending += node.children.values()
+
+
+def _link_of(program: Program, root: Name) -> IncidentalReference | None:
+    if root in program.roots.stored or root.text == "sys.last_traceback":
+        return IncidentalReference.TRACEBACK
+    if root.library and not root.scope:
+        return IncidentalReference.HOOK if survivors.is_hook_table(root.text) else IncidentalReference.REGISTRY
+    return IncidentalReference.HISTORY if root in program.roots.history else None
+
+
+def _keeper(program: Program, trail: Trail) -> Keeper:
+    assert trail.link is not None
+    path, nodes, root = trail.path, trail.nodes, trail.path[0]
+    name = code_reading.short_name(path, nodes)
+    advice, where = _ADVICE[trail.link].about(name), None
+    if trail.link is IncidentalReference.TRACEBACK and (root.library or root in program.roots.stored):
+        advice = _LAST_ERROR
+    elif trail.link is IncidentalReference.TRACEBACK:
+        cut = len(path) - (len(path) > 1 and path[-1] == tree.EVERY)
+        usage = code_reading.usage_of(program, path[:cut], nodes[:cut])
+        where = code_reading.choose_location(usage, None, sure=True)
+        where = where or (_assignment(program, name) if code_reading.word(path[-1]) else None)
+    elif trail.link is IncidentalReference.CACHE:
+        defined = (each for each in program.sources.named(name) if isinstance(each.node, ast.FunctionDef))
+        where = next((each.location() for each in defined), None)
+    elif trail.link is IncidentalReference.HOOK:
+        where = _hook_call(program, path[-1] if len(path) > 1 else root.text, name)
+    elif trail.link is IncidentalReference.REGISTRY:
+        adds = next((call for end, call in _ADDED_BY.items() if root.text.endswith(end)), _REGISTERS)
+        where = code_reading.first_call(program, adds, holder=name)
+    cause = "hook_accumulation" if trail.link is IncidentalReference.HOOK else "tensor_accumulation"
+    return Keeper(tree.render(path, nodes), advice, where, root, cause, _walked_keys(program, trail))
+
+
+def _walked_keys(program: Program, trail: Trail) -> frozenset[str]:
+    """A walk may reach the keeping container by another path than the trail's."""
+    container = trail.nodes[-2 if trail.path[-1] == tree.EVERY else -1].example
+    return frozenset(repr(path) for path, node in program.walk.top.descendants() if node.example is container)
+
+
+def _cycle(program: Program, garbage: list[Any], goal: object) -> Keeper:
+    """A cycle is the user's fault only if a line of theirs closes it. Every Trainer is in a cycle of its own making."""
+    for owner, label in survivors.users_cycles(program.walk, garbage, goal) if is_a(goal, torch.nn.Module) else ():
+        holder = tree.class_name(owner) + label
+        advice = _CYCLE
+        layer, dot, table = label.rpartition(".")
+        if survivors.is_hook_table(dot + table):
+            advice = Advice(_CYCLE.why, _ADVICE[IncidentalReference.HOOK].fix)
+            where = _hook_call(program, table, layer.rpartition(".")[2].partition("[")[0])
+        else:
+            usage = code_reading.usage_of(program, (Name(""), label), [Node(owner), Node(None, owner)])
+            where = _assignment(program, label[1:]) if not usage.sites else usage.sites[0]
+        if where:
+            return Keeper(holder, advice.about(holder), where, cause="reference_cycle")
+    return Keeper(None, UNCOLLECTED, cause="reference_cycle")
+
+
+def _hook_call(program: Program, table: str, holder: str = "") -> Location | None:
+    """torch names each function after the table that it adds to, as `register_forward_hook` for `_forward_hooks`."""
+    words = table.rpartition(".")[2].split("_")[1:-1]
+    scope = "(?=module|optimizer)" if "global" in words else "(?!module)"
+    exact = "".join([f"register_{scope}", *(rf"\w*{re.escape(each)}" for each in words if each != "global"), "_hook"])
+    calls = (code_reading.first_call(program, pattern, holder=holder) for pattern in (exact, r"register_\w*hook"))
+    return next(filter(None, calls), None)
+
+
+def _at_exit(program: Program, subject: _Subject) -> Keeper | None:
+    """atexit keeps its functions where no search can see, so this is what remains once all else is ruled out."""
+    if atexit._ncallbacks() <= subject.exit_handlers or program.sources.named("unregister"):
+        return None
+    lines = (each.location(hint=True) for each in program.sources.named("register"))
+    where = next((each for each in lines if re.search(r"\batexit\b", each.source)), None)
+    return Keeper("atexit", _ATEXIT, where) if where else None
+
+
+def _assignment(program: Program, name: str) -> Location | None:
+    """The line that binds this name to something other than a constant."""
+    stores = [each for each in program.sources.named(name) if isinstance(getattr(each.node, "ctx", None), ast.Store)]
+    stores = [each for each in stores if not isinstance(getattr(each.parent.node, "value", None), ast.Constant)]
+    return stores[-1].location(hint=len(stores) > 1) if stores else None

@@ -1,0 +1,33 @@
+"""The CUDA allocator's own record of who allocated what, for memory that no Python object holds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from leakcb.code import source
+from leakcb.model.findings import Location
+from leakcb.model.gauges import Memory
+from leakcb.support import torch_private, user_code
+
+
+def largest_line(device: Memory) -> Location | None:
+    """The line whose allocations on `device` have the most bytes still alive."""
+    segments = torch_private.cuda_segments() if device.kind == "cuda" else ()
+    lines = active_bytes_by_line({"segments": segments}, device.number)
+    return source.location(*lines.most_common(1)[0][0], hint=True) if lines else None
+
+
+def active_bytes_by_line(snapshot: Mapping[str, Any], device: int) -> Counter[tuple[str, int]]:
+    """By the innermost line of the user's. Blocks from before the recording began have no stack."""
+    lines: Counter[tuple[str, int]] = Counter()
+    for segment in snapshot.get("segments", ()):
+        for block in segment["blocks"] if segment["device"] == device else ():
+            frames = block.get("frames", ()) if block["state"].startswith("active") else ()
+            for frame in frames:
+                file = frame["filename"]
+                if file.endswith((".py", ">")) and user_code.is_user_file(file):
+                    lines[file, frame["line"]] += block["size"]
+                    break
+    return lines

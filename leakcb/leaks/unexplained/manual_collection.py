@@ -1,0 +1,55 @@
+"""Garbage that the program collects by hand, every so often, is bounded by that period."""
+
+from __future__ import annotations
+
+import gc
+
+from leakcb.code import code_ahead
+from leakcb.detection.series import Rise
+from leakcb.heap.objects import Kind
+from leakcb.leaks.inspection import Inspection
+from leakcb.model.evidence import Advice, Behaviour, ExpectedEnd
+
+ADVICE = Advice(
+    "These objects refer to each other, so they stay until the next gc.collect().",
+    "Collect more often, or break the cycle at {name} with a weakref or by setting it to None.",
+)
+# A collection is overdue after this many of the longest periods so far.
+_OVERDUE = 2
+_GENERATIONS = 3
+
+
+class Collections:
+    """Notes between which inspections a collection has run that could free old garbage."""
+
+    def __init__(self) -> None:
+        self._counts: list[int] | None = None
+        self._last_look = self._not_before = self._period = 0
+        self._may_collect: bool | None = None
+
+    def update(self, inspection: Inspection) -> None:
+        counts, step = [each["collections"] for each in gc.get_stats()], inspection.at.step
+        # While the collector is off, every collection is the program's own.
+        first = _GENERATIONS - 1 if inspection.collecting else 0
+        if self._counts is not None and counts[first:] != self._counts[first:]:
+            self._period, self._not_before = max(self._period, step - self._not_before), self._last_look
+        self._counts, self._last_look = counts, step
+
+    def behaviour(self, inspection: Inspection, rise: Rise) -> Behaviour:
+        if self._may_collect is None:
+            self._may_collect = _may_collect(inspection)
+        if not (self._may_collect or (self._period and not inspection.collecting)):
+            return Behaviour(never_intended=True)
+        if not self._period:
+            return Behaviour(expected_end=ExpectedEnd())
+        if rise.steps > _OVERDUE * self._period:
+            return Behaviour() if self._may_collect else Behaviour(never_intended=True)
+        return Behaviour(expected_end=ExpectedEnd(firm=True, steps=max(0, self._period - rise.steps)))
+
+
+def _may_collect(inspection: Inspection) -> bool:
+    """Whether a running loop can reach `gc.collect`, or an object such as a callback has a method that calls it."""
+    # Libraries collect once, at a start or an end, unless they have turned the collector off to take its place.
+    shapes = [shape for shape in inspection.walk.reader.shapes.values() if shape.kind is Kind.INSTANCE]
+    classes = [shape.cls for shape in shapes if shape.user or not inspection.collecting]
+    return "gc.collect" in code_ahead.ahead().repeated | code_ahead.used_by_methods(classes, "collect")

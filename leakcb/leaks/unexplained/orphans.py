@@ -1,0 +1,71 @@
+"""Objects that nothing of the user's can reach and that are still alive: garbage cycles, and those gc cannot free."""
+
+from __future__ import annotations
+
+import ast
+
+from leakcb.code import code_reading, source
+from leakcb.heap.search import Orphans
+from leakcb.model.evidence import Advice
+from leakcb.model.findings import Location
+
+_ADVICE = {
+    "cycle": Advice(
+        "These objects refer to each other, so only the garbage collector can free them, and it has not.",
+        "Break the cycle at {name} with a weakref, or by setting it to None. empty_cache frees them for a while.",
+    ),
+    "ctx": Advice(
+        "What is stored on ctx leads to the function's output, which refers back to ctx through its grad_fn.",
+        "Pass tensors to ctx.save_for_backward() instead. An object on ctx may keep only output.detach().",
+    ),
+    "hook": Advice(
+        "A tensor's hook refers to the tensor itself; gc cannot free that.",
+        "Do not use the tensor inside its hook, or remove the hook after backward.",
+    ),
+    "grad": Advice(
+        "backward(create_graph=True) puts a graph in .grad that points back at its own tensor; gc cannot free that.",
+        "Use torch.autograd.grad(..., create_graph=True), or set .grad to None after use.",
+    ),
+}
+_LEAST_COUNT = 8
+# The share of the growth that they must show. A tensor in a cycle through its graph keeps that graph too, unseen.
+_CYCLE_SHARE, _GRAPH_SHARE = 0.3, 0.02
+
+
+def account_for(orphans: Orphans, earlier: Orphans | None, memory: str, growth: float) -> bool:
+    size = orphans.size.get(memory, 0) - (earlier.size.get(memory, 0) if earlier else 0)
+    return orphans.count >= _LEAST_COUNT and size >= growth * (
+        _CYCLE_SHARE if orphans.kind == "cycle" else _GRAPH_SHARE
+    )
+
+
+def describe(program: code_reading.Program, orphans: Orphans) -> tuple[str, str | None, Location | None, Advice]:
+    """The cause, the holder, the line and the advice."""
+    holder, where = _trace(program, orphans)
+    cause = "autograd_graph" if orphans.kind == "grad" else "reference_cycle"
+    return cause, holder, where, _ADVICE[orphans.kind].about(holder or "it")
+
+
+def _trace(program: code_reading.Program, orphans: Orphans) -> tuple[str | None, Location | None]:
+    if orphans.kind == "grad":
+        return None, code_reading.first_call(program, "backward|manual_backward", keyword="create_graph")
+    if orphans.kind == "hook":
+        return "a tensor's _backward_hooks", code_reading.first_call(program, "register_hook")
+    if not orphans.attribute:
+        return None, None
+    stores = [
+        place
+        for place in program.sources.named(orphans.attribute)
+        if isinstance(getattr(place.node, "ctx", None), ast.Store) or "append" in source.identifiers(place.parent.node)
+    ]
+
+    def unlikeliness(place: source.SyntaxNode) -> tuple[bool, bool]:
+        # The line that closes the cycle stores an object, not None or an empty list.
+        cls = place.enclosing(ast.ClassDef)
+        elsewhere = getattr(cls and cls.node, "name", "") != orphans.owner
+        return place.location().source.endswith(("None", "[]", "{}")), elsewhere
+
+    where = min(stores, key=unlikeliness).location(hint=len(stores) > 1) if stores else None
+    if orphans.kind == "ctx":
+        return f"ctx.{orphans.attribute} in {orphans.owner}", where
+    return f"{orphans.owner}.{orphans.attribute}", where

@@ -1,0 +1,195 @@
+"""The calls that an error has passed through: whose they are, and what they were doing."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import sys
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from leakcb.code import source
+from leakcb.code.liveness import Stopped
+from leakcb.heap.objects import is_a
+from leakcb.model.findings import Location
+from leakcb.support import frames, user_code
+from leakcb.support.frames import Call
+
+PLAIN, LIGHTNING, TRANSFORMERS = "plain", "lightning", "transformers"
+_TRAINERS = {
+    LIGHTNING: re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(trainer|loops)\b"),
+    TRANSFORMERS: re.compile(r"transformers\.trainer(_seq2seq)?$"),
+}
+# The Trainers' own functions that run one batch, or one pass, without training.
+_EVALUATION = ("_evaluation_step", "_predict_step", "evaluation_loop", "prediction_loop", "_run_evaluate")
+_EVALUATION_LOOPS = ("loops.evaluation_loop", "loops.prediction_loop")
+# The Trainers call the user's callbacks and hooks through these.
+_HOOK_CALLERS = ("call_event", "_call_callback_hooks", "_call_lightning_module_hook")
+# These only pass a call on.
+_TRANSPARENT = ("torch.", "contextlib", "runpy", "hydra.", "IPython.", "click.")
+# The innermost calls of a runaway recursion would add nothing but time.
+_MOST_CALLS = 400
+_MOST_NAMED = 8
+
+
+def module_of(call: Call) -> str:
+    name = dict.get(call.namespace, "__name__")
+    return name if type(name) is str else ""
+
+
+def is_users(call: Call) -> bool:
+    return user_code.is_user_file(call.code.co_filename)
+
+
+def is_trainers(call: Call) -> bool:
+    return any(pattern.match(module_of(call)) for pattern in _TRAINERS.values())
+
+
+def variable(call: Call, name: str) -> Any:
+    return next((value for each, value in call.variables if each == name), None)
+
+
+class Calls:
+    """Outermost first. Without an error, they are the calls that are running. It holds the user's objects."""
+
+    def __init__(self, error: BaseException | None) -> None:
+        running, failed = frames.running_calls(), []
+        if error is not None:
+            lines = (line for _, line in frames.traceback_lines(error))
+            failed = [call._replace(line=line) for call, line in zip(frames.traceback_calls(error), lines, strict=True)]
+        # The call that caught the error is in both lists, and whatever runs below it is only handling the error.
+        caught = [index for index, call in enumerate(running) if failed and call.code is failed[0].code]
+        every = running[: caught[-1] if caught else None] + failed
+        self.all = [call for call in every if not user_code.is_own_file(call.code.co_filename)][:_MOST_CALLS]
+        self.chunked = any(f"{os.sep}chunking{os.sep}" in call.code.co_filename for call in failed)
+        self.users = [call for call in self.all if is_users(call)]
+        files = {call.code.co_filename for call in self.users}
+        for name in user_code.loaded_modules()[1]:
+            files.update(filter(None, [user_code.namespace(sys.modules.get(name)).get("__file__")]))
+        self.sources = source.Sources(files)
+        self._stopped: dict[int, Stopped] = {}
+
+    def stopped(self, call: Call) -> Stopped:
+        if id(call) not in self._stopped:
+            running = {each.code.co_name for each in self.users}
+            self._stopped[id(call)] = Stopped(call.code, call.line, self.sources, running)
+        return self._stopped[id(call)]
+
+    def depth_of(self, call: Call | None) -> int:
+        """Its index, or -1 for a call that is not among these."""
+        return next((index for index, each in enumerate(self.all) if each is call), -1)
+
+    def passes(self, module: str, *functions: str) -> bool:
+        """Whether a call is in a module with this prefix, and in one of these functions if any is given."""
+        calls = (call for call in self.all if module_of(call).startswith(module))
+        return any(not functions or call.code.co_name in functions for call in calls)
+
+    @property
+    def location(self) -> Location | None:
+        return source.location(self.users[-1].code.co_filename, self.users[-1].line) if self.users else None
+
+    @cached_property
+    def framework(self) -> str:
+        modules = [module_of(call) for call in self.all]
+        return next((name for name, pattern in _TRAINERS.items() if any(map(pattern.match, modules))), PLAIN)
+
+    @cached_property
+    def trainer(self) -> Any:
+        owners = (variable(call, "self") for call in self.all if is_trainers(call))
+        return next((each for each in owners if each is not None), None)
+
+    @cached_property
+    def builds_model(self) -> bool:
+        """Whether a module is being made or moved to a device."""
+        calls = (call for call in self.all if call.code.co_name in ("__init__", "_apply", "from_pretrained"))
+        made = (variable(call, "self") for call in calls)
+        return any(is_a(each, torch.nn.Module) for each in made) or self.passes("transformers", "from_pretrained")
+
+    @cached_property
+    def in_backward(self) -> bool:
+        return self.passes("torch.autograd", "backward", "grad", "_engine_run_backward")
+
+    @cached_property
+    def in_optimizer(self) -> bool:
+        """Lightning runs forward and backward inside the optimizer's step, as its closure."""
+        steps = [index for index, call in enumerate(self.all) if is_a(variable(call, "self"), torch.optim.Optimizer)]
+        return bool(steps) and not any("closure" in call.code.co_name for call in self.all[steps[0] :])
+
+    @cached_property
+    def in_evaluation(self) -> bool:
+        """Whether a Trainer is in a pass that does not train."""
+        calls = filter(is_trainers, self.all)
+        return any(call.code.co_name in _EVALUATION or module_of(call).endswith(_EVALUATION_LOOPS) for call in calls)
+
+    @cached_property
+    def forwards(self) -> list[Call]:
+        """The modules' calls, each with the variables `self`, `args` and `kwargs`."""
+        calls = (call for call in self.all if call.code.co_name == "_call_impl")
+        return [call for call in calls if is_a(variable(call, "self"), torch.nn.Module)]
+
+    @cached_property
+    def step_start(self) -> int:
+        """The index of the first call that belongs wholly to this step, so that all its variables are the step's."""
+        start = next((index for index, call in enumerate(self.all) if self._is_in_model(call)), len(self.all))
+        drivers = (
+            index + 1
+            for index, call in enumerate(self.all[:start])
+            if is_trainers(call) or (is_users(call) and self.stopped(call).loops)
+        )
+        return max(drivers, default=start)
+
+    @cached_property
+    def in_eval_mode(self) -> bool:
+        return bool(self.forwards) and vars(variable(self.forwards[0], "self")).get("training") is False
+
+    @cached_property
+    def expects_backward(self) -> bool | None:
+        """Whether backward will run on what is being computed; None if the code does not show."""
+        if self.in_backward or self.in_optimizer:
+            return True
+        outer = [call for call in self.users if not self._is_in_model(call) or call.code.co_name != "forward"]
+        stops = [self.stopped(call) for call in reversed(outer)]
+        for stop in stops:
+            if stop.reaches_backward(this_round=True):
+                return True
+            if stop.loops:
+                break
+        if self.framework != PLAIN:
+            if self.in_evaluation:
+                return False
+            if self.passes("", "training_step"):
+                return True
+            return False if self.in_eval_mode or self._hook_runs_model() else None
+        if self.in_eval_mode:
+            return False
+        if any(stop.reaches_backward(this_round=False) for stop in stops):
+            return True
+        # A library between the user's code and the model may run a backward of its own.
+        own = [index for index, call in enumerate(self.all) if is_users(call)] or [0]
+        below = self.all[own[0] : None if self.forwards else own[-1]]
+        between = itertools.takewhile(lambda call: not self._is_in_model(call), below)
+        hidden = any(not is_users(call) and not module_of(call).startswith(_TRANSPARENT) for call in between)
+        return None if hidden or not any(stop.statement for stop in stops) else False
+
+    def _hook_runs_model(self) -> bool:
+        """Whether a callback or a hook, in whose code no backward follows, has called a module."""
+        hooks = [index for index, call in enumerate(self.all) if call.code.co_name in _HOOK_CALLERS]
+        if not hooks or not self.forwards:
+            return False
+        between = self.all[hooks[-1] + 1 : self.depth_of(self.forwards[0])]
+        if not all(is_users(call) or module_of(call).startswith(_TRANSPARENT) for call in between):
+            return False
+        stops = [self.stopped(call) for call in self.all[hooks[-1] :] if is_users(call)]
+        return any(stop.statement for stop in stops) and not any(s.reaches_backward(this_round=False) for s in stops)
+
+    def _is_in_model(self, call: Call) -> bool:
+        names = ("_call_impl", "_wrapped_call_impl", "forward")
+        return call.code.co_name in names and is_a(variable(call, "self"), torch.nn.Module)
+
+    def mentions(self, pattern: str) -> bool:
+        """Whether the code of the running functions, or of the user's running files, has a name like this."""
+        names = " ".join(name for call in self.all[-_MOST_NAMED:] for name in call.code.co_names)
+        return bool(re.search(pattern, names)) or any(map(self.sources.mention, pattern.split("|")))
