@@ -5,7 +5,8 @@ python dev.py setup                only that
 python dev.py demo                 a Lightning run that leaks and is caught
 python dev.py test [PYTEST ARGS]   the tests; --random-order shuffles them
 python dev.py slow [PYTEST ARGS]   the slow tests, which start many processes
-python dev.py corpus               scores the leak corpus, as written and in disguise
+python dev.py corpus               scores a sample of the leak corpus, as written and in disguise
+python dev.py baseline [CASES]     compares the findings of all the corpus with the stored ones
 python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
 python dev.py lint                 ruff, mypy and the order of the layers
 python dev.py versions [oldest|3.12|3.13|newest] [PYTEST ARGS]
@@ -116,7 +117,7 @@ def main(job: str = "", *arguments: str) -> None:
             python = environment(ROOT / ".venvs" / name, base, pins + EVERYTHING)
             run(python, *pytest, *(argument for argument in arguments if argument not in named))
         return
-    if job not in ("setup", "demo", "test", "slow", "corpus", "lint"):
+    if job not in ("setup", "demo", "test", "slow", "corpus", "baseline", "lint"):
         sys.exit(__doc__)
     python = environment(ROOT / ".venv", sys.executable, USUAL + EVERYTHING)
     if job == "demo":
@@ -126,10 +127,12 @@ def main(job: str = "", *arguments: str) -> None:
     elif job == "slow":
         run(python, *pytest, "-m", "slow", *arguments)
     elif job == "corpus":
-        score = ["benchmarks/corpus/score.py", "--steady", "--cases", "benchmarks/corpus/cases", "--strict"]
+        score = ["tests/corpus/score.py", "--steady", "--set", "sample", "--strict"]
         run(python, *score, *VERDICT_MARKS, "line", "fix")
         # A disguised case has no source, from which most hints come.
         run(python, *score, *VERDICT_MARKS, "--disguise")
+    elif job == "baseline":
+        run(python, "tests/corpus/score.py", *arguments, "--steady", "--compare")
     elif job == "lint":
         run(python, "-m", "ruff", "check", ".")
         run(python, "-m", "ruff", "format", "--check", ".")

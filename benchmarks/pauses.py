@@ -33,7 +33,7 @@ def peak_mib() -> float:
 
 
 def tangled_code() -> None:
-    programs = runpy.run_path(str(Path(__file__).parent.parent / "tests/diagnosis/tangled_code.py"))
+    programs = runpy.run_path(str(Path(__file__).parent.parent / "tests/tangled_code.py"))
     for program in programs["ALL"]:
         pauses = []
         with tempfile.TemporaryDirectory() as folder, LeakMonitor(log_dir=folder) as monitor:
