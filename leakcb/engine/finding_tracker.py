@@ -182,7 +182,7 @@ class FindingTracker:
         # The user counts training steps, not the validation batches between them.
         trained = at.train_step - evidence.since.train_step
         scale = (at.step - evidence.since.step) / trained if evidence.trains and trained > 0 else 1.0
-        why, fix = evidence.advice or ("", "")
+        advice = evidence.advice
         rate = scale * (evidence.rates.get(HOST, 0) if suspect.memory == HANDLES else suspect.rate)
         steps_per_minute = 60 * (at.step - evidence.since.step) / max(1e-3, at.time - evidence.since.time)
         steps_per_unit = steps_per_minute if self.unit == "minute" else 1.0
@@ -195,8 +195,8 @@ class FindingTracker:
             location=evidence.location,
             bytes_per_step=round(rate),
             steps_to_oom=int(forecast.steps / scale) if forecast else None,
-            explanation=why,
-            fix=fix,
+            explanation=advice.why if advice else "",
+            fix=advice.fix if advice else "",
             rank=self._rank,
             contents=evidence.contents,
             since_step=evidence.since.axis,

@@ -9,20 +9,16 @@ from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.detection.growth import Growth
 from leakcb.engine.finding_tracker import adds_to
-from leakcb.leaks import thresholds
-from leakcb.leaks.holders.behaviour import RESULTS
-from leakcb.leaks.unexplained.detector import UNKNOWN, key_of
+from leakcb.leaks import thresholds, wording
+from leakcb.leaks.unexplained.detector import key_of
 from leakcb.leaks.verdict import Suspect, Verdict, blamed
-from leakcb.model.evidence import Advice, Evidence
+from leakcb.model.advice import Advice
+from leakcb.model.evidence import Evidence
 from leakcb.model.findings import place
 from leakcb.model.gauges import HANDLES, SHARED_MEMORY, Memory
 from leakcb.model.position import Position, RunLength
 from leakcb.policy.actions.base import Alarm
 
-_SHARED_MEMORY = Advice(
-    "/dev/shm is filling, and DataLoader workers pass their batches through it.",
-    "Clone any batch that you keep, or enlarge /dev/shm (docker run --shm-size=8g).",
-)
 # Pressure ends this far below its threshold, so that a reading which wavers around it is one alarm.
 _RELIEF = 0.03
 # Where others have filled the memory, any creep would look fatal. So growth must be this share of what is in use.
@@ -98,8 +94,10 @@ def culprit(memory: Memory, growth: Growth, suspects: Sequence[Suspect], at: Pos
     else:
         since = replace(at, step=growth.since, train_step=0, axis=max(0, at.axis - at.step + growth.since))
         evidence = Evidence(key_of(memory), "unknown", {memory: growth.rate}, since, at.step - since.step, trains=False)
-    advice = RESULTS if evidence.holder else _SHARED_MEMORY if memory == SHARED_MEMORY else UNKNOWN
-    return blamed(replace(evidence, advice=evidence.advice or advice), memory, at.step)
+    if evidence.advice is None:
+        without_holder = wording.FULL_SHARED_MEMORY if memory == SHARED_MEMORY else wording.UNKNOWN
+        evidence = replace(evidence, advice=Advice(wording.RESULTS if evidence.holder else without_holder))
+    return blamed(evidence, memory, at.step)
 
 
 def _lasts_the_pass(suspect: Suspect, at: Position, run_length: RunLength) -> bool:

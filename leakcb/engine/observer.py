@@ -53,9 +53,7 @@ class Observer:
         self.result = Result(progress.at, [], complete=True)
         """The latest inspection that has found something or was complete."""
         stacks = any(run.policy.lists(trigger, "snapshot") for trigger in run.policy.actions)
-        self._inspector = Inspector(
-            self.curves, run.policy.ignore, run.clock, run.errors, scale=loop.scale, stacks=stacks
-        )
+        self._inspector = Inspector(self.curves, run.policy.ignore, run.errors, scale=loop.scale, stacks=stacks)
         self._hidden_peaks = HiddenPeaks(run.sampler, self._inspector.history)
         self._limits = LimitAlarms(self.curves, run.policy.pressure_at, run.policy.oom_soon_at)
         stops = run.policy.lists("oom_soon", "abort")
@@ -195,6 +193,7 @@ class Observer:
         budgets, tracker, budget = self._run.budgets, self._run.tracker, self._schedule.budget
         cost = self._run.clock.stopwatch(_INSPECTION)
         result = self._examine(at, fresh, urgent=urgent)
+        self._run.clock.stopwatch(result.search_seconds)()
         searching = result.search_seconds if budgets.searches.balance > 0 else 0
         budgets.searches.charge(searching)
         # The first look at a growing holder reads its code, which is a cost of suspicion.

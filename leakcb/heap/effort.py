@@ -25,8 +25,15 @@ class Focus:
     dense: set[int] = field(default_factory=set)
     """The containers whose elements differ too much for a small sample."""
 
-    def size(self) -> int:
-        return len(self.route) + len(self.dense) + sum(map(len, self.members.values()))
+    def covers(self, other: Focus) -> bool:
+        has_members = all(members <= self.members.get(key, set()) for key, members in other.members.items())
+        return has_members and other.route <= self.route and other.dense <= self.dense
+
+    def add(self, other: Focus) -> None:
+        self.route |= other.route
+        self.dense |= other.dense
+        for key, members in other.members.items():
+            self.members.setdefault(key, set()).update(members)
 
 
 def breadth(task: Task) -> float:

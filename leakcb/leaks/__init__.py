@@ -1,1 +1,5 @@
-"""Private. Finds the holder, the line and the cause, without running any of the user's code."""
+"""Finds what grows, what holds it and on which line, and judges whether that is a leak. It runs no code of the user's.
+
+`inspector.py` walks the heap and asks each detector for evidence. `verdict.py` judges that evidence, and `wording.py`
+has the sentences.
+"""

@@ -1,11 +1,11 @@
-"""Runs inspections of the heap: a walk, each detector in turn, and the verdicts."""
+"""Runs an inspection: one walk of the heap, each detector in turn, and then the verdicts and the requests."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from leakcb.code.code_reading import Program
 from leakcb.code.line_finder import LineFinder
 from leakcb.code.source import Sources, remember
 from leakcb.detection.curves import Curves
@@ -17,16 +17,15 @@ from leakcb.heap.roots import find_roots
 from leakcb.heap.walk import Walk, paused
 from leakcb.leaks import verdict
 from leakcb.leaks.detectors import DETECTORS
-from leakcb.leaks.holders import groups as holder_groups
+from leakcb.leaks.holders import groups
 from leakcb.leaks.holders.path_history import PathHistory
-from leakcb.leaks.inspection import Inspection
+from leakcb.leaks.inspection import Detection, Inspection, LengthWatch
 from leakcb.leaks.verdict import Suspect
 from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HOST, Memory, Readings
 from leakcb.model.position import Position, RunLength
 from leakcb.probes.devices.history import History
 from leakcb.support import frames, pause, torch_private
-from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import InternalErrors
 
 # Recording stacks can cost half of a step, so it ends even if the growth is never explained.
@@ -44,60 +43,67 @@ class Result:
     pending: bool = False
     """Whether a few more inspections will settle something."""
     search_seconds: float = 0.0
+    """What its searches of the whole heap usually cost."""
     largest: Sequence[Mapping[str, object]] = ()
     """The largest holders, for the record."""
-    could_see: Callable[[Evidence], bool] = lambda _: False
-    """Whether the variable of an earlier piece of evidence still existed."""
-    unexplained: Mapping[Memory, float] = dataclasses.field(default_factory=dict)
+    variables: frozenset[Hashable] = frozenset()
+    """The names from which the walk started."""
+    unexplained: Mapping[Memory, float] = field(default_factory=dict)
+
+    def could_see(self, evidence: Evidence) -> bool:
+        """Whether the variable of an earlier piece of evidence still existed. A function's own go when it returns."""
+        if evidence.root is None:
+            return False
+        is_local = bool(getattr(evidence.root, "scope", None))
+        return evidence.root in self.variables or not is_local
 
 
 class Inspector:
     """`stacks` asks for the CUDA allocator's stacks on any unexplained growth, since the policy takes snapshots."""
 
     def __init__(
-        self, curves: Curves, ignore: Sequence[str], clock: Clock, errors: InternalErrors, *, scale: float, stacks: bool
+        self, curves: Curves, ignore: Sequence[str], errors: InternalErrors, *, scale: float, stacks: bool
     ) -> None:
-        self._curves, self._forecaster, self._ignore = curves, Forecaster(curves), ignore
-        self._clock, self._errors, self._scale, self._stacks = clock, errors, scale, stacks
-        self.lines, self.history = LineFinder(), History()
+        self._curves = curves
+        self._forecaster = Forecaster(curves)
+        self._ignore = ignore
+        self._errors = errors
+        self._scale = scale
+        self._stacks = stacks
         self._paths = PathHistory()
         self._detectors = [detector() for detector in DETECTORS]
         self._inspections_with_stacks = 0
+        self.lines = LineFinder()
+        self.history = History()
 
     def look(
         self, at: Position, run_length: RunLength, seeds: Mapping[str, object], *, urgent: bool, final: bool
     ) -> Result:
         with self._errors.contained("diagnosis"), frames.untraced(), pause.limited(), paused() as collecting:
-            roots = find_roots(seeds)
-            roots.later += [root for detector in self._detectors for root in detector.more_roots()]
-            walk = self._paths.walk(roots, pages=any(each.needs_pages(self._forecaster) for each in self._detectors))
-            remember([*(scope.file for scope in roots.callers), *walk.files])
-            at = dataclasses.replace(at, readings={**at.readings, **self._own_readings(walk)})
-            groups = holder_groups.gather(self._paths.update(walk, at, final=final))
+            program = self._walk(seeds)
+            at = replace(at, readings={**at.readings, **self._own_readings(program.walk)})
             inspection = Inspection(
-                roots,
-                walk,
-                Sources(walk.files),
-                at,
-                run_length,
-                self._curves,
-                groups,
-                self.lines,
-                self._clock,
-                urgent,
-                final,
-                self._scale,
-                self.history.has_run(),
+                program=program,
+                at=at,
+                run_length=run_length,
+                curves=self._curves,
+                groups=groups.gather(self._paths.update(program.walk, at, final=final)),
+                lines=self.lines,
                 focus=self._paths.focus,
+                urgent=urgent,
+                final=final,
+                scale=self._scale,
+                history_ran=self.history.has_run(),
                 collecting=collecting,
             )
-            succeeded = 0
+            detections = []
             for detector in self._detectors:
                 with self._errors.contained("diagnosis"):
-                    inspection.found += list(detector.examine(inspection))
-                    succeeded += 1
-            self._steer_history(inspection)
-            return self._result(inspection, complete=succeeded == len(self._detectors))
+                    detection = detector.examine(inspection)
+                    detections.append(detection)
+                    inspection = replace(inspection, found=(*inspection.found, *detection.evidence))
+            self._carry_out(detections, inspection)
+            return self._result(detections, inspection)
         return Result(at, [], complete=False)
 
     def judge_at_end(self, result: Result) -> list[Suspect]:
@@ -108,21 +114,14 @@ class Inspector:
         self.lines.poll(0, stop=True)
         self.history.close()
 
-    def _result(self, inspection: Inspection, *, complete: bool) -> Result:
-        at, roots = inspection.at, inspection.roots
-        suspects = verdict.suspects(inspection.found, self._ignore, self._forecaster, at.step)
-        graphs = [each for each in suspects if each.evidence.cause == "autograd_graph"]
-        in_graphs = [(each.evidence.holder, str(each.memory), each.size) for each in graphs if each.evidence.holder]
-        names = {name for name, _ in roots.first + roots.later}
-
-        def could_see(evidence: Evidence) -> bool:
-            return evidence.root is not None and (evidence.root in names or not getattr(evidence.root, "scope", None))
-
-        pending = inspection.pending or self.history.running
-        largest = largest_holders(inspection.walk, in_graphs)
-        return Result(
-            at, suspects, complete, pending, inspection.search_seconds, largest, could_see, inspection.unexplained
-        )
+    def _walk(self, seeds: Mapping[str, object]) -> Program:
+        roots = find_roots(seeds)
+        for detector in self._detectors:
+            roots.later += detector.more_roots()
+        pages = any(detector.needs_pages(self._forecaster) for detector in self._detectors)
+        walk = self._paths.walk(roots, pages=pages)
+        remember([*(scope.file for scope in roots.callers), *walk.files])
+        return Program(roots, walk, Sources(walk.files))
 
     def _own_readings(self, walk: Walk) -> Readings:
         sizes = tree.bytes_by_memory(walk.top.total)
@@ -132,14 +131,42 @@ class Inspector:
             HOST.compilations: torch_private.compilations(),
         }
 
-    def _steer_history(self, inspection: Inspection) -> None:
-        """Record the allocator's stacks only while growth on a device has no explanation."""
-        settled = [each for each in inspection.found if each.significant or not inspection.pending]
-        unexplained = any(
-            self._forecaster.recent_growth(memory, RISES) and not any(memory in each.rates for each in settled)
-            for memory in self._curves.memories()
-            if memory.kind == "cuda"
-        )
-        wanted = not inspection.final and (inspection.wants_stacks or (self._stacks and unexplained))
+    def _carry_out(self, detections: list[Detection], inspection: Inspection) -> None:
+        for detection in detections:
+            self._paths.focus.add(detection.focus)
+            for watch in detection.watches:
+                if isinstance(watch, LengthWatch):
+                    self.lines.request_length(watch.path, watch.container, inspection.walk.reader, watch.limits)
+                else:
+                    self.lines.request(watch.key, watch.measure)
+        wanted = not inspection.final and self._wants_stacks(detections, inspection)
         self._inspections_with_stacks += wanted
         self.history.need("stacks", wanted and self._inspections_with_stacks <= _MOST_INSPECTIONS_WITH_STACKS)
+
+    def _wants_stacks(self, detections: list[Detection], inspection: Inspection) -> bool:
+        """The allocator's stacks are recorded only while growth on a device has no explanation."""
+        if any(each.record_stacks for each in detections):
+            return True
+        if not self._stacks:
+            return False
+        pending = any(each.look_again for each in detections)
+        settled = [each for each in inspection.found if each.significant or not pending]
+        explained = {memory for each in settled for memory in each.rates}
+        others = [each for each in self._curves.memories() if each.kind == "cuda" and each not in explained]
+        return any(self._forecaster.recent_growth(memory, RISES) for memory in others)
+
+    def _result(self, detections: list[Detection], inspection: Inspection) -> Result:
+        suspects = verdict.suspects(inspection.found, self._ignore, self._forecaster, inspection.at.step)
+        # A walk cannot size graphs, so the list of the largest holders takes their sizes from the evidence.
+        graphs = [each for each in suspects if each.evidence.cause == "autograd_graph"]
+        in_graphs = [(each.evidence.holder, str(each.memory), each.size) for each in graphs if each.evidence.holder]
+        return Result(
+            at=inspection.at,
+            suspects=suspects,
+            complete=len(detections) == len(self._detectors),
+            pending=self.history.running or any(each.look_again for each in detections),
+            search_seconds=sum(each.search_seconds for each in detections),
+            largest=largest_holders(inspection.walk, in_graphs),
+            variables=frozenset(name for name, _ in inspection.roots.first + inspection.roots.later),
+            unexplained={memory: size for each in detections for memory, size in each.unexplained.items()},
+        )

@@ -52,14 +52,14 @@ OUTLASTED_SECONDS, OUTLASTED_SECONDS_IF_UNSURE = 20.0, 60.0
 """Where there are no boundaries, growth must go on for this long. A service's warm-up is over sooner, and a cache whose
 keys repeat has begun to level off by the second."""
 PATIENCE_SECONDS, PATIENCE_SHARE = 120.0, 0.25
-"""An excuse that is not firm wears off after this long, or this share of the headroom."""
+"""Growth that may stop by itself is told after this long, or once it has taken this share of the headroom."""
 DOUBTFUL_SHARE, HOPEFUL_SHARE = 0.5, 0.9
 """A buffer may fill most of the headroom and stop. Growth of unknown end is fatal from the first share of it, and
 growth that may yet stop from the second."""
 NOTABLE_RUN_SHARE = 0.02
 """Where others have filled the memory any creep looks fatal, so earlier runs must hold this share of what is in use."""
 
-# Kinds that no program means.
+# Growth that is always a bug.
 
 VIEWS_SIZE, LIMITED_WASTE_SIZE = 4 * MIB, 32 * MIB
 """What views may pin unremarked; and views or graphs in a holder that is bounded or cleared, whose waste ends."""

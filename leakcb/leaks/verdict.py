@@ -1,21 +1,23 @@
-"""The one place that decides whether evidence is a leak, and that applies the policy's `ignore`."""
+"""The one place that decides whether evidence is a leak, and that applies the policy's `ignore`. Imports no torch."""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.leaks import thresholds
-from leakcb.model.evidence import Advice, Evidence
+from leakcb.model.evidence import Evidence
 from leakcb.model.findings import Status
 from leakcb.model.gauges import HANDLES, SHARED_MEMORY, Memory
 from leakcb.model.position import Position, RunLength
+
+# A device of unknown size is taken to fill before the host, if it has this share of the growth.
+_DEVICE_SHARE = 1 / 8
 
 
 class Verdict(enum.IntEnum):
@@ -24,7 +26,7 @@ class Verdict(enum.IntEnum):
     LEAK = 0
     GROWING = 1
     WAITING = 2
-    """It has an excuse that will wear off."""
+    """It may stop by itself, so it is given some time."""
     EXPECTED = 3
     """It has a known end, and matters only if that will not fit."""
     HARMLESS = 4
@@ -33,17 +35,22 @@ class Verdict(enum.IntEnum):
 
 def judge(evidence: Evidence, ignore: Sequence[str], *, at_end: bool = False) -> Verdict:
     """`at_end` is true at the run's last step, when nothing can clear the growth any more."""
-    paths = [_parts(path) for path in (evidence.holder, evidence.alias) if path]
-    behaviour, expected_end = evidence.behaviour, evidence.behaviour.expected_end
-    if any(_parts(entry) in path for entry in ignore for path in paths):
+    behaviour = evidence.behaviour
+    if _is_ignored(evidence, ignore):
         return Verdict.IGNORED
     if not evidence.significant:
         return Verdict.HARMLESS
-    if expected_end and expected_end.firm:
+    if behaviour.has_known_end:
         return Verdict.EXPECTED
-    if behaviour.never_intended or (behaviour.unbounded and (at_end or (behaviour.outlived and not expected_end))):
+    if behaviour.never_intended:
         return Verdict.LEAK
-    return Verdict.WAITING if expected_end else Verdict.GROWING
+    if behaviour.unbounded and at_end:
+        return Verdict.LEAK
+    if behaviour.expected_end:
+        return Verdict.WAITING
+    if behaviour.unbounded and behaviour.outlived:
+        return Verdict.LEAK
+    return Verdict.GROWING
 
 
 @dataclass(frozen=True)
@@ -66,26 +73,37 @@ class Suspect:
 
     def fits(self, at: Position, run_length: RunLength, forecast: Forecast) -> bool | None:
         """Whether the growth or the run ends before memory does; None if that is unknown."""
-        expected_end = self.evidence.behaviour.expected_end
-        left = (
-            None
-            if expected_end is None or expected_end.steps is None
-            else max(0.0, expected_end.steps - (at.step - self.step))
-        )
-        return forecast.allows(run_length.steps_left) or forecast.allows(left)
+        if forecast.allows(run_length.steps_left):
+            return True
+        end = self.evidence.behaviour.expected_end
+        if end is None or end.steps is None:
+            return None
+        return forecast.allows(max(0.0, end.steps - (at.step - self.step)))
 
     def status(self, at: Position, run_length: RunLength, forecast: Forecast | None) -> Status | None:
-        """What the user is told; None for nothing. Growth with an excuse is told once that looks doubtful."""
+        """What the user is told; None for nothing. Growth that should end is told once that looks doubtful."""
         if self.verdict is Verdict.LEAK:
             return "leak"
-        told = self.verdict is Verdict.GROWING
-        if self.verdict is Verdict.WAITING:
-            told |= at.time - self.evidence.since.time >= thresholds.PATIENCE_SECONDS
-            told |= forecast is not None and forecast.share_taken >= thresholds.PATIENCE_SHARE
-        if self.verdict in (Verdict.WAITING, Verdict.EXPECTED) and forecast:
-            fits = self.fits(at, run_length, forecast)
-            told |= fits is False or (fits is None and forecast.share_taken >= thresholds.DOUBTFUL_SHARE)
-        return "growing" if told else None
+        if self.verdict is Verdict.GROWING:
+            return "growing"
+        if self.verdict is Verdict.WAITING and self._has_waited(at, forecast):
+            return "growing"
+        if self.verdict in (Verdict.WAITING, Verdict.EXPECTED) and self._may_not_fit(at, run_length, forecast):
+            return "growing"
+        return None
+
+    def _has_waited(self, at: Position, forecast: Forecast | None) -> bool:
+        if at.time - self.evidence.since.time >= thresholds.PATIENCE_SECONDS:
+            return True
+        return forecast is not None and forecast.share_taken >= thresholds.PATIENCE_SHARE
+
+    def _may_not_fit(self, at: Position, run_length: RunLength, forecast: Forecast | None) -> bool:
+        if forecast is None:
+            return False
+        fits = self.fits(at, run_length, forecast)
+        if fits is None:
+            return forecast.share_taken >= thresholds.DOUBTFUL_SHARE
+        return not fits
 
 
 def suspects(
@@ -106,19 +124,29 @@ def suspects(
 
 
 def blamed(evidence: Evidence, memory: Memory, step: int) -> Suspect:
-    """For growth that is about to exhaust a memory, which neither an excuse nor `ignore` can make harmless."""
+    """For growth that is about to exhaust a memory, which neither an expected end nor `ignore` can make harmless."""
     return Suspect(evidence, Verdict.GROWING, memory, step)
 
 
 def status_between_runs(suspect: Suspect, *, fatal: bool) -> Status | None:
-    """What the user is told of growth by the run. `fatal` says that the next runs will not fit, which ends excuses."""
+    """What the user is told of growth by the run. `fatal` says that the next runs will not fit."""
+    if suspect.verdict is Verdict.LEAK:
+        return "leak"
+    if suspect.verdict is Verdict.GROWING:
+        return "growing"
     if suspect.verdict is Verdict.EXPECTED and fatal:
+        # Garbage that the collector will not reach in time is a leak, whereas a list of results is only too large.
         return "leak" if suspect.evidence.cause == "reference_cycle" else "growing"
-    return "leak" if suspect.verdict is Verdict.LEAK else "growing" if suspect.verdict is Verdict.GROWING else None
+    return None
+
+
+def _is_ignored(evidence: Evidence, ignore: Sequence[str]) -> bool:
+    paths = [_parts(path) for path in (evidence.holder, evidence.alias) if path]
+    return any(_parts(entry) in path for entry in ignore for path in paths)
 
 
 def _parts(path: str) -> str:
-    """`ignore` matches whole parts of a path, in a row."""
+    """The path's names between bars, since an entry of `ignore` matches whole names that follow each other."""
     return "|" + "".join(f"{part}|" for part in re.findall(r"[^\s.\[\]'\"*()]+", path))
 
 
@@ -131,11 +159,12 @@ def _same_fault(a: Evidence, b: Evidence, *, alike: bool) -> bool:
 
 def _joined(first: Evidence, other: Evidence) -> Evidence:
     rates, advice = Counter(first.rates), first.advice
+    # Growth without a holder on a holder's line is the same bytes seen twice.
     if bool(first.holder) == bool(other.holder):
         rates.update(other.rates)
     if advice and other.holder and first.location != other.location:
-        advice = Advice(f"{advice.why} The same goes for {other.holder}.", advice.fix)
-    return dataclasses.replace(first, keys=first.keys | other.keys, rates=dict(rates), advice=advice)
+        advice = replace(advice, others=(*advice.others, other.holder))
+    return replace(first, keys=first.keys | other.keys, rates=dict(rates), advice=advice)
 
 
 def _fills_first(evidence: Evidence, forecaster: Forecaster) -> Memory:
@@ -144,11 +173,12 @@ def _fills_first(evidence: Evidence, forecaster: Forecaster) -> Memory:
 
     def steps_left(memory: Memory) -> float:
         headroom = forecaster.headroom(memory)
-        if headroom is None:  # a device of unknown size is taken to be smaller than the host
-            return 0.0 if memory.is_device and rates[memory] >= largest / 8 else math.inf
-        return max(1.0, headroom) / (rates[memory] or 1e-9)
+        if headroom is not None:
+            return max(1.0, headroom) / (rates[memory] or 1e-9)
+        return 0.0 if memory.is_device and rates[memory] >= _DEVICE_SHARE * largest else math.inf
 
     if HANDLES in rates:
-        return min((memory for memory in (HANDLES, SHARED_MEMORY) if memory in rates), key=steps_left)
-    # A few bytes a step, such as a scalar's, are not worth naming a memory for.
-    return min((memory for memory in rates if rates[memory] >= min(thresholds.LEAST_RATE, largest)), key=steps_left)
+        candidates = [memory for memory in (HANDLES, SHARED_MEMORY) if memory in rates]
+    else:  # A few bytes a step, such as a scalar's, are not worth naming a memory for.
+        candidates = [memory for memory in rates if rates[memory] >= min(thresholds.LEAST_RATE, largest)]
+    return min(candidates, key=steps_left)

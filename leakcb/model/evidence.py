@@ -4,21 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 from leakcb.model.gauges import Memory
 from leakcb.model.position import Position
-
-
-class Advice(NamedTuple):
-    """The Why and Fix rows. In a template, `{name}` is the holder's short name and `{value}` what the line stores."""
-
-    why: str
-    fix: str
-
-    def about(self, name: str, value: str = "") -> Advice:
-        return Advice(*(text.format(name=name, value=value or "each value's ") for text in self))
 
 
 @dataclass(frozen=True)
@@ -26,7 +16,7 @@ class ExpectedEnd:
     """A reason to think that growth will stop by itself."""
 
     firm: bool = False
-    """True for a known bound, which matters only if it will not fit. Any other excuse wears off with time."""
+    """True for a known bound, which matters only if it will not fit. Any other expectation wears off with time."""
     steps: float | None = None
     """How many more steps it should grow for, if that is known."""
 
@@ -36,12 +26,21 @@ class Behaviour:
     """What is known of the growth beyond its curve. With no field set, nothing is."""
 
     never_intended: bool = False
-    """It is of a kind that no program means, such as a chain of graphs or hooks that pile up."""
+    """It is always a bug, such as a chain of graphs or hooks that pile up."""
     unbounded: bool = False
     """Nothing in the code limits it."""
     outlived: bool = False
     """It went on across the boundaries that should have cleared it."""
     expected_end: ExpectedEnd | None = None
+
+    @property
+    def has_known_end(self) -> bool:
+        return self.expected_end is not None and self.expected_end.firm
+
+
+UNKNOWN = Behaviour()
+ALWAYS_A_BUG = Behaviour(never_intended=True)
+MAY_STOP = Behaviour(expected_end=ExpectedEnd())
 
 
 @dataclass(frozen=True)

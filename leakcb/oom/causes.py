@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from leakcb.code.liveness import Need
 from leakcb.heap import tree
-from leakcb.leaks.detectors import graph_cache
+from leakcb.leaks import wording
 from leakcb.model.gauges import HOST, SHARED_MEMORY
 from leakcb.model.sizes import GIB, format_bytes
 from leakcb.oom import attributes, filling, repairs, shapes, size_causes
@@ -35,7 +35,7 @@ def diagnose(failure: FailureState) -> Diagnosis:
 def _graph_cache(failure: FailureState) -> Diagnosis | None:
     if (size := failure.figures.driver) <= failure.figures.allocated:
         return None
-    why, fix = graph_cache.ADVICE
+    why, fix = wording.MPS_GRAPH_CACHE.why, wording.MPS_GRAPH_CACHE.fix
     headline = f"the driver holds {format_bytes(size)} that is in no tensor"
     return Diagnosis("outside_torch", headline, [fix], (("Why", why),), grew=True)
 

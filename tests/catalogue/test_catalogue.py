@@ -49,7 +49,7 @@ def growth_per_step(step, steps):
 
 
 def has_advice(finding, name):
-    patterns = (re.sub(r"\\\{\w+\\\}", r"[^{}]+", re.escape(text)) for text in BY_NAME[name].advice)
+    patterns = (re.sub(r"\\\{\w+\\\}", r"[^{}]+", re.escape(text)) for text in (BY_NAME[name].why, BY_NAME[name].fix))
     return all(map(re.match, patterns, (finding.explanation, finding.fix)))
 
 

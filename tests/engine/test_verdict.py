@@ -36,9 +36,9 @@ def at(step):
         ({"unbounded": True}, Verdict.GROWING, Verdict.LEAK),
         ({"unbounded": True, "outlived": True}, Verdict.LEAK, Verdict.LEAK),
         ({"never_intended": True}, Verdict.LEAK, Verdict.LEAK),
-        ({"excuse": ExpectedEnd()}, Verdict.WAITING, Verdict.WAITING),
-        ({"unbounded": True, "outlived": True, "excuse": ExpectedEnd()}, Verdict.WAITING, Verdict.LEAK),
-        ({"unbounded": True, "excuse": ExpectedEnd(firm=True)}, Verdict.EXPECTED, Verdict.EXPECTED),
+        ({"expected_end": ExpectedEnd()}, Verdict.WAITING, Verdict.WAITING),
+        ({"unbounded": True, "outlived": True, "expected_end": ExpectedEnd()}, Verdict.WAITING, Verdict.LEAK),
+        ({"unbounded": True, "expected_end": ExpectedEnd(firm=True)}, Verdict.EXPECTED, Verdict.EXPECTED),
     ],
 )
 def test_a_verdict_follows_from_behaviour_and_ignore_overrides_each(behaviour, during, at_end):

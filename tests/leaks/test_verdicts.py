@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from leakcb import LeakCallback
 from leakcb.leaks.holders.kinds import GRAPHS
 from leakcb.leaks.holders.locator import stored_value
+from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 from leakcb.probes.malloc import read_heap
 
@@ -286,7 +287,7 @@ def test_a_validation_pass_is_a_boundary_for_what_it_gathers(module, fixes, tmp_
     ],
 )
 def test_the_fix_quotes_what_the_line_stores(line, value):
-    advice = GRAPHS.advice.about("losses", stored_value(Location("job.py", 1, line)))
+    advice = Advice(GRAPHS.wording, "losses", stored_value(Location("job.py", 1, line)))
     assert advice.fix.startswith(f"Store {value}.detach()")
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from leakcb.model.evidence import Advice
+from leakcb.model.advice import Wording
 
 
 class GrowthKind(enum.Enum):
@@ -80,6 +81,6 @@ class KnownHolder:
     def is_global(self) -> bool:
         return any(isinstance(place, (Global, RootPattern)) for place in self.places)
 
-    @property
-    def advice(self) -> Advice:
-        return Advice(self.why, self.fix)
+    @functools.cached_property
+    def wording(self) -> Wording:
+        return Wording(self.why, self.fix)

@@ -1,4 +1,4 @@
-"""One detector for each cause, with its advice. They run in this order, and each sees what the earlier ones found."""
+"""The detectors, one for each cause. The two largest have packages of their own, `holders` and `unexplained`."""
 
 from leakcb.leaks.detectors.chains import Chains
 from leakcb.leaks.detectors.filling import Filling
@@ -24,3 +24,4 @@ DETECTORS: tuple[type[Detector], ...] = (
     WorkerGrowth,
     GraphCache,
 )
+"""They run in this order, and each sees what the earlier ones found."""

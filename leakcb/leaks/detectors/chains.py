@@ -1,9 +1,13 @@
-"""A tensor whose autograd graph reaches back over many steps, as after `total += loss`."""
+"""A tensor whose autograd graph reaches back over many steps, as after `total += loss`.
+
+Each inspection marks the tensor's present graph. If the marks of earlier inspections are still alive, it is a chain.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
@@ -13,39 +17,41 @@ from leakcb.detection.forecast import Forecaster
 from leakcb.detection.growth import Growth
 from leakcb.heap import graphs, tree
 from leakcb.heap.tree import Path
-from leakcb.leaks import thresholds
-from leakcb.leaks.catalogue import advice as owners
-from leakcb.leaks.holders.behaviour import NO_GRAD
+from leakcb.leaks import thresholds, wording
+from leakcb.leaks.holders import advising
 from leakcb.leaks.holders.locator import stored_value
-from leakcb.leaks.inspection import Detector, Inspection
-from leakcb.model.evidence import Advice, Behaviour, Evidence, ExpectedEnd
+from leakcb.leaks.inspection import Detection, Detector, Inspection
+from leakcb.model.advice import Advice
+from leakcb.model.evidence import ALWAYS_A_BUG, MAY_STOP, Evidence
+from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position
 from leakcb.model.sizes import format_bytes
 
-_CHAIN = Advice(
-    "{name} is computed from its value in the step before, so the autograd graphs of all steps stay alive.",
-    "Detach what goes into {name} (.item() or .detach()), or {name} itself between steps.",
-)
-_SUM = Advice(
-    "Adding a tensor that has a grad_fn links its graph to {name}, step after step.",
-    "Add {value}.detach() instead, or .item() for a single number.",
-)
 _MOST_MARKED = 16
 # What one autograd node takes on the host once backward has freed its tensors, measured on torch 2.13.
 _NODE_BYTES = 685
 # A memory's growth is none of a chain's doing if the walks find this share of it in other holders.
 _WALKED_SHARE = 0.9
+# Where no code is seen to compute a variable from itself, its graph must reach back this many steps.
+_LEAST_DEPTH = 3
+
+
+class _Mark(NamedTuple):
+    at: Position
+    graph: Callable[[], object]
+    """Gives None once the graph that the tensor had then is gone."""
 
 
 @dataclass
 class _Chain:
     """A path that has a graph, with marks on the graphs that it had at earlier inspections."""
 
-    marks: list[tuple[Position, Callable[[], object]]] = field(default_factory=list)
-    reach: graphs.GraphDepth = field(default_factory=lambda: graphs.GraphDepth(0, 0, spent=False))
+    marks: list[_Mark] = field(default_factory=list)
+    depth: graphs.GraphDepth = field(default_factory=lambda: graphs.GraphDepth(0, 0, spent=False))
     usage: HolderUsage = field(default_factory=HolderUsage)
     certain: Evidence | None = None
+    """The evidence with which it was last shown to be a leak."""
 
     @property
     def carries(self) -> bool:
@@ -59,93 +65,148 @@ class Chains(Detector):
     def __init__(self) -> None:
         self._known: dict[Path, _Chain] = {}
 
-    def examine(self, inspection: Inspection) -> list[Evidence]:
-        lists = {
-            each.path for group in inspection.groups if group.change.get(tree.GRAPHS, 0) > 0 for each in group.paths
-        }
-        present = {
-            path: node.graph
-            for path, node in inspection.walk.top.descendants()
-            if node.graph is not None and not any(path[:cut] in lists for cut in range(1, len(path)))
-        }
+    def examine(self, inspection: Inspection) -> Detection:
+        detection = Detection()
+        lists = {each.path for group in inspection.groups if group.gains(tree.GRAPHS) for each in group.paths}
+        present = _tensors_with_graphs(inspection, outside=lists)
         self._known = {path: chain for path, chain in self._known.items() if path in present or chain.certain}
-        earlier, long, growth = [], {}, _growth(inspection)
+        growth = _growth(inspection)
+        long, earlier = {}, []
         for path, tensor in present.items():
+            if growth and path not in self._known and len(self._known) < _MOST_MARKED:
+                self._known[path] = _Chain()
             chain = self._known.get(path)
-            if chain is None and growth and len(self._known) < _MOST_MARKED:
-                chain = self._known[path] = _Chain()
             if chain is None or not (growth or chain.certain):
                 continue
-            if _extends(inspection, path, chain, tensor) and growth:
+            survivors = _mark(inspection.at, chain, tensor)
+            detection.look_again |= survivors > 0 and not chain.certain
+            if survivors >= (1 if inspection.urgent else 2) and growth:
+                _read_once(inspection, path, chain, tensor)
                 long[path] = chain
-            elif chain.certain and (not chain.marks or chain.marks[-1][0] is inspection.at or inspection.final):
-                earlier.append(chain.certain)  # it starts again each epoch, or no more nodes may be marked
-        # Other variables reach the same chain through the one that carries it.
-        ranked = sorted(long, key=lambda path: -long[path].reach.steps / long[path].reach.nodes)
-        carriers = [path for path in ranked if long[path].carries]
-        carriers = carriers or [path for path in ranked if long[path].reach.steps >= 3 and not lists][:1]
-        carriers = [path for path in carriers if long[path].reach.spent] or carriers[:1]
-        usages = [chain.usage for chain in long.values()]
-        truncated = any(usage.detached or (usage.backpropagated and usage.joins) for usage in usages)
-        return [
-            _evidence(inspection, path, long[path], growth, truncated, len(carriers)) for path in carriers
-        ] + earlier
+            elif chain.certain and _may_go_on(inspection, chain):
+                earlier.append(chain.certain)
+
+        carriers = _carriers(long, beside_lists=bool(lists))
+        truncated = any(_truncates(chain.usage) for chain in long.values())
+        for path in carriers:
+            chain = long[path]
+            evidence = _evidence(inspection, path, chain, growth, truncated=truncated, chains=len(carriers))
+            if evidence.significant and evidence.behaviour.never_intended:
+                chain.certain = evidence
+            detection.evidence.append(evidence)
+        detection.evidence += earlier
+        return detection
 
 
-def _extends(inspection: Inspection, path: Path, chain: _Chain, tensor: torch.Tensor) -> bool:
-    """Whether the path has a new graph again, while those of the last two inspections are still alive."""
-    at, alive = inspection.at, [mark for mark in chain.marks if mark[1]() is not None]
+def _tensors_with_graphs(inspection: Inspection, *, outside: set[Path]) -> dict[Path, torch.Tensor]:
+    """Those in a growing list of graphs are left out, since the detector of holders tells of them."""
+    return {
+        path: node.graph
+        for path, node in inspection.walk.top.descendants()
+        if node.graph is not None and not any(path[:cut] in outside for cut in range(1, len(path)))
+    }
+
+
+def _mark(at: Position, chain: _Chain, tensor: torch.Tensor) -> int:
+    """Mark the tensor's graph, and return how many earlier ones are still alive. That is 0 if the graph is not new."""
+    alive = [mark for mark in chain.marks if mark.graph() is not None]
+    # The oldest shows how far back the chain goes, and the latest that it is unbroken.
+    chain.marks = alive if len(alive) <= 2 else [alive[0], alive[-1]]
     new = graphs.mark(tensor)
-    chain.marks = alive[:1] + alive[1:][-1:] + ([(at, new)] if new else [])
-    inspection.pending |= new is not None and not chain.certain and bool(alive)
-    if new is None or len(alive) < (1 if inspection.urgent else 2):
-        return False
-    if not chain.reach.nodes:
-        chain.reach = graphs.reach(tensor, max(1.0, _nodes_per_step(alive[0][0], at)))
-        chain.usage = code_reading.usage_of(inspection, path, inspection.walk.top.along(path))
-    return True
+    if new is None:
+        return 0
+    chain.marks = [*chain.marks, _Mark(at, new)]
+    return len(alive)
+
+
+def _read_once(inspection: Inspection, path: Path, chain: _Chain, tensor: torch.Tensor) -> None:
+    if not chain.depth.nodes:
+        chain.depth = graphs.reach(tensor, max(1.0, _nodes_per_step(chain.marks[0].at, inspection.at)))
+        chain.usage = code_reading.usage_of(inspection.program, path, inspection.walk.top.along(path))
+
+
+def _may_go_on(inspection: Inspection, chain: _Chain) -> bool:
+    """Whether a chain that was a leak has started again, as at each epoch, or can no longer be marked."""
+    return not chain.marks or chain.marks[-1].at is inspection.at or inspection.final
+
+
+def _carriers(long: dict[Path, _Chain], *, beside_lists: bool) -> list[Path]:
+    """The variables that carry a chain from step to step. Others, such as a loss, only reach it through those."""
+    ranked = sorted(long, key=lambda path: -long[path].depth.steps / long[path].depth.nodes)
+    carriers = [path for path in ranked if long[path].carries]
+    if not carriers and not beside_lists:
+        carriers = [path for path in ranked if long[path].depth.steps >= _LEAST_DEPTH][:1]
+    spent = [path for path in carriers if long[path].depth.spent]
+    return spent or carriers[:1]
+
+
+def _truncates(usage: HolderUsage) -> bool:
+    return usage.detached or (usage.backpropagated and usage.joins)
 
 
 def _evidence(
-    inspection: Inspection, path: Path, chain: _Chain, growth: dict[Memory, Growth], truncated: bool, chains: int
+    inspection: Inspection, path: Path, chain: _Chain, growth: dict[Memory, Growth], *, truncated: bool, chains: int
 ) -> Evidence:
     """`chains` is how many share the growth."""
-    nodes, usage, at, first = inspection.walk.top.along(path), chain.usage, inspection.at, chain.marks[0][0]
-    marked_steps, trains = max(1, at.step - first.step), at.train_step > first.train_step
-    walked = {memory: max(0.0, at.change_since(first, memory.walked)) / marked_steps for memory in growth}
-    own = {memory: each for memory, each in growth.items() if walked[memory] < _WALKED_SHARE * each.rate}
-    rates = {memory: (each.rate - walked[memory]) / chains for memory, each in own.items()}
+    at, first = inspection.at, chain.marks[0].at
+    trains = at.train_step > first.train_step
+    marked_steps = max(1, at.step - first.step)
+    own = _beyond_walks(growth, first, at)
+    rates = {memory: rate / chains for memory, rate in own.items()}
     rates = rates or {HOST: _NODE_BYTES * _nodes_per_step(first, at)}
-    since = inspection.position_at(min(each.since for each in (own or growth).values()))
+    since = inspection.position_at(min(growth[memory].since for memory in own or growth))
     steps = max(1, at.step - since.step)
-    lines = code_reading.keeping_graphs(usage.carried_at + usage.sites)
-    where = replace(min(lines, key=lambda line: line.line not in usage.sums), hint=len(lines) > 1) if lines else None
-    value = stored_value(where)
-    advice = _SUM if where and value and where.line in usage.sums else _CHAIN
-    advice = advice if trains or chain.reach.spent else owners.for_graphs(NO_GRAD, first, at)
+
     # Truncated backpropagation keeps a chain on purpose, until its window ends.
-    restarts = usage.cleared and trains and not inspection.code.mentions("retain_graph")
+    restarts = chain.usage.cleared and trains and not inspection.program.code.mentions("retain_graph")
+    may_be_window = not chain.depth.spent and (truncated or restarts or not chain.carries)
     outlasted = at.epoch - first.epoch > thresholds.EPOCHS_OUTLIVED or marked_steps > thresholds.LONGEST_WINDOW
-    excused = not chain.reach.spent and (truncated or restarts or not chain.carries) and not outlasted
+    may_stop = may_be_window and not outlasted
     long_enough = steps >= thresholds.CHAIN_STEPS and marked_steps >= thresholds.CHAIN_STEPS // 2
-    evidence = Evidence(
-        frozenset([repr(path)]),
-        "autograd_graph",
-        rates,
-        since,
-        steps,
-        Behaviour(expected_end=ExpectedEnd()) if excused else Behaviour(never_intended=True),
-        significant=excused or long_enough or inspection.urgent,
+
+    nodes = inspection.walk.top.along(path)
+    where = _location(chain.usage)
+    value = stored_value(where)
+    if not trains and not chain.depth.spent:
+        text = advising.no_grad(first, at)
+    elif where and value and where.line in chain.usage.sums:
+        text = wording.SUM
+    else:
+        text = wording.CHAIN
+    return Evidence(
+        keys=frozenset([repr(path)]),
+        cause="autograd_graph",
+        rates=rates,
+        since=since,
+        steps=steps,
+        behaviour=MAY_STOP if may_stop else ALWAYS_A_BUG,
+        significant=may_stop or long_enough or inspection.urgent,
         holder=tree.render(path, nodes),
         location=where,
         contents=f"a graph that spans the steps, about {format_bytes(max(rates.values()) * steps)}",
-        advice=advice.about(owners.typed(path, nodes, where.source if where else ""), value),
+        advice=Advice(text, advising.as_typed(path, nodes, where.source if where else ""), value),
         trains=trains,
         unmeasured=True,
     )
-    if evidence.significant and not excused:
-        chain.certain = evidence
-    return evidence
+
+
+def _beyond_walks(growth: dict[Memory, Growth], first: Position, at: Position) -> dict[Memory, float]:
+    """Each memory's growth per step, less what the walks have found in other holders."""
+    rates = {}
+    for memory, each in growth.items():
+        walked = max(0.0, at.change_since(first, memory.walked)) / max(1, at.step - first.step)
+        if walked < _WALKED_SHARE * each.rate:
+            rates[memory] = each.rate - walked
+    return rates
+
+
+def _location(usage: HolderUsage) -> Location | None:
+    """A line that adds with `+=` is the likeliest."""
+    lines = code_reading.keeping_graphs(usage.carried_at + usage.sites)
+    if not lines:
+        return None
+    sums = [line for line in lines if line.line in usage.sums]
+    return replace((sums or lines)[0], hint=len(lines) > 1)
 
 
 def _nodes_per_step(first: Position, at: Position) -> float:
@@ -154,9 +215,11 @@ def _nodes_per_step(first: Position, at: Position) -> float:
 
 def _growth(inspection: Inspection) -> dict[Memory, Growth]:
     """A chain grows where its graphs' tensors are until backward frees those, and on the host, where its nodes are."""
-    curves, found = inspection.curves, {}
+    found = {}
     for memory in inspection.memories:
-        growth = curves.live_growth(memory) or (Forecaster(curves).recent_growth(memory) if inspection.urgent else None)
+        growth = inspection.curves.live_growth(memory)
+        if not growth and inspection.urgent:
+            growth = Forecaster(inspection.curves).recent_growth(memory)
         if growth:
             found[memory] = growth
     return found

@@ -3,70 +3,95 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
 from leakcb.code import code_reading, source
-from leakcb.detection.series import Series
-from leakcb.leaks import thresholds
-from leakcb.leaks.holders import kinds
-from leakcb.leaks.inspection import Detector, Inspection
-from leakcb.model.evidence import Behaviour, Evidence
+from leakcb.detection.series import Rise, Series
+from leakcb.leaks import thresholds, wording
+from leakcb.leaks.inspection import Detection, Detector, Inspection, MeasureWatch
+from leakcb.model.advice import Advice, Wording
+from leakcb.model.evidence import ALWAYS_A_BUG, Evidence
 from leakcb.model.gauges import HANDLES, Gauge
 from leakcb.probes import handles
 
-# For each gauge: how to count while lines are watched, the noun, the calls that open one, and the advice.
-_KINDS = {
-    HANDLES.files: (
+# A DataLoader's pipes come and go by a few, and the line is sought well before there are enough to tell.
+_NOISE, _WORTH_FOLLOWING = 4, 12
+
+
+class _HandleKind(NamedTuple):
+    gauge: Gauge
+    measure: Callable[[], float]
+    noun: str
+    opened_by: str
+    """Matches the functions that open one."""
+    wording: Wording
+
+
+_KINDS = (
+    _HandleKind(
+        HANDLES.files,
         handles.open_files,
         "file descriptors",
         "open|mkstemp|socket|pipe|dup|NamedTemporaryFile",
-        kinds.FILES.advice.about("The process"),
+        wording.FILES,
     ),
-    HANDLES.threads: (
+    _HandleKind(
+        HANDLES.threads,
         threading.active_count,
         "threads",
         "Thread|ThreadPoolExecutor|Timer|SummaryWriter",
-        kinds.THREADS.advice.about("The process"),
+        wording.THREADS,
     ),
-}
-# A DataLoader's pipes come and go by a few, and the line is sought well before there are enough to tell.
-_NOISE, _WORTH_FOLLOWING = 4, 12
+)
 
 
 class Handles(Detector):
     """Follows the process's own counts."""
 
     def __init__(self) -> None:
-        self._series = {gauge: Series(tolerance=_NOISE) for gauge in _KINDS}
+        self._series = {kind: Series(tolerance=_NOISE) for kind in _KINDS}
 
-    def examine(self, inspection: Inspection) -> list[Evidence]:
-        found = [evidence for gauge in _KINDS if (evidence := self._evidence(inspection, gauge))]
-        # A thread that opens files is one fault.
-        return [] if any(each.cause == "handles" for each in inspection.found) else found[-1:]
+    def examine(self, inspection: Inspection) -> Detection:
+        detection = Detection()
+        readings = inspection.at.readings
+        has_holder = any(each.cause == "handles" for each in inspection.found)
+        for kind, series in self._series.items():
+            if kind.gauge in readings and not inspection.final:
+                series.add_reading(inspection.at, readings[kind.gauge])
+            rise = series.rise()
+            if rise is None or rise.size < _WORTH_FOLLOWING:
+                continue
+            detection.watches.append(MeasureWatch(kind.gauge, kind.measure))
+            if rise.size < _least_count(inspection, rise) or rise.late_share < thresholds.STEADY:
+                detection.look_again = True
+            elif not has_holder:
+                # Threads that each open a file are one fault, so their evidence replaces that of the files.
+                detection.evidence = [_evidence(inspection, kind, rise)]
+        return detection
 
-    def _evidence(self, inspection: Inspection, gauge: Gauge) -> Evidence | None:
-        (count, noun, calls, advice), readings = _KINDS[gauge], inspection.at.readings
-        if gauge in readings and not inspection.final:
-            self._series[gauge].add_reading(inspection.at, readings[gauge])
-        rise = self._series[gauge].rise()
-        if rise is None or rise.size < _WORTH_FOLLOWING:
-            return None
-        inspection.lines.request(gauge, count)
-        least = thresholds.EPOCH_HANDLES if inspection.awaits_boundary(rise.epochs) else thresholds.UNHELD_HANDLES
-        if rise.epochs >= thresholds.EPOCHS_OUTLIVED_IF_UNSURE:
-            least = thresholds.UNHELD_HANDLES_OVER_EPOCHS
-        if rise.size < least or rise.late_share < thresholds.STEADY:
-            inspection.pending = True
-            return None
-        seen_at = inspection.lines.line(gauge)
-        return Evidence(
-            frozenset([str(gauge)]),
-            "handles",
-            {HANDLES: rise.rate},
-            rise.first.at,
-            rise.steps,
-            Behaviour(never_intended=True),
-            location=source.location(*seen_at) if seen_at else code_reading.first_call(inspection, calls),
-            contents=f"{readings.get(gauge, rise.size):,.0f} {noun}, {rise.size:,.0f} of them new",
-            advice=advice,
-            trains=rise.trains,
-        )
+
+def _least_count(inspection: Inspection, rise: Rise) -> int:
+    if rise.epochs >= thresholds.EPOCHS_OUTLIVED_IF_UNSURE:
+        return thresholds.UNHELD_HANDLES_OVER_EPOCHS
+    if inspection.awaits_boundary(rise.epochs):
+        return thresholds.EPOCH_HANDLES
+    return thresholds.UNHELD_HANDLES
+
+
+def _evidence(inspection: Inspection, kind: _HandleKind, rise: Rise) -> Evidence:
+    seen_at = inspection.lines.line(kind.gauge)
+    where = source.location(*seen_at) if seen_at else code_reading.first_call(inspection.program, kind.opened_by)
+    count = inspection.at.readings.get(kind.gauge, rise.size)
+    return Evidence(
+        keys=frozenset([str(kind.gauge)]),
+        cause="handles",
+        rates={HANDLES: rise.rate},
+        since=rise.first.at,
+        steps=rise.steps,
+        behaviour=ALWAYS_A_BUG,
+        location=where,
+        contents=f"{count:,.0f} {kind.noun}, {rise.size:,.0f} of them new",
+        advice=Advice(kind.wording, "The process"),
+        trains=rise.trains,
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
-from typing import Any
 
 from leakcb.code.bounds import Bounds, BoundStatus
 from leakcb.code.effort import TooMuchCodeError
@@ -14,7 +13,7 @@ from leakcb.code.sighting import read_limit
 from leakcb.code.values import shape_of
 from leakcb.heap.tree import Path
 from leakcb.leaks.holders.path_history import GrowingPath
-from leakcb.leaks.inspection import Inspection
+from leakcb.leaks.inspection import Inspection, LengthWatch
 
 _MOST_HOLDERS = 256
 
@@ -24,15 +23,18 @@ class _Followed:
     """What is kept of one holder between inspections."""
 
     bounds: Bounds = field(default_factory=Bounds)
-    shape: tuple[int, ...] = ()
-    """Where it is a tensor or an array, its first shape."""
+    first_shape: tuple[int, ...] = ()
 
-    def length(self, holder: Any) -> float | None:
-        """Along the dimension in which it grows."""
-        shape = shape_of(holder)
-        self.shape = self.shape or shape
-        changed = [now for now, before in zip(shape, self.shape, strict=False) if now != before]
-        return changed[0] if changed else 0 if shape else None
+    def length(self, lead: GrowingPath) -> float | None:
+        """Its items; for a tensor or an array, its extent in the dimension that grows. None if it has neither."""
+        if lead.by_items:
+            return lead.node.items / lead.node.count
+        shape = shape_of(lead.node.example)
+        if not shape:
+            return None
+        self.first_shape = self.first_shape or shape
+        changed = (now for now, first in zip(shape, self.first_shape, strict=False) if now != first)
+        return next(changed, 0)
 
 
 class BoundCheck:
@@ -41,30 +43,44 @@ class BoundCheck:
     def __init__(self) -> None:
         self._followed: dict[Path, _Followed] = {}
 
-    def bound_status(self, inspection: Inspection, lead: GrowingPath, usage: HolderUsage) -> BoundStatus:
+    def check(
+        self, inspection: Inspection, lead: GrowingPath, usage: HolderUsage
+    ) -> tuple[BoundStatus, LengthWatch | None]:
+        """What the limits will do, and the watch that would read those whose values exist only inside a call."""
         if not usage.unread:
             with contextlib.suppress(TooMuchCodeError):
                 return self._read(inspection, lead, usage)
-        return BoundStatus(doubtful=True)
+        return BoundStatus(doubtful=True), None
 
-    def _read(self, inspection: Inspection, lead: GrowingPath, usage: HolderUsage) -> BoundStatus:
+    def _read(
+        self, inspection: Inspection, lead: GrowingPath, usage: HolderUsage
+    ) -> tuple[BoundStatus, LengthWatch | None]:
         if len(self._followed) > _MOST_HOLDERS:
             self._followed.clear()
-        followed, node, rise = self._followed.setdefault(lead.path, _Followed()), lead.node, lead.rise
-        length = node.items / node.count if lead.by_items else followed.length(node.example)
-        step, lines, unread = inspection.at.step, inspection.lines, []
+        followed = self._followed.setdefault(lead.path, _Followed())
+        length, step, rise = followed.length(lead), inspection.at.step, lead.rise
+        size = length or lead.series.points[-1].size
         if usage.all_limits:
-            inspection.code.focus_on(lead.nodes)
+            inspection.program.code.focus_on(lead.nodes)
+        unread = []
         for limit in usage.all_limits:
-            size = length or lead.series.points[-1].size
-            reading = read_limit(limit, inspection.code.values, inspection.code.scope(limit.routine), step, size)
+            code = inspection.program.code
+            reading = read_limit(limit, code.values, code.scope(limit.routine), step, size)
             if limit.form is Form.LENGTH and length is not None:
                 reading = reading._replace(left=length)
             followed.bounds.note(limit, reading)
             if reading.left is None or reading.right is None:
                 unread.append(limit)
-        if unread:
-            lines.request_length(lead.path, None if rise.replaced else node.example, inspection.walk.reader, unread)
-        rate, watching = (length or 0) * rise.rate / rise.last.size, lines.will_read(lead.path, unread)
-        seen, since = lines.seen(lead.path), rise.first.at.step
-        return followed.bounds.bound_status(usage, seen, since, step, rate, watching=watching, known=bool(lead.known))
+        status = followed.bounds.bound_status(
+            usage,
+            inspection.lines.seen(lead.path),
+            rise.first.at.step,
+            step,
+            (length or 0) * rise.rate / rise.last.size,
+            watching=inspection.lines.will_read(lead.path, unread),
+            known=bool(lead.known),
+        )
+        if not unread:
+            return status, None
+        # A holder that each step replaces is no longer the same object when the watch runs.
+        return status, LengthWatch(lead.path, None if rise.replaced else lead.node.example, unread)

@@ -53,6 +53,14 @@ class HolderGroup:
         """Its entry in the catalogue of libraries' holders."""
         return self.lead.known
 
+    @property
+    def full_path(self) -> str:
+        root, *labels = self.lead.path
+        return "".join([root.text, *labels])
+
+    def gains(self, key: Any) -> bool:
+        return self.change.get(key, 0) > 0
+
     def holder(self) -> str:
         first, *others = self.named()
         path = first.path

@@ -1,4 +1,4 @@
-"""What can pile up in a holder: how each kind is recognised, and the advice for it."""
+"""What can pile up in a holder, and how each kind is recognised."""
 
 from __future__ import annotations
 
@@ -7,94 +7,51 @@ from dataclasses import dataclass
 from leakcb.code import code_reading
 from leakcb.heap import tensors, tree
 from leakcb.heap.objects import is_a
-from leakcb.leaks import thresholds
+from leakcb.leaks import thresholds, wording
 from leakcb.leaks.catalogue.entry import GrowthKind
 from leakcb.leaks.holders.groups import HolderGroup
-from leakcb.model.evidence import Advice
-from leakcb.model.gauges import HANDLES
+from leakcb.model import gauges
+from leakcb.model.advice import Wording
 from leakcb.model.position import Position
+
+# An item may have this many tensors, of which only one has a graph.
+_TENSORS_PER_GRAPH = 8
+# Tensors are most of a holder at the first share of its growth, and arrays or bytes alone at the second.
+_TENSOR_SHARE, _ARRAY_SHARE = 0.5, 0.8
 
 
 @dataclass(frozen=True, eq=False)
 class HolderKind:
     """`cause` is None if it depends on whether tensors or other objects are kept."""
 
-    why: str
-    fix: str
+    wording: Wording
     cause: str | None = None
     added_by: str = ""
     """Matches the library's functions that add to such a holder, for when no line of the user's names it."""
 
-    @property
-    def advice(self) -> Advice:
-        return Advice(self.why, self.fix)
 
-
-TENSORS = HolderKind(
-    "{name} gains tensors and nothing removes them.",
-    "Clear it once it has been used, cap it with deque(maxlen=...), or keep a running summary.",
-)
-OBJECTS = HolderKind(
-    "{name} gains objects and nothing removes them.",
-    "Cap it with deque(maxlen=...), or write the entries to a file and clear it.",
-)
-JOINED = HolderKind(
-    "{name} is rebuilt a little longer each time and never cut back.",
-    "Keep only the latest part, or a running summary.",
-)
-GRAPHS = HolderKind(
-    "{name} gains tensors with a grad_fn, and each keeps alive the graph that made it.",
-    "Store {value}.detach() instead, or .item() for a single number.",
-    "autograd_graph",
-)
-VIEWS = HolderKind(
-    "{name} gains slices, and each keeps the whole storage that it was cut from.",
-    "Keep a copy: {value}.clone(). For a few numbers keep .tolist(), as small tensors can fragment the heap.",
-    "view_pins_storage",
-)
-ARRAY_VIEWS = HolderKind(
-    "{name} gains slices, and each keeps the whole array that it was cut from.",
-    "Keep a copy: {value}.copy().",
-    "view_pins_storage",
-)
-HOOKS = HolderKind(
-    "{name} gains a hook again and again; each one stays, runs, and keeps what it refers to.",
-    "Register it once, or call .remove() on its handle.",
-    "hook_accumulation",
-    r"register_\w*hook",
-)
-SHARED_TENSORS = HolderKind(
-    "{name} gains tensors from DataLoader workers; each lives in shared memory and keeps a file descriptor open.",
-    "Store {value}.clone() or {value}.tolist() instead.",
-    "handles",
-)
-FILES = HolderKind(
-    "{name} gains open files or sockets, and they are not closed.",
-    "Open them in a `with` block, or close them.",
-    "handles",
-    "addHandler|open",
-)
-THREADS = HolderKind(
-    "{name} gains threads that never end.",
-    "Reuse one thread or pool, or close and join each when its work is done.",
-    "handles",
-)
-ERRORS = HolderKind(
-    "{name} gains exceptions. Each keeps its traceback, and with it every variable of the failed call.",
-    "Store repr(error) or traceback.format_exc(), not the exception.",
-)
-RERAISED = HolderKind(
-    "Each time that {name} is raised again, its traceback grows and keeps that call's variables.",
-    "Raise a new exception each time.",
-)
+TENSORS = HolderKind(wording.TENSORS)
+OBJECTS = HolderKind(wording.OBJECTS)
+JOINED = HolderKind(wording.JOINED)
+GRAPHS = HolderKind(wording.GRAPHS, "autograd_graph")
+VIEWS = HolderKind(wording.VIEWS, "view_pins_storage")
+ARRAY_VIEWS = HolderKind(wording.ARRAY_VIEWS, "view_pins_storage")
+HOOKS = HolderKind(wording.HOOKS, "hook_accumulation", r"register_\w*hook")
+SHARED_TENSORS = HolderKind(wording.SHARED_TENSORS, "handles")
+FILES = HolderKind(wording.FILES, "handles", "addHandler|open")
+THREADS = HolderKind(wording.THREADS, "handles")
+ERRORS = HolderKind(wording.ERRORS)
+RERAISED = HolderKind(wording.RERAISED)
 # These say how a holder in the catalogue behaves. Its own entry has the advice that is shown.
-METRIC = HolderKind("{name} gathers the results of a pass.", "Reset it after each pass.")
-CACHED_FUNCTION = HolderKind("{name} is a cache whose keys do not repeat.", "Give it a limit.")
-QUEUE = HolderKind("{name} is filled faster than it is emptied.", "Give it a limit.")
-REGISTRY = HolderKind(
-    "The library keeps everything that this line registers.",
-    "Register it once, outside the loop, or remove it after use.",
-)
+METRIC = HolderKind(wording.METRIC)
+CACHED_FUNCTION = HolderKind(wording.CACHED_FUNCTION)
+QUEUE = HolderKind(wording.QUEUE)
+REGISTRY = HolderKind(wording.REGISTRY)
+
+PLAIN = (TENSORS, OBJECTS)
+DATA = (*PLAIN, JOINED, METRIC)
+SLICES = (VIEWS, ARRAY_VIEWS)
+HANDLES = (FILES, THREADS)
 _BY_GROWTH = {
     GrowthKind.RESULTS: METRIC,
     GrowthKind.UNUSED: METRIC,
@@ -105,33 +62,51 @@ _BY_GROWTH = {
 
 def kind_of(group: HolderGroup, at: Position) -> HolderKind:
     lead, change = group.lead, group.change
-    holder, root = lead.node.example, lead.path[0]
-    name, count = code_reading.word(lead.path[-1]), change.get(tree.TENSORS, 0)
-    if "hooks" in name and (group.known or not code_reading.owned_by_user(lead.path, lead.nodes)):
+    new_tensors = change.get(tree.TENSORS, 0)
+    if _is_hook_table(group):
         return HOOKS
-    for gauge, kind in ((HANDLES.threads, THREADS), (HANDLES.files, SHARED_TENSORS if count else FILES)):
-        # The gauge shows whether they are still open.
-        if 0 < change.get(tree.HANDLES, 0) <= 2 * at.change_since(lead.rise.first.at, gauge):
-            return kind
+    if _keeps_open(group, at, gauges.HANDLES.threads):
+        return THREADS
+    if _keeps_open(group, at, gauges.HANDLES.files):
+        return SHARED_TENSORS if new_tensors else FILES
     if change.get(tree.ERRORS, 0) > 0:
-        return RERAISED if is_a(holder, BaseException) else ERRORS
-    # An item may have several tensors, of which only one has a graph.
-    if change.get(tree.GRAPHS, 0) >= max(1, min(count, lead.rise.size) / 8):
+        return RERAISED if is_a(lead.node.example, BaseException) else ERRORS
+    if change.get(tree.GRAPHS, 0) >= max(1, min(new_tensors, lead.rise.size) / _TENSORS_PER_GRAPH):
         return GRAPHS
-    if holds_tensors(group) and tree.data_bytes(change) > thresholds.VIEW_WASTE * max(1.0, change.get(tree.VIEWED, 0)):
-        return VIEWS if count else ARRAY_VIEWS
+    viewed = max(1.0, change.get(tree.VIEWED, 0))
+    if holds_tensors(group) and tree.data_bytes(change) > thresholds.VIEW_WASTE * viewed:
+        return VIEWS if new_tensors else ARRAY_VIEWS
     if group.known:
         return _BY_GROWTH.get(group.known.entry.growth, REGISTRY)
+    root = lead.path[0]
     if root.library and not root.scope and root.text != "dataset":
         return REGISTRY
-    return JOINED if lead.rise.replaced else TENSORS if holds_tensors(group) else OBJECTS
+    if lead.rise.replaced:
+        return JOINED
+    return TENSORS if holds_tensors(group) else OBJECTS
 
 
 def holds_tensors(group: HolderGroup) -> bool:
     """Whether tensors or arrays, rather than other objects, are most of what it gains."""
     count = group.change.get(tree.TENSORS, 0)
-    return tree.data_bytes(group.change) + tensors.OVERHEAD_BYTES * count >= group.size * (0.5 if count else 0.8)
+    size = tree.data_bytes(group.change) + tensors.OVERHEAD_BYTES * count
+    return size >= group.size * (_TENSOR_SHARE if count else _ARRAY_SHARE)
 
 
 def cause_of(group: HolderGroup, kind: HolderKind = TENSORS) -> str:
-    return kind.cause or ("tensor_accumulation" if holds_tensors(group) else "python_objects")
+    if kind.cause:
+        return kind.cause
+    return "tensor_accumulation" if holds_tensors(group) else "python_objects"
+
+
+def _is_hook_table(group: HolderGroup) -> bool:
+    lead = group.lead
+    if "hooks" not in code_reading.word(lead.path[-1]):
+        return False
+    return group.known is not None or not code_reading.owned_by_user(lead.path, lead.nodes)
+
+
+def _keeps_open(group: HolderGroup, at: Position, gauge: gauges.Gauge) -> bool:
+    """Whether it gains handles, and the process's own count shows that at least half of them are still open."""
+    new_handles = group.change.get(tree.HANDLES, 0)
+    return 0 < new_handles <= 2 * at.change_since(group.lead.rise.first.at, gauge)

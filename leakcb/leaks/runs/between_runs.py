@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leakcb.code import code_reading
 from leakcb.code.code_reading import Program
@@ -13,32 +13,21 @@ from leakcb.code.source import Sources
 from leakcb.heap import survivors, tree
 from leakcb.heap.roots import find_roots
 from leakcb.heap.walk import Walk, paused
-from leakcb.leaks import thresholds
-from leakcb.leaks.catalogue import advice as owners
-from leakcb.leaks.holders import groups, kinds
+from leakcb.leaks import thresholds, wording
+from leakcb.leaks.holders import advising, kinds
 from leakcb.leaks.holders import groups as holder_groups
+from leakcb.leaks.holders.groups import HolderGroup
 from leakcb.leaks.holders.locator import Locator, stored_value
 from leakcb.leaks.holders.path_history import PathHistory
-from leakcb.leaks.runs.earlier_models import UNCOLLECTED, EarlierModels, Keeper, Kept
-from leakcb.model.evidence import Advice, Behaviour, Evidence, ExpectedEnd
+from leakcb.leaks.runs.earlier_models import EarlierModels, Keeper, Kept
+from leakcb.model.advice import Advice
+from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.findings import Location
 from leakcb.model.gauges import Memory
 from leakcb.model.position import Position
 from leakcb.model.sizes import MIB, format_bytes
 from leakcb.support import pause
 
-_KEPT = Advice(
-    "{name} is larger at the start of each run than of the one before.",
-    "Keep a path or a metric, not the object. If this is meant, add it to `ignore`.",
-)
-_GRAPHS = Advice(
-    "{name} gains a tensor with a grad_fn in each run, and its graph keeps that run's parameters.",
-    "Store or return {value}.item() or .detach() instead.",
-)
-_UNKNOWN = Advice(
-    "Each run starts with more memory in use than the one before, and no variable accounts for it.",
-    "Try gc.collect() between runs. If that does not help, give each run a process of its own.",
-)
 _MOST_HOLDERS = 4
 # A holder that gains more items than this in a run gains them by the step, which the run's own inspections judge.
 _FEW_ITEMS = 4
@@ -81,7 +70,7 @@ class BetweenRuns:
             return found
         return [*_unknown(rises), *_first_kept(kept)]
 
-    def _holders(self, program: Program, groups: list[groups.HolderGroup]) -> Iterator[RunGrowth]:
+    def _holders(self, program: Program, groups: list[HolderGroup]) -> Iterator[RunGrowth]:
         for group in groups[:_MOST_HOLDERS]:
             lead, rise = group.lead, group.lead.rise
             if not lead.node.items or rise.replaced:
@@ -102,14 +91,14 @@ class BetweenRuns:
                 *(group.keys, cause, {memory: size / rise.steps for memory, size in group.sizes.items()}),
                 *(Position(0), rise.last.at.step - 1 if rise.first.size else rise.steps),
                 holder=group.holder(),
-                alias=_alias(group),
+                alias=group.full_path,
                 location=where,
                 contents=holder_groups.contents(group, cause),
                 advice=_advice(group, where),
             )
             yield RunGrowth(evidence, rise.rate <= _FEW_ITEMS)
 
-    def _graphs(self, program: Program, group: groups.HolderGroup) -> RunGrowth | None:
+    def _graphs(self, program: Program, group: HolderGroup) -> RunGrowth | None:
         """A run's last loss takes a few bytes, but its graph keeps the parameters of a model that is otherwise gone."""
         lead, rise = group.lead, group.lead.rise
         if group.change.get(tree.GRAPHS, 0) < rise.steps or rise.rate > _FEW_ITEMS:
@@ -128,16 +117,18 @@ class BetweenRuns:
         if usage.bounded or holder_groups.declared_bound(lead):
             return None
         runs = rise.last.at.step - 1 if rise.first.size else rise.steps
-        name = owners.typed(lead.path, lead.nodes, where.source if where else "")
+        name = advising.as_typed(lead.path, lead.nodes, where.source if where else "")
         evidence = Evidence(
             *(group.keys, "autograd_graph", {Memory(memory): size for memory, size in sizes.items()}),
             *(Position(0), runs),
             behaviour=Behaviour(never_intended=True),
             holder=tree.render(path, program.walk.top.along(path)),
-            alias=_alias(group),
+            alias=group.full_path,
             location=where,
             contents=f"the graphs of {runs} earlier runs, {format_bytes(runs * sizes.total())}",
-            advice=_GRAPHS.about(name, stored_value(where) if path == (*lead.path, tree.EVERY) else ""),
+            advice=Advice(
+                wording.GRAPHS_OF_RUNS, name, stored_value(where) if path == (*lead.path, tree.EVERY) else ""
+            ),
         )
         return RunGrowth(evidence)
 
@@ -151,15 +142,11 @@ class BetweenRuns:
         return rises
 
 
-def _alias(group: groups.HolderGroup) -> str:
-    return "".join([group.lead.path[0].text, *group.lead.path[1:]])
-
-
-def _advice(group: groups.HolderGroup, where: Location | None) -> Advice:
+def _advice(group: HolderGroup, where: Location | None) -> Advice:
     """A study or a launcher that keeps each run's result cannot be replaced or emptied, so it must be given less."""
-    advice, root = owners.for_holder(group, kinds.TENSORS, _KEPT, where), group.lead.path[0]
+    advice, root = advising.for_holder(group, kinds.TENSORS, wording.KEPT_BY_RUNS, where), group.lead.path[0]
     has_own_fix = group.known or (root.library and not root.scope) or group.lead.rise.rate > _FEW_ITEMS
-    return advice if has_own_fix else Advice(advice.why, _KEPT.fix)
+    return advice if has_own_fix else replace(advice, repair=wording.KEPT_BY_RUNS)
 
 
 def _unmeant(keeper: Keeper, kept: Kept) -> RunGrowth | None:
@@ -169,7 +156,7 @@ def _unmeant(keeper: Keeper, kept: Kept) -> RunGrowth | None:
     # A framework's own garbage goes at the next full collection, so it matters only if memory may run out first.
     behaviour = (
         Behaviour(expected_end=ExpectedEnd(firm=True))
-        if keeper.advice is UNCOLLECTED
+        if keeper.advice.wording is wording.RUNS_UNCOLLECTED
         else Behaviour(never_intended=True)
     )
     whose = "an earlier run" if runs == 1 else f"{runs} earlier runs"
@@ -194,7 +181,9 @@ def _unknown(rises: Mapping[Memory, list[float]]) -> Iterator[RunGrowth]:
     for memory, each in rises.items():
         if len(each) >= _UNKNOWN_RISES and min(each) >= _UNKNOWN_SIZE:
             rates, keys = {memory: sum(each) / len(each)}, frozenset([f"earlier runs on {memory}"])
-            yield RunGrowth(Evidence(keys, "unknown", rates, Position(0), len(each), advice=_UNKNOWN))
+            yield RunGrowth(
+                Evidence(keys, "unknown", rates, Position(0), len(each), advice=Advice(wording.UNEXPLAINED_RUNS))
+            )
 
 
 def _first_kept(kept: Mapping[Keeper, Kept]) -> Iterator[RunGrowth]:
@@ -209,6 +198,6 @@ def _first_kept(kept: Mapping[Keeper, Kept]) -> Iterator[RunGrowth]:
                     holder=keeper.holder,
                     location=keeper.location,
                     contents=f"the {' and '.join(sorted(each.classes))} of earlier runs, {size}",
-                    advice=_KEPT.about(code_reading.word(keeper.root)),
+                    advice=Advice(wording.KEPT_BY_RUNS, code_reading.word(keeper.root)),
                 )
             )

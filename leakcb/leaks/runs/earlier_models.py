@@ -21,46 +21,18 @@ from leakcb.heap.objects import is_a
 from leakcb.heap.roots import Name
 from leakcb.heap.survivors import IncidentalReference, Survivors, Trail
 from leakcb.heap.tree import Node
-from leakcb.model.evidence import Advice
+from leakcb.leaks import wording
+from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 from leakcb.support import pause
 
-_IN_REGISTRY = Advice(
-    "A library keeps what an earlier run gave it.", "Remove or close what the run registered, when the run ends."
-)
-_ADVICE = {
-    IncidentalReference.TRACEBACK: Advice(
-        "A stored exception keeps its traceback, and with it every variable of the run that failed.",
-        "Store repr(error) or traceback.format_exc(), not the exception.",
-    ),
-    IncidentalReference.HOOK: Advice(
-        "A hook that an earlier run registered is still there, and refers to that run's objects.",
-        "Keep the hook's handle, and call .remove() on it when the run ends.",
-    ),
-    IncidentalReference.CACHE: Advice(
-        "The cache keeps every argument (self too) and every result, also once their run is over.",
-        "Call {name}.cache_clear() when a run ends; on a method, use functools.cached_property.",
-    ),
-    IncidentalReference.REGISTRY: _IN_REGISTRY,
-    IncidentalReference.HISTORY: Advice(
-        "The shell keeps the value of every cell's last line.", "Run %load_ext leakcb, %leakcb free."
-    ),
+_WORDINGS = {
+    IncidentalReference.TRACEBACK: wording.RUN_IN_TRACEBACK,
+    IncidentalReference.HOOK: wording.RUN_IN_HOOK,
+    IncidentalReference.CACHE: wording.RUN_IN_CACHE,
+    IncidentalReference.REGISTRY: wording.RUN_IN_REGISTRY,
+    IncidentalReference.HISTORY: wording.RUN_IN_HISTORY,
 }
-_LAST_ERROR = Advice(
-    "The interpreter keeps the last error's traceback, and with it every variable of the run that failed.",
-    "In a notebook, run %load_ext leakcb and %leakcb free. Elsewhere, delete sys.last_value and sys.last_traceback.",
-)
-_ATEXIT = Advice(
-    "atexit keeps each function that is registered, and all that it refers to, until the process ends.",
-    "Call atexit.unregister on it when the run ends.",
-)
-_CYCLE = Advice(
-    "{name} closes a reference cycle, so only a full collection frees the run's objects, and those are rare.",
-    "Call gc.collect() between runs, once no variable refers to the last one's objects.",
-)
-UNCOLLECTED = Advice(
-    "Earlier runs' objects refer to each other, so only a full collection frees them, and none has run.", _CYCLE.fix
-)
 # By the end of a registry's name, the function that adds to it.
 _ADDED_BY = {".handlers": "addHandler", "finalize._registry": "finalize"}
 _REGISTERS = r"register(?!\w*hook)\w*"
@@ -81,6 +53,7 @@ class Keeper:
     cause: str = "tensor_accumulation"
     keys: frozenset[str] = field(default=frozenset(), compare=False)
     """Those under which the inspections within a run know the same holder."""
+    in_registry: bool = False
 
 
 @dataclass
@@ -156,7 +129,7 @@ class EarlierModels:
         roots = program.roots
         search = Survivors({id(each.reference()) for each in subjects})
         search.follow_meant(roots.first + roots.later, lambda name: _link_of(program, name))
-        before = {id(each): each.keeper for each in subjects if each.keeper and each.keeper.advice == _IN_REGISTRY}
+        before = {id(each): each.keeper for each in subjects if each.keeper and each.keeper.in_registry}
         for subject in subjects:
             trail = search.trails.get(id(subject.reference()))
             subject.keeper = Keeper(tree.render(trail.path, trail.nodes), None, root=trail.path[0]) if trail else None
@@ -225,9 +198,9 @@ def _keeper(program: Program, trail: Trail) -> Keeper:
     assert trail.link is not None
     path, nodes, root = trail.path, trail.nodes, trail.path[0]
     name = code_reading.short_name(path, nodes)
-    advice, where = _ADVICE[trail.link].about(name), None
+    advice, where = Advice(_WORDINGS[trail.link], name), None
     if trail.link is IncidentalReference.TRACEBACK and (root.library or root in program.roots.stored):
-        advice = _LAST_ERROR
+        advice = Advice(wording.RUN_IN_LAST_ERROR)
     elif trail.link is IncidentalReference.TRACEBACK:
         cut = len(path) - (len(path) > 1 and path[-1] == tree.EVERY)
         usage = code_reading.usage_of(program, path[:cut], nodes[:cut])
@@ -242,7 +215,8 @@ def _keeper(program: Program, trail: Trail) -> Keeper:
         adds = next((call for end, call in _ADDED_BY.items() if root.text.endswith(end)), _REGISTERS)
         where = code_reading.first_call(program, adds, holder=name)
     cause = "hook_accumulation" if trail.link is IncidentalReference.HOOK else "tensor_accumulation"
-    return Keeper(tree.render(path, nodes), advice, where, root, cause, _walked_keys(program, trail))
+    in_registry = trail.link is IncidentalReference.REGISTRY
+    return Keeper(tree.render(path, nodes), advice, where, root, cause, _walked_keys(program, trail), in_registry)
 
 
 def _walked_keys(program: Program, trail: Trail) -> frozenset[str]:
@@ -255,17 +229,17 @@ def _cycle(program: Program, garbage: list[Any], goal: object) -> Keeper:
     """A cycle is the user's fault only if a line of theirs closes it. Every Trainer is in a cycle of its own making."""
     for owner, label in survivors.users_cycles(program.walk, garbage, goal) if is_a(goal, torch.nn.Module) else ():
         holder = tree.class_name(owner) + label
-        advice = _CYCLE
+        advice = Advice(wording.RUN_IN_CYCLE, holder)
         layer, dot, table = label.rpartition(".")
         if survivors.is_hook_table(dot + table):
-            advice = Advice(_CYCLE.why, _ADVICE[IncidentalReference.HOOK].fix)
+            advice = Advice(wording.RUN_IN_CYCLE, holder, repair=wording.RUN_IN_HOOK)
             where = _hook_call(program, table, layer.rpartition(".")[2].partition("[")[0])
         else:
             usage = code_reading.usage_of(program, (Name(""), label), [Node(owner), Node(None, owner)])
             where = _assignment(program, label[1:]) if not usage.sites else usage.sites[0]
         if where:
-            return Keeper(holder, advice.about(holder), where, cause="reference_cycle")
-    return Keeper(None, UNCOLLECTED, cause="reference_cycle")
+            return Keeper(holder, advice, where, cause="reference_cycle")
+    return Keeper(None, Advice(wording.RUNS_UNCOLLECTED), cause="reference_cycle")
 
 
 def _hook_call(program: Program, table: str, holder: str = "") -> Location | None:
@@ -283,7 +257,7 @@ def _at_exit(program: Program, subject: _Subject) -> Keeper | None:
         return None
     lines = (each.location(hint=True) for each in program.sources.named("register"))
     where = next((each for each in lines if re.search(r"\batexit\b", each.source)), None)
-    return Keeper("atexit", _ATEXIT, where) if where else None
+    return Keeper("atexit", Advice(wording.RUN_IN_ATEXIT), where) if where else None
 
 
 def _assignment(program: Program, name: str) -> Location | None:

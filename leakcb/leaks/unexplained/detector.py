@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,38 +13,22 @@ from leakcb.detection.series import Rise
 from leakcb.heap import keepers, search, tree
 from leakcb.heap.effort import SAMPLES
 from leakcb.heap.roots import Name, Roots
-from leakcb.leaks import thresholds
+from leakcb.leaks import thresholds, wording
 from leakcb.leaks.catalogue.hidden import EXIT_CALLBACKS
-from leakcb.leaks.inspection import Detector, Inspection
-from leakcb.leaks.unexplained import cuda_stacks, manual_collection, native_heap, orphans
+from leakcb.leaks.inspection import Detection, Detector, Inspection, MeasureWatch
+from leakcb.leaks.unexplained import cuda_stacks, native_heap, orphans
 from leakcb.leaks.unexplained.holder_search import HolderSearch, SearchStep
 from leakcb.leaks.unexplained.iterators import Iterators
 from leakcb.leaks.unexplained.manual_collection import Collections
 from leakcb.leaks.unexplained.residual import Residual
-from leakcb.model.evidence import Advice, Behaviour, Evidence, ExpectedEnd
+from leakcb.model.advice import Advice
+from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.sizes import format_bytes
 from leakcb.probes import malloc
 from leakcb.support import pause
 
-UNKNOWN = Advice("No holder was found.", "Print leakcb.census() at two steps and compare them.")
-_UNREAD_HEAP = Advice(
-    "No holder was found. The heap's live bytes cannot be read with this allocator, so native code may hold it.",
-    "Print leakcb.census() at two steps and compare them; memray's --native mode can show a C caller.",
-)
-_ON_DEVICE = Advice(
-    "No Python object that leakcb can reach holds this memory.",
-    "Add snapshot to the policy and open its pickle in PyTorch's memory viewer. empty_cache cannot help.",
-)
-_NOT_SEARCHED = Advice(
-    "No holder was found, but the search was cut short: there are too many objects to go through them all.",
-    "Print leakcb.census() at two steps and compare them; if native code holds it, memray's --native mode shows where.",
-)
-_KEPT = Advice(
-    "New objects keep appearing below {name}, too scattered for one container to be named.",
-    "Look for code that stores something in {name} at every step; leakcb.why_alive(obj) gives one object's path.",
-)
 # A sample has misled a walk if it gives this many times the growth that the gauges show.
 _OVERSTATED = 2
 
@@ -76,7 +59,8 @@ class UnexplainedGrowth(Detector):
         self._added = {name for name, _ in roots}
         return roots
 
-    def examine(self, inspection: Inspection) -> Iterator[Evidence]:
+    def examine(self, inspection: Inspection) -> Detection:
+        detection = Detection()
         self._iterators.keep_useful(inspection.walk)
         for inquiry in self._inquiries.values() if self._sought and self._iterators.are_followed else ():
             inquiry.wait_for_walks()
@@ -85,7 +69,7 @@ class UnexplainedGrowth(Detector):
         self._atexit_rises += bool(self._inquiries) and atexit._ncallbacks() > self._atexit
         self._atexit = atexit._ncallbacks()
         # The first inspection fills caches of leakcb's own, with source files among other things.
-        disturbed, self._disturbed = self._disturbed, _refocus_overstated(inspection) or not self._residuals
+        disturbed, self._disturbed = self._disturbed, _refocus_overstated(inspection, detection) or not self._residuals
         own_bytes = sum(each.own_bytes for each in self._inquiries.values())
         may_search = not inspection.final and pause.has_time_for_a_search()
         for memory in inspection.memories:
@@ -94,28 +78,31 @@ class UnexplainedGrowth(Detector):
             if not rise or not _is_unexplained(inspection, memory, rise, known=memory in self._inquiries):
                 continue
             inquiry = self._inquiries.setdefault(memory, HolderSearch(memory))
-            may_search = may_search and not self._search(inspection, inquiry, rise)
-            inspection.pending |= not inquiry.finished or inquiry.is_showing
+            may_search = may_search and not self._search(inspection, detection, inquiry, rise)
+            detection.look_again |= not inquiry.finished or inquiry.is_showing
             if rise.rate > thresholds.UNATTRIBUTED_RATE or memory != HOST or inquiry.orphans:
-                evidence = self._explain(inspection, inquiry, memory, rise)
-                inspection.pending |= not evidence.significant
+                evidence = self._explain(inspection, detection, inquiry, memory, rise)
+                detection.look_again |= not evidence.significant
                 if not inquiry.orphans and evidence.cause != "compile_cache" and rise.late_share >= thresholds.STEADY:
-                    inspection.unexplained[memory] = rise.size
-                yield evidence
+                    detection.unexplained[memory] = rise.size
+                detection.evidence.append(evidence)
+        return detection
 
-    def _search(self, inspection: Inspection, inquiry: HolderSearch, rise: Rise) -> bool:
-        stage, before = inquiry.stage, (inspection.focus.size(), len(inquiry.places))
+    def _search(self, inspection: Inspection, detection: Detection, inquiry: HolderSearch, rise: Rise) -> bool:
+        stage, places = inquiry.stage, len(inquiry.places)
         usual = Roots(inspection.roots.first, [root for root in inspection.roots.later if root[0] not in self._added])
-        if not inquiry.advance(inspection, usual, rise):
+        if not inquiry.advance(inspection, detection, usual, rise):
             return False
         if inquiry.stage is SearchStep.COMPARE_VARIABLES and not self._iterators.are_followed:
             self._iterators.wanted = self._sought = self._disturbed = True
         # A scan of the variables gives back what it takes, but only the heap's own count shows that.
         upsets = HOST.live_heap not in inspection.at.readings or stage >= SearchStep.NOTE_GARBAGE
-        self._disturbed |= upsets or before != (inspection.focus.size(), len(inquiry.places))
+        self._disturbed |= upsets or places != len(inquiry.places) or not inspection.focus.covers(detection.focus)
         return True
 
-    def _explain(self, inspection: Inspection, inquiry: HolderSearch, memory: Memory, rise: Rise) -> Evidence:
+    def _explain(
+        self, inspection: Inspection, detection: Detection, inquiry: HolderSearch, memory: Memory, rise: Rise
+    ) -> Evidence:
         evidence = Evidence(
             key_of(memory), "unknown", {memory: rise.rate}, rise.first.at, rise.steps, trains=rise.trains
         )
@@ -123,28 +110,29 @@ class UnexplainedGrowth(Detector):
         if inquiry.orphans:
             evidence, ready = self._in_garbage(inspection, evidence, inquiry.orphans, rise), True
         elif self._atexit_rises > 1:
-            where, advice = code_reading.first_call(inspection, "register"), EXIT_CALLBACKS.advice
+            where, advice = code_reading.first_call(inspection.program, "register"), Advice(EXIT_CALLBACKS.wording)
             evidence = replace(
                 evidence, cause="python_objects", holder="atexit's callbacks", location=where, advice=advice
             )
         elif inquiry.keeper and (holder := _name_of(inspection, inquiry.keeper)):
-            evidence = replace(evidence, holder=holder, advice=_KEPT.about(holder))
+            evidence = replace(evidence, holder=holder, advice=Advice(wording.SCATTERED, holder))
         elif memory != HOST:
             if ready and memory not in self._device_lines:
                 self._device_lines[memory] = cuda_stacks.largest_line(memory)
-            inspection.wants_stacks |= memory.kind == "cuda" and memory not in self._device_lines
-            advice = _ON_DEVICE if inquiry.in_full else _NOT_SEARCHED if ready else UNKNOWN
-            evidence = replace(evidence, location=self._device_lines.get(memory), advice=advice)
+            detection.record_stacks |= memory.kind == "cuda" and memory not in self._device_lines
+            text = wording.ON_DEVICE if inquiry.in_full else wording.NOT_SEARCHED if ready else wording.UNKNOWN
+            evidence = replace(evidence, location=self._device_lines.get(memory), advice=Advice(text))
         elif self._in_heap or HOST.live_heap in inspection.at.readings:
             if ready and rise.size >= thresholds.UNATTRIBUTED_SIZE * inspection.scale / 2:
-                inspection.lines.request(HEAP, malloc.live_bytes)
+                detection.watches.append(MeasureWatch(HEAP, malloc.live_bytes))
             self._in_heap = self._in_heap or (ready and inspection.lines.settled(HEAP))
             evidence, ready = _in_native_heap(inspection, evidence, rise), ready and self._in_heap
             if evidence.cause == "native_heap" and (inquiry.keeper or not inquiry.in_full):
-                advice = _NOT_SEARCHED if inquiry.finished and not inquiry.keeper else UNKNOWN
-                evidence = replace(evidence, cause="unknown", advice=advice)
+                text = wording.NOT_SEARCHED if inquiry.finished and not inquiry.keeper else wording.UNKNOWN
+                evidence = replace(evidence, cause="unknown", advice=Advice(text))
         else:
-            evidence = replace(evidence, advice=UNKNOWN if HOST.live_heap in inspection.curves.latest else _UNREAD_HEAP)
+            text = wording.UNKNOWN if HOST.live_heap in inspection.curves.latest else wording.UNREAD_HEAP
+            evidence = replace(evidence, advice=Advice(text))
         # A kind that is known for certain is told at half the size.
         scale = inspection.scale / 2 if evidence.behaviour.never_intended else math.sqrt(inspection.scale)
         significant = inspection.urgent or (ready and rise.size >= thresholds.UNATTRIBUTED_SIZE * scale)
@@ -160,7 +148,7 @@ class UnexplainedGrowth(Detector):
         return replace(evidence, behaviour=behaviour, significant=significant)
 
     def _in_garbage(self, inspection: Inspection, evidence: Evidence, found: search.Orphans, rise: Rise) -> Evidence:
-        cause, holder, where, advice = orphans.describe(inspection, found)
+        cause, holder, where, advice = orphans.describe(inspection.program, found)
         behaviour = Behaviour(never_intended=True)
         if found.kind == "cycle":  # The other kinds are beyond the collector.
             behaviour = self._collections.behaviour(inspection, rise)
@@ -170,22 +158,21 @@ class UnexplainedGrowth(Detector):
             holder=holder,
             location=where,
             contents=f"about {format_bytes(rise.size)} that no variable refers to",
-            advice=advice if behaviour.never_intended else manual_collection.ADVICE.about(holder or "it"),
+            advice=advice if behaviour.never_intended else Advice(wording.MANUAL_COLLECTION, holder or "it"),
             behaviour=behaviour,
         )
 
 
-def _refocus_overstated(inspection: Inspection) -> bool:
+def _refocus_overstated(inspection: Inspection, detection: Detection) -> bool:
     """A sample that happens to meet the one entry that grows takes all entries to grow. Return whether one has."""
-    before = len(inspection.focus.dense)
     for group in inspection.groups:
         lead, (memory, size) = group.lead, max(group.sizes.items(), key=lambda pair: pair[1])
         container = lead.named_nodes[-1]
         shown = max(map(lead.rise.gauge_change, memory.live))
         sampled = tree.EVERY in lead.path and container.items > SAMPLES
         if sampled and size >= max(thresholds.SEARCH_SIZE, _OVERSTATED * shown):
-            inspection.focus.dense.add(id(container.example))
-    return len(inspection.focus.dense) > before
+            detection.focus.dense.add(id(container.example))
+    return not inspection.focus.covers(detection.focus)
 
 
 def _name_of(inspection: Inspection, lead: keepers.Lead) -> str | None:
@@ -213,14 +200,14 @@ def _is_unexplained(inspection: Inspection, memory: Memory, rise: Rise, *, known
 def _in_native_heap(inspection: Inspection, evidence: Evidence, rise: Rise) -> Evidence:
     where, shapes = native_heap.hint(inspection)
     convolution, plans = native_heap.cudnn_plans(inspection)
-    room, advice = native_heap.cudnn_capacity() - rise.size, native_heap.SHAPE_CACHE
+    room, text = native_heap.cudnn_capacity() - rise.size, wording.SHAPE_CACHE
     if plans:  # growth that has passed the cache's limit is something else
-        where, shapes, advice = convolution if room > 0 else where, room > 0, native_heap.PLAN_CACHE
+        where, shapes, text = convolution if room > 0 else where, room > 0, wording.PLAN_CACHE
     if not shapes:
-        return replace(evidence, cause="native_heap", location=where, advice=native_heap.NATIVE)
+        return replace(evidence, cause="native_heap", location=where, advice=Advice(wording.NATIVE))
     if plans and room < math.inf:
         behaviour = Behaviour(expected_end=ExpectedEnd(firm=True, steps=room / rise.rate))
     else:
         unabated = rise.steps >= thresholds.UNABATED_STEPS and rise.late_share > thresholds.UNABATED
         behaviour = Behaviour(never_intended=unabated and not inspection.awaits_boundary(rise.epochs))
-    return replace(evidence, cause="compile_cache", location=where, advice=advice, behaviour=behaviour)
+    return replace(evidence, cause="compile_cache", location=where, advice=Advice(text), behaviour=behaviour)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +13,10 @@ from leakcb.heap import graphs, search, tensors
 from leakcb.leaks import thresholds
 from leakcb.leaks.catalogue import hidden
 from leakcb.leaks.catalogue.entry import GrowthKind, KnownHolder
-from leakcb.leaks.inspection import Detector, Inspection
+from leakcb.leaks.inspection import Detection, Detector, Inspection
 from leakcb.leaks.unexplained.detector import key_of
 from leakcb.leaks.unexplained.residual import Residual
+from leakcb.model.advice import Advice
 from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST, Memory
@@ -32,9 +33,8 @@ _CHECKED_GRAPHS = 24
 
 def _unreached(inspection: Inspection) -> list[torch.Tensor]:
     """The tensors that require grad and that no variable leads to."""
-    with inspection.searching(_SEARCH_SECONDS):
-        found = search.instances(search.newest_objects(), torch.Tensor)
-        return [each for each in found if tensors.requires_grad(each) and not inspection.walk.reached(each)]
+    found = search.instances(search.newest_objects(), torch.Tensor)
+    return [each for each in found if tensors.requires_grad(each) and not inspection.walk.reached(each)]
 
 
 def _cached_leaves(inspection: Inspection) -> int:
@@ -72,7 +72,7 @@ _SIGNS = (
     _Sign(
         hidden.PACKED_OUTPUTS,
         "reference_cycle",
-        lambda inspection: bool(inspection.sources.calls(hidden.PACKED_OUTPUTS.added_by)),
+        lambda inspection: bool(inspection.program.sources.calls(hidden.PACKED_OUTPUTS.added_by)),
         _self_saved_outputs,
         thresholds.LEAST_SIZE,
     ),
@@ -104,7 +104,8 @@ class HiddenHolders(Detector):
         self._residuals: dict[Memory, Residual] = {}
         self._tallies = {sign: _Tally() for sign in _SIGNS}
 
-    def examine(self, inspection: Inspection) -> Iterator[Evidence]:
+    def examine(self, inspection: Inspection) -> Detection:
+        detection = Detection()
         rises: dict[Memory, Rise] = {}
         for memory in inspection.memories:
             rise = self._residuals.setdefault(memory, Residual(memory)).update(inspection, disturbed=False)
@@ -112,11 +113,14 @@ class HiddenHolders(Detector):
                 rises[memory] = rise
         for sign in _SIGNS:
             own = {memory: rise for memory, rise in rises.items() if memory == HOST or not sign.host_only}
-            if own and self._confirms(inspection, sign):
-                yield _evidence(inspection, sign, own, self._tallies[sign].where)
-                return
+            if own and self._confirms(inspection, detection, sign):
+                evidence = _evidence(inspection, sign, own, self._tallies[sign].where)
+                detection.evidence.append(evidence)
+                detection.look_again |= not evidence.significant
+                break
+        return detection
 
-    def _confirms(self, inspection: Inspection, sign: _Sign) -> bool:
+    def _confirms(self, inspection: Inspection, detection: Detection, sign: _Sign) -> bool:
         tally = self._tallies[sign]
         if inspection.final:  # the block may have ended with the loop
             return tally.rises >= _RISES
@@ -126,9 +130,10 @@ class HiddenHolders(Detector):
             before, tally.last = tally.last, sign.count(inspection)
             tally.rises = tally.rises + 1 if before is not None and tally.last > before else 0
             tally.counts += 1
-            inspection.pending |= tally.last > 0
+            detection.look_again |= tally.last > 0
+            detection.search_seconds += 0 if sign.entry is hidden.PROFILER else _SEARCH_SECONDS
             if tally.rises == _RISES:
-                tally.where = code_reading.first_call(inspection, sign.entry.added_by)
+                tally.where = code_reading.first_call(inspection.program, sign.entry.added_by)
         return tally.rises >= _RISES
 
 
@@ -146,7 +151,6 @@ def _evidence(inspection: Inspection, sign: _Sign, rises: dict[Memory, Rise], wh
         outlived = rise.epochs >= thresholds.EPOCHS_OUTLIVED
         behaviour = Behaviour(unbounded=True, outlived=outlived, expected_end=ExpectedEnd() if waits else None)
     significant = inspection.urgent or rise.size >= sign.least_size * inspection.scale
-    inspection.pending |= not significant
     return Evidence(
         # Growth without a holder is one finding in each memory, which this explains.
         frozenset([entry.name, *(key for memory in rises for key in key_of(memory))]),
@@ -159,7 +163,7 @@ def _evidence(inspection: Inspection, sign: _Sign, rises: dict[Memory, Rise], wh
         holder=entry.name,
         location=where,
         contents=f"about {format_bytes(rise.size)}, inside torch",
-        advice=entry.advice,
+        advice=Advice(entry.wording),
         trains=rise.trains,
         unmeasured=True,
     )

@@ -12,7 +12,7 @@ from leakcb.heap.effort import DENSE_SAMPLES, SAMPLES, Focus
 from leakcb.heap.keepers import Keepers, Lead, LibraryVariable
 from leakcb.heap.roots import Roots
 from leakcb.leaks import thresholds
-from leakcb.leaks.inspection import Inspection
+from leakcb.leaks.inspection import Detection, Inspection
 from leakcb.leaks.unexplained import orphans
 from leakcb.model.gauges import Memory
 
@@ -63,7 +63,7 @@ class HolderSearch:
     def own_bytes(self) -> int:
         return self._keepers.own_bytes
 
-    def advance(self, inspection: Inspection, roots: Roots, rise: Rise) -> bool:
+    def advance(self, inspection: Inspection, detection: Detection, roots: Roots, rise: Rise) -> bool:
         """Make the next search if it is due, and return whether it was. `roots` are those that every walk has."""
         level, least = rise.last.size, thresholds.SEARCH_SIZE * inspection.scale
         # Memory was given back since the last search, so this growth may have another cause.
@@ -83,8 +83,8 @@ class HolderSearch:
         too_little = self.stage is SearchStep.NOTE_LIBRARIES and rise.size < thresholds.LIBRARY_SIZE * inspection.scale
         if self._waits or level < self._due or too_little:
             return False
-        with inspection.searching(_SCAN_SECONDS if self.stage < SearchStep.NOTE_GARBAGE else _SEARCH_SECONDS):
-            self.stage = self._search(inspection, roots, rise, max(least, level - self._level))
+        detection.search_seconds += _SCAN_SECONDS if self.stage < SearchStep.NOTE_GARBAGE else _SEARCH_SECONDS
+        self.stage = self._search(inspection, detection.focus, roots, rise, max(least, level - self._level))
         self._searches, self._level, self._step = self._searches + 1, level, inspection.at.step
         compares = self.stage in (
             SearchStep.COMPARE_VARIABLES,
@@ -108,13 +108,13 @@ class HolderSearch:
     def _begin_again(self) -> None:
         self.stage, self._due, self._keepers, self.keeper = SearchStep.NOTE_VARIABLES, -math.inf, Keepers(), None
 
-    def _search(self, inspection: Inspection, roots: Roots, rise: Rise, growth: float) -> SearchStep:
+    def _search(self, inspection: Inspection, focus: Focus, roots: Roots, rise: Rise, growth: float) -> SearchStep:
         """`growth` is that since the last search. Return the next stage."""
         keepers, stage, memory = self._keepers, self.stage, self._memory
         if stage is SearchStep.NOTE_VARIABLES:
             keepers.scan_variables(roots)
         elif stage is SearchStep.COMPARE_VARIABLES:
-            self._follow(inspection, keepers.scan_variables(roots, growth), growth)
+            self._follow(inspection, focus, keepers.scan_variables(roots, growth), growth)
         elif stage is SearchStep.NOTE_GARBAGE:
             found = search.find_orphans(inspection.walk.reached)
             self._garbage = {each.kind: each for each in found if orphans.account_for(each, None, memory, rise.size)}
@@ -132,11 +132,11 @@ class HolderSearch:
             self._library_scans += 1
             keepers.scan_libraries(rise.size)
         else:
-            self._follow(inspection, keepers.scan_large_globals(growth), growth)
+            self._follow(inspection, focus, keepers.scan_large_globals(growth), growth)
             self.finished, self.in_full = True, not keepers.cut_short
         return SearchStep(stage + 1)
 
-    def _follow(self, inspection: Inspection, leads: list[Lead], growth: float) -> None:
+    def _follow(self, inspection: Inspection, focus: Focus, leads: list[Lead], growth: float) -> None:
         """Send later walks to the leads that this one has measured wrongly or not at all."""
         steps, measured = inspection.at.step - self._step, dict[int, float]()
         for group in inspection.groups:
@@ -157,7 +157,7 @@ class HolderSearch:
         if size >= _BLAMED_SHARE * growth:
             self.keeper = max(leads, key=lambda lead: lead.size)
         for lead in leads:
-            _aim(inspection.focus, lead, inspection.walk.visited)
+            _aim(focus, lead, inspection.walk.visited)
             if lead.place:
                 self.places[lead.place] = None
 

@@ -8,12 +8,8 @@ from leakcb.code import code_ahead
 from leakcb.detection.series import Rise
 from leakcb.heap.objects import Kind
 from leakcb.leaks.inspection import Inspection
-from leakcb.model.evidence import Advice, Behaviour, ExpectedEnd
+from leakcb.model.evidence import Behaviour, ExpectedEnd
 
-ADVICE = Advice(
-    "These objects refer to each other, so they stay until the next gc.collect().",
-    "Collect more often, or break the cycle at {name} with a weakref or by setting it to None.",
-)
 # A collection is overdue after this many of the longest periods so far.
 _OVERDUE = 2
 _GENERATIONS = 3

@@ -12,22 +12,9 @@ from leakcb.code import source
 from leakcb.code.line_finder import HEAP
 from leakcb.heap.objects import is_a
 from leakcb.leaks.inspection import Inspection
-from leakcb.model.evidence import Advice
 from leakcb.model.findings import Location
 from leakcb.model.sizes import KIB
 
-NATIVE = Advice(
-    "Native code allocates memory and does not free it; no Python object holds it.",
-    "Free or close what this call returns; memray's --native mode can show the C caller. empty_cache cannot help.",
-)
-SHAPE_CACHE = Advice(
-    "The back end keeps a compiled kernel for each input shape, and the shapes keep changing.",
-    "Pad or bucket inputs to a few shapes, or lower ONEDNN_PRIMITIVE_CACHE_CAPACITY. empty_cache cannot help.",
-)
-PLAN_CACHE = Advice(
-    "cuDNN keeps a plan on the host for each shape that a convolution gets, and the shapes keep changing.",
-    "Pad or bucket inputs to a few shapes, or set TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=1000. empty_cache cannot help.",
-)
 _CUDNN_PLANS, _CUDNN_PLAN_BYTES = 10_000, 200 * KIB
 # Each thread has a cache of its own, and backward runs on another thread than forward.
 _CUDNN_CACHES = 2

@@ -6,26 +6,15 @@ import ast
 
 from leakcb.code import code_reading, source
 from leakcb.heap.search import Orphans
-from leakcb.model.evidence import Advice
+from leakcb.leaks import wording
+from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 
-_ADVICE = {
-    "cycle": Advice(
-        "These objects refer to each other, so only the garbage collector can free them, and it has not.",
-        "Break the cycle at {name} with a weakref, or by setting it to None. empty_cache frees them for a while.",
-    ),
-    "ctx": Advice(
-        "What is stored on ctx leads to the function's output, which refers back to ctx through its grad_fn.",
-        "Pass tensors to ctx.save_for_backward() instead. An object on ctx may keep only output.detach().",
-    ),
-    "hook": Advice(
-        "A tensor's hook refers to the tensor itself; gc cannot free that.",
-        "Do not use the tensor inside its hook, or remove the hook after backward.",
-    ),
-    "grad": Advice(
-        "backward(create_graph=True) puts a graph in .grad that points back at its own tensor; gc cannot free that.",
-        "Use torch.autograd.grad(..., create_graph=True), or set .grad to None after use.",
-    ),
+_WORDINGS = {
+    "cycle": wording.CYCLE,
+    "ctx": wording.CTX_CYCLE,
+    "hook": wording.HOOK_CYCLE,
+    "grad": wording.GRAD_CYCLE,
 }
 _LEAST_COUNT = 8
 # The share of the growth that they must show. A tensor in a cycle through its graph keeps that graph too, unseen.
@@ -43,7 +32,7 @@ def describe(program: code_reading.Program, orphans: Orphans) -> tuple[str, str 
     """The cause, the holder, the line and the advice."""
     holder, where = _trace(program, orphans)
     cause = "autograd_graph" if orphans.kind == "grad" else "reference_cycle"
-    return cause, holder, where, _ADVICE[orphans.kind].about(holder or "it")
+    return cause, holder, where, Advice(_WORDINGS[orphans.kind], holder or "it")
 
 
 def _trace(program: code_reading.Program, orphans: Orphans) -> tuple[str | None, Location | None]:

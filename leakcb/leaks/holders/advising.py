@@ -1,0 +1,127 @@
+"""Fits the advice to whoever owns the holder, and writes its names as the user would type them."""
+
+from __future__ import annotations
+
+import re
+import threading
+
+import numpy as np
+import torch
+
+from leakcb.heap import tree
+from leakcb.heap.objects import is_a, of_class
+from leakcb.heap.tree import Node, Path
+from leakcb.leaks import wording
+from leakcb.leaks.catalogue import hidden, ownership
+from leakcb.leaks.catalogue.entry import GrowthKind
+from leakcb.leaks.holders import kinds
+from leakcb.leaks.holders.groups import HolderGroup, declared_bound
+from leakcb.leaks.holders.locator import stored_value
+from leakcb.model.advice import Advice, Wording
+from leakcb.model.findings import Location
+from leakcb.model.gauges import HOST
+from leakcb.model.position import Position
+
+# These are faults in what is stored, and their advice holds wherever it is stored.
+_OF_CONTENTS = (kinds.GRAPHS, *kinds.SLICES, kinds.SHARED_TENSORS)
+# For these the advice is to change the container, which the user cannot do inside a library.
+_OF_CONTAINER = (*kinds.PLAIN, kinds.JOINED, kinds.REGISTRY)
+# A dot that is not inside brackets.
+_DOT = re.compile(r"\.(?![^\[(]*[\])])")
+
+
+def for_holder(group: HolderGroup, kind: kinds.HolderKind, text: Wording, where: Location | None) -> Advice:
+    """`text` is right for a container of the user's. One inside a library gets the library's own remedy."""
+    path, nodes, known = group.lead.path, group.lead.nodes, group.known
+    line = where.source if where else ""
+    name = as_typed(_without_elements(path), nodes, line)
+    has_limit = declared_bound(group.lead) is not None
+    if known and (kind not in _OF_CONTENTS or known.entry.growth is GrowthKind.NEVER_INTENDED):
+        # A cached function or a queue with a limit needs a lower one, not a first one.
+        if known.entry.growth is GrowthKind.KEPT or not has_limit:
+            return Advice(known.entry.wording, name, owner=as_typed(path[: known.owner_depth], nodes, line))
+    elif kind in _OF_CONTAINER and not has_limit and (advice := _for_library(path, nodes, name, line)):
+        return advice
+    return Advice(text, name, stored_value(where) if _stores_tensors(group) else "")
+
+
+def no_grad(first: Position, last: Position) -> Wording:
+    """Grad mode is set for each thread. Each also counts its own nodes, which shows where the graphs are made."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    made_elsewhere = last.change_since(first, HOST.graph_nodes) == 0 and threading.active_count() > 1
+    if made_elsewhere or not in_main_thread:
+        return hidden.OTHER_THREAD.wording
+    return wording.NO_GRAD
+
+
+def as_typed(path: Path, nodes: list[Node], line: str) -> str:
+    """The path as `line` spells it, such as `self.metric` for `Model.metric`, or else in full."""
+    text = tree.expression(path, nodes[: len(path)])[0]
+    parts = _DOT.split(text)
+    for start, part in enumerate(parts):
+        word = re.split(r"\W", part)[0]
+        # Only the first word is a variable. Any later one is an attribute, so the line must have a dot before it.
+        owners = r"(?:\w+\.)+" if start else r"(?:\w+\.)*"
+        found = re.search(rf"(?<![\w.\])])({owners}){word}\b", line)
+        if word and found:
+            return found[1] + ".".join(parts[start:])
+    return text
+
+
+def _for_library(path: Path, nodes: list[Node], name: str, line: str) -> Advice | None:
+    """None if the holder is the user's to manage."""
+    root = path[0]
+    attributes = [depth for depth, label in enumerate(path) if depth and label.startswith(".")]
+    depths = _managed_by_libraries(path, nodes, attributes)
+    if root.library and root.text != "dataset" and len(depths) == len(attributes):
+        if root.scope:
+            return Advice(wording.LIBRARY_CALL, name, library=root.scope.name)
+        return Advice(wording.LIBRARY_GLOBAL, name)
+    if not depths:
+        return None
+    for depth in depths:
+        if method := ownership.emptying_method(nodes[depth].owner, path[depth][1:]):
+            break
+    # Without such a method, `depth` is now the outermost of the library's objects, which the user has in hand.
+    return Advice(
+        wording.LIBRARY_WITH_METHOD if method else wording.LIBRARY_OBJECT,
+        name,
+        owner=as_typed(path[:depth], nodes, line),
+        library=_library_name(nodes[depth].owner, path[depth][1:]),
+        method=method or "",
+    )
+
+
+def _managed_by_libraries(path: Path, nodes: list[Node], attributes: list[int]) -> list[int]:
+    """The depths of the path's last attributes, innermost first, back to the first one that is the user's."""
+    depths = []
+    for depth in reversed(attributes):
+        owner = nodes[depth].owner
+        if path[depth].startswith(".<"):  # A closure or the like, which no class manages.
+            is_users = tree.is_users_code(owner)
+        else:
+            is_users = not ownership.library_class(owner, path[depth][1:])
+        if is_users:
+            break
+        depths.append(depth)
+    return depths
+
+
+def _library_name(owner: object, attribute: str) -> str:
+    cls = ownership.library_class(owner, attribute)
+    if cls is None:
+        return "a library's function"
+    package = str(of_class(cls, "__module__")).partition(".")[0]
+    return f"{package}'s {tree.class_name(cls)}"
+
+
+def _without_elements(path: Path) -> Path:
+    while len(path) > 1 and path[-1] == tree.EVERY:
+        path = path[:-1]
+    return path
+
+
+def _stores_tensors(group: HolderGroup) -> bool:
+    """False if the elements are records, on which a tensor's method cannot be called."""
+    element = group.lead.node.children.get(tree.EVERY)
+    return element is None or is_a(element.example, (torch.Tensor, np.ndarray))

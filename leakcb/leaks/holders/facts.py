@@ -1,0 +1,211 @@
+"""What is known of one growing holder, each fact under a name that `rules.py` can use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from leakcb.code.bounds import BoundStatus
+from leakcb.code.holder_usage import HolderUsage
+from leakcb.detection.series import Rise
+from leakcb.leaks import thresholds
+from leakcb.leaks.catalogue.entry import GrowthKind, KnownHolder
+from leakcb.leaks.holders import kinds
+from leakcb.model.position import Position, RunLength
+
+
+@dataclass(frozen=True)
+class HolderFacts:
+    """Measured, or read from the code. Nothing here is a judgement."""
+
+    kind: kinds.HolderKind
+    usage: HolderUsage
+    """What the code does with it."""
+    bound: BoundStatus
+    """What the limits in that code will do about its growth."""
+    rise: Rise
+    at: Position
+    run_length: RunLength
+    has_epochs: bool
+    boundaries_measured: int
+    """The epoch boundaries at which it was measured during the rise."""
+    size: float
+    items: float
+    capacity: float | None
+    """The most items that the container itself will take, such as a deque's `maxlen`."""
+    users: bool
+    """Whether the container is the user's own, and not a library's."""
+    in_dataset: bool
+    known: KnownHolder | None
+    """Its entry in the catalogue of libraries' holders."""
+    in_library_call: bool
+    """Whether it is a variable of a library's function that is still running."""
+    traced: bool
+    """Whether it was seen to grow while its code was traced."""
+
+    # What limits it.
+
+    @property
+    def bound_unknown(self) -> bool:
+        return self.bound.doubtful or self.bound.pending
+
+    @property
+    def capped(self) -> bool:
+        """Whether the code keeps it under some size, or may do so."""
+        return (self.bound.bounded and not self.bound.flushed) or self.bound_unknown
+
+    @property
+    def emptied(self) -> bool:
+        """Whether the code empties it now and then."""
+        return self.bound.cleared or self.bound.flushed
+
+    @property
+    def limited(self) -> bool:
+        return self.capped or self.emptied or self.capacity is not None
+
+    @property
+    def unchecked(self) -> bool:
+        """Whether nothing limits it, not even keys that may repeat."""
+        return not self.limited and not self.usage.memo
+
+    @property
+    def awaits_clearing(self) -> bool:
+        """Whether there is code that shrinks it. Every queue has a reader, so there such code says nothing."""
+        return self.bound.cleared and self.kind is not kinds.QUEUE
+
+    @property
+    def clearing_overdue(self) -> bool:
+        """Whether the epoch in which that code should have run has passed, with measurements on both sides."""
+        period = self.bound.period
+        if period is None:
+            return False
+        return self.rise.epochs >= period and self.boundaries_measured >= min(2, period + 1)
+
+    # What it holds.
+
+    @property
+    def needless_graphs(self) -> bool:
+        """Whether it holds graphs that no backward is run through."""
+        return self.kind is kinds.GRAPHS and not self.usage.backpropagated
+
+    @property
+    def graphs_in_inference(self) -> bool:
+        return self.needless_graphs and not self.rise.trains and self.capacity is None
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether it holds graphs that have had no backward yet, and is young enough for one still to come."""
+        return self.kind is kinds.GRAPHS and not self.usage.spent and self.rise.epochs < thresholds.EPOCHS_OUTLIVED
+
+    @property
+    def wastes_much(self) -> bool:
+        """For views and graphs. A limit ends their waste, so more of it is then allowed."""
+        return self.size >= (thresholds.LIMITED_WASTE_SIZE if self.limited else thresholds.VIEWS_SIZE)
+
+    @property
+    def is_backlog(self) -> bool:
+        is_long = self.items >= thresholds.QUEUE_ITEMS
+        return self.kind is kinds.QUEUE and is_long and self.rise.rises >= thresholds.QUEUE_RISES
+
+    # How the code uses it.
+
+    @property
+    def always_added_to(self) -> bool:
+        """Whether a line of the user's adds to it each time it runs, unlike one that fills a cache or a record."""
+        usage = self.usage
+        is_cache = usage.memo or usage.table or self.kind is kinds.CACHED_FUNCTION
+        sometimes = usage.conditional or usage.fills or is_cache
+        return self.users and bool(usage.sites) and not sometimes
+
+    @property
+    def keeps_handle(self) -> bool:
+        """Whether the line that registers a hook keeps what it would need to remove it."""
+        return not self.usage.discards_result
+
+    @property
+    def is_result(self) -> bool:
+        """Whether all of it is wanted: by the user's code, by attention, or by a library that will return it."""
+        by_design = self.known is not None and self.known.growth is GrowthKind.RESULTS
+        return self.usage.read_whole or self.usage.attended or self.in_library_call or by_design
+
+    @property
+    def never_read(self) -> bool:
+        return self.always_added_to and not self.usage.read_whole and not self.in_dataset
+
+    @property
+    def caches_samples(self) -> bool:
+        """Whether it is a data set's cache. Inference with no known end is no pass over a data set."""
+        endless = not self.at.train_step and self.run_length.phase_steps_left is None
+        return self.in_dataset and not self.always_added_to and not endless
+
+    @property
+    def adding_code_is_known(self) -> bool:
+        """Whether the code that adds to it was read, seen to run, or is a library's that the catalogue describes."""
+        # Filling existing records ends by itself with the last one. In a data set, the epochs show whether it does.
+        fills_samples = self.in_dataset and self.usage.fills
+        return self.usage.understood or self.traced or self.known is not None or fills_samples
+
+    # Where the run is.
+
+    @property
+    def in_first_epoch(self) -> bool:
+        """Whether it has yet to meet the end of an epoch, which may clear it."""
+        return self.has_epochs and self.rise.epochs < 1
+
+    @property
+    def epoch_end_may_clear(self) -> bool:
+        """Where the first epoch is the whole run, its end explains only what is gathered to be read then."""
+        read_at_the_end = self.usage.read_whole and not self.caches_samples
+        return self.in_first_epoch and (read_at_the_end or not self.run_length.only_epoch)
+
+    @property
+    def awaits_last_sample(self) -> bool:
+        """Whether it is a data set's cache that will be full, and of use, once each sample has been seen."""
+        is_young = self.rise.epochs < thresholds.EPOCHS_OUTLIVED
+        return self.caches_samples and is_young and not self.run_length.only_epoch
+
+    @property
+    def may_be_for_one_epoch(self) -> bool:
+        """For hooks and handles, of which a program may mean to keep some until the epoch ends."""
+        return self.in_first_epoch and self.items < thresholds.EPOCH_HANDLES
+
+    @property
+    def may_keep_handles(self) -> bool:
+        """A data set opens each of its shards once."""
+        return self.in_dataset or self.may_be_for_one_epoch
+
+    @property
+    def in_one_pass(self) -> bool:
+        """Whether it holds data from one finite pass of inference. A server's requests are no pass."""
+        if self.rise.trains or self.rise.epochs > 1 or self.kind not in kinds.DATA:
+            return False
+        serves = self.run_length.serves and self.run_length.phase_steps_left is None
+        return not serves or self.usage.attended
+
+    # How it has grown.
+
+    @property
+    def steady(self) -> bool:
+        """Whether its growth shows no sign of levelling off, or by the code cannot level off."""
+        return self.rise.late_share >= thresholds.STEADY or (self.always_added_to and not self.usage.keyed)
+
+    @property
+    def outlived_passes(self) -> bool:
+        return self.always_added_to and self.steady and self.rise.passes >= thresholds.EPOCHS_OUTLIVED
+
+    @property
+    def outlived_epochs(self) -> bool:
+        epochs = thresholds.EPOCHS_OUTLIVED if self.always_added_to else thresholds.EPOCHS_OUTLIVED_IF_UNSURE
+        return self.rise.epochs >= epochs and self.boundaries_measured >= 2
+
+    @property
+    def outlasted(self) -> bool:
+        """In a run with no boundaries and no known end, such as a service, time stands in for epochs."""
+        has_end = self.run_length.steps_left is not None or self.run_length.phase_steps_left is not None
+        if has_end or self.has_epochs or self.at.passes:
+            return False
+        seconds = self.rise.last.at.time - self.rise.first.at.time
+        if self.rise.trains:  # Buffers in training are meant to fill for a long time.
+            return self.always_added_to and seconds >= thresholds.PATIENCE_SECONDS
+        if self.always_added_to:
+            return seconds >= thresholds.OUTLASTED_SECONDS
+        return seconds >= thresholds.OUTLASTED_SECONDS_IF_UNSURE

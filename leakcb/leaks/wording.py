@@ -1,0 +1,308 @@
+"""Every sentence of advice on a leak. The holders inside libraries have theirs in `catalogue/`."""
+
+from leakcb.model.advice import Wording
+
+# What piles up in a holder.
+
+TENSORS = Wording(
+    "{name} gains tensors and nothing removes them.",
+    "Clear it once it has been used, cap it with deque(maxlen=...), or keep a running summary.",
+)
+OBJECTS = Wording(
+    "{name} gains objects and nothing removes them.",
+    "Cap it with deque(maxlen=...), or write the entries to a file and clear it.",
+)
+JOINED = Wording(
+    "{name} is rebuilt a little longer each time and never cut back.",
+    "Keep only the latest part, or a running summary.",
+)
+GRAPHS = Wording(
+    "{name} gains tensors with a grad_fn, and each keeps alive the graph that made it.",
+    "Store {value}.detach() instead, or .item() for a single number.",
+)
+VIEWS = Wording(
+    "{name} gains slices, and each keeps the whole storage that it was cut from.",
+    "Keep a copy: {value}.clone(). For a few numbers keep .tolist(), as small tensors can fragment the heap.",
+)
+ARRAY_VIEWS = Wording(
+    "{name} gains slices, and each keeps the whole array that it was cut from.",
+    "Keep a copy: {value}.copy().",
+)
+HOOKS = Wording(
+    "{name} gains a hook again and again; each one stays, runs, and keeps what it refers to.",
+    "Register it once, or call .remove() on its handle.",
+)
+SHARED_TENSORS = Wording(
+    "{name} gains tensors from DataLoader workers; each lives in shared memory and keeps a file descriptor open.",
+    "Store {value}.clone() or {value}.tolist() instead.",
+)
+FILES = Wording(
+    "{name} gains open files or sockets, and they are not closed.",
+    "Open them in a `with` block, or close them.",
+)
+THREADS = Wording(
+    "{name} gains threads that never end.",
+    "Reuse one thread or pool, or close and join each when its work is done.",
+)
+ERRORS = Wording(
+    "{name} gains exceptions. Each keeps its traceback, and with it every variable of the failed call.",
+    "Store repr(error) or traceback.format_exc(), not the exception.",
+)
+RERAISED = Wording(
+    "Each time that {name} is raised again, its traceback grows and keeps that call's variables.",
+    "Raise a new exception each time.",
+)
+METRIC = Wording(
+    "{name} gathers the results of a pass.",
+    "Reset it after each pass.",
+)
+CACHED_FUNCTION = Wording(
+    "{name} is a cache whose keys do not repeat.",
+    "Give it a limit.",
+)
+QUEUE = Wording(
+    "{name} is filled faster than it is emptied.",
+    "Give it a limit.",
+)
+REGISTRY = Wording(
+    "The library keeps everything that this line registers.",
+    "Register it once, outside the loop, or remove it after use.",
+)
+
+# What the code does with it.
+
+NO_GRAD = Wording(
+    "Autograd is on and no backward runs, so each result keeps its graph and activations.",
+    "Run the loop inside `with torch.no_grad():`; as a bare statement it does nothing. "
+    "If the loop needs gradients, detach what it keeps.",
+)
+BOUNDED = Wording(
+    "{name} has a limit, but memory will run out before it is reached.",
+    "Lower the limit, or keep smaller items.",
+)
+RESULTS = Wording(
+    "The results are gathered in memory, and may not all fit.",
+    "Write them out as they come, or keep less of each.",
+)
+PREDICTIONS = Wording(
+    "The Trainer gathers every batch's outputs for compute_metrics.",
+    "Keep less of each with preprocess_logits_for_metrics, or gather on the host with eval_accumulation_steps.",
+)
+UNTIL_CLEARED = Wording(
+    "{name} fills until it is cleared, and that has not happened yet.",
+    "Clear it more often, or keep less of each item. If this is meant, add it to `ignore`.",
+)
+UNCLEARED = Wording(
+    "{name} outlived the epoch's end: the code that should clear it does not run, or removes too little.",
+    "Call {name}.clear() at the end of every epoch.",
+)
+LIMIT_FAILS = Wording(
+    "{name} keeps growing: the code that should limit or clear it does not run, or removes too little.",
+    "Check that its limit is set, and that as much is removed as is added; or clear {name} once it has been used.",
+)
+UNREAD_LIMIT = Wording(
+    "{name} keeps growing. The code tests it against a limit, whose value could not be read.",
+    "Check that the limit is set and fits in memory. If it does, add the holder to `ignore`.",
+)
+UNREAD_CODE = Wording(
+    "{name} keeps growing. Too much code deals with it to tell whether any of that limits it.",
+    "Check that something limits or clears {name}. If it does, add the holder to `ignore`.",
+)
+EACH_PASS = Wording(
+    "{name} gains entries in every validation pass and is never cleared.",
+    "Call {name}.clear() after each pass; in Lightning, in on_validation_epoch_end.",
+)
+MEMO = Wording(
+    "{name} keeps an entry for each key, and new keys keep coming.",
+    "Bound it, as functools.lru_cache(maxsize=...) does, use keys that repeat, or pop each entry once it is done with.",
+)
+KEYED = Wording(
+    "{name} gains entries under new keys, and nothing removes them.",
+    "Delete each entry once it is done with, as with {name}.pop(key), or limit its size and evict the oldest.",
+)
+FILLED = Wording(
+    "The records in {name} are changed in place, so each keeps what was put into it.",
+    "Work on a copy of the record, as with dict(record) or copy.copy(record), or delete the field after use.",
+)
+
+# A holder in a library that the catalogue lacks.
+
+LIBRARY_WITH_METHOD = Wording(
+    "{name} grows inside {library}, which keeps what it is given.",
+    "Call {owner}.{method}() once you have used what it has gathered, or replace {owner} with a new one.",
+)
+LIBRARY_OBJECT = Wording(
+    "{name} grows inside {library}, which keeps what it is given.",
+    "Replace {owner} with a new one now and then, give it less to keep, or look for a limit among its options.",
+)
+LIBRARY_GLOBAL = Wording(
+    "{name} is a library's own, and keeps what each call adds to it for as long as the process runs.",
+    "Make that call once, outside the loop, or undo it after use with the library's own function.",
+)
+LIBRARY_CALL = Wording(
+    "The library's {library}() gathers {name} until it returns.",
+    "Call it on a part of the data at a time, or have each step return less.",
+)
+
+# Graphs that span the steps.
+
+CHAIN = Wording(
+    "{name} is computed from its value in the step before, so the autograd graphs of all steps stay alive.",
+    "Detach what goes into {name} (.item() or .detach()), or {name} itself between steps.",
+)
+SUM = Wording(
+    "Adding a tensor that has a grad_fn links its graph to {name}, step after step.",
+    "Add {value}.detach() instead, or .item() for a single number.",
+)
+
+# DataLoader workers.
+
+COPY_ON_ACCESS = Wording(
+    "Reading a Python object writes its reference count, so each worker slowly copies all of {name}.",
+    "Store {name} as one NumPy array or tensor, not as many Python objects.",
+)
+WORKER_CACHE = Wording(
+    "Each worker fills its own copy of {name}.",
+    "Drop the cache, bound it, or put it in one shared tensor made before the workers start.",
+)
+UNEXPLAINED_WORKERS = Wording(
+    "The workers' private memory grows, and nothing on the data set explains it.",
+    "Run with num_workers=0, where leakcb can see inside.",
+)
+FULL_SHARED_MEMORY = Wording(
+    "/dev/shm is filling, and DataLoader workers pass their batches through it.",
+    "Clone any batch that you keep, or enlarge /dev/shm (docker run --shm-size=8g).",
+)
+
+# Allocators, compilers and native code.
+
+FILLING = Wording(
+    "{name} was made in advance and takes memory only as it is filled. Memory will run out before it is full.",
+    "Make it smaller, give it a narrower dtype, or map it from a file.",
+)
+SLACK = Wording(
+    "The heap grows although the live bytes do not: freed blocks are not being reused.",
+    "empty_cache can give much of it back. Steadier shapes, or MALLOC_MMAP_THRESHOLD_=65536, prevent it.",
+)
+PINNED_GAPS = Wording(
+    "Small results are kept between large freed blocks, so the heap cannot reuse the gaps.",
+    "Write them into one tensor allocated in advance, or keep .tolist(). empty_cache gives back part, for a while.",
+)
+MPS_GRAPH_CACHE = Wording(
+    "MPS's graph cache is being fed new shapes, and keeps a compiled graph for each. Boolean masks, as in x[mask], "
+    "are the usual source.",
+    "Keep shapes fixed: use torch.where or masked_fill in place of x[mask], and pad or bucket inputs to a few sizes.",
+)
+RECOMPILATION = Wording(
+    "torch.compile keeps compiling, and keeps every result.",
+    "Compile once, outside the loop; TORCH_LOGS=recompiles shows which guard fails. empty_cache cannot help.",
+)
+NATIVE = Wording(
+    "Native code allocates memory and does not free it; no Python object holds it.",
+    "Free or close what this call returns; memray's --native mode can show the C caller. empty_cache cannot help.",
+)
+SHAPE_CACHE = Wording(
+    "The back end keeps a compiled kernel for each input shape, and the shapes keep changing.",
+    "Pad or bucket inputs to a few shapes, or lower ONEDNN_PRIMITIVE_CACHE_CAPACITY. empty_cache cannot help.",
+)
+PLAN_CACHE = Wording(
+    "cuDNN keeps a plan on the host for each shape that a convolution gets, and the shapes keep changing.",
+    "Pad or bucket inputs to a few shapes, or set TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=1000. empty_cache cannot help.",
+)
+
+# Growth without a holder.
+
+UNKNOWN = Wording(
+    "No holder was found.",
+    "Print leakcb.census() at two steps and compare them.",
+)
+UNREAD_HEAP = Wording(
+    "No holder was found. The heap's live bytes cannot be read with this allocator, so native code may hold it.",
+    "Print leakcb.census() at two steps and compare them; memray's --native mode can show a C caller.",
+)
+ON_DEVICE = Wording(
+    "No Python object that leakcb can reach holds this memory.",
+    "Add snapshot to the policy and open its pickle in PyTorch's memory viewer. empty_cache cannot help.",
+)
+NOT_SEARCHED = Wording(
+    "No holder was found, but the search was cut short: there are too many objects to go through them all.",
+    "Print leakcb.census() at two steps and compare them; if native code holds it, memray's --native mode shows where.",
+)
+SCATTERED = Wording(
+    "New objects keep appearing below {name}, too scattered for one container to be named.",
+    "Look for code that stores something in {name} at every step; leakcb.why_alive(obj) gives one object's path.",
+)
+
+# Garbage.
+
+MANUAL_COLLECTION = Wording(
+    "These objects refer to each other, so they stay until the next gc.collect().",
+    "Collect more often, or break the cycle at {name} with a weakref or by setting it to None.",
+)
+CYCLE = Wording(
+    "These objects refer to each other, so only the garbage collector can free them, and it has not.",
+    "Break the cycle at {name} with a weakref, or by setting it to None. empty_cache frees them for a while.",
+)
+CTX_CYCLE = Wording(
+    "What is stored on ctx leads to the function's output, which refers back to ctx through its grad_fn.",
+    "Pass tensors to ctx.save_for_backward() instead. An object on ctx may keep only output.detach().",
+)
+HOOK_CYCLE = Wording(
+    "A tensor's hook refers to the tensor itself; gc cannot free that.",
+    "Do not use the tensor inside its hook, or remove the hook after backward.",
+)
+GRAD_CYCLE = Wording(
+    "backward(create_graph=True) puts a graph in .grad that points back at its own tensor; gc cannot free that.",
+    "Use torch.autograd.grad(..., create_graph=True), or set .grad to None after use.",
+)
+
+# Growth from one run to the next.
+
+KEPT_BY_RUNS = Wording(
+    "{name} is larger at the start of each run than of the one before.",
+    "Keep a path or a metric, not the object. If this is meant, add it to `ignore`.",
+)
+GRAPHS_OF_RUNS = Wording(
+    "{name} gains a tensor with a grad_fn in each run, and its graph keeps that run's parameters.",
+    "Store or return {value}.item() or .detach() instead.",
+)
+UNEXPLAINED_RUNS = Wording(
+    "Each run starts with more memory in use than the one before, and no variable accounts for it.",
+    "Try gc.collect() between runs. If that does not help, give each run a process of its own.",
+)
+RUN_IN_TRACEBACK = Wording(
+    "A stored exception keeps its traceback, and with it every variable of the run that failed.",
+    "Store repr(error) or traceback.format_exc(), not the exception.",
+)
+RUN_IN_HOOK = Wording(
+    "A hook that an earlier run registered is still there, and refers to that run's objects.",
+    "Keep the hook's handle, and call .remove() on it when the run ends.",
+)
+RUN_IN_CACHE = Wording(
+    "The cache keeps every argument (self too) and every result, also once their run is over.",
+    "Call {name}.cache_clear() when a run ends; on a method, use functools.cached_property.",
+)
+RUN_IN_HISTORY = Wording(
+    "The shell keeps the value of every cell's last line.",
+    "Run %load_ext leakcb, %leakcb free.",
+)
+RUN_IN_REGISTRY = Wording(
+    "A library keeps what an earlier run gave it.",
+    "Remove or close what the run registered, when the run ends.",
+)
+RUN_IN_LAST_ERROR = Wording(
+    "The interpreter keeps the last error's traceback, and with it every variable of the run that failed.",
+    "In a notebook, run %load_ext leakcb and %leakcb free. Elsewhere, delete sys.last_value and sys.last_traceback.",
+)
+RUN_IN_ATEXIT = Wording(
+    "atexit keeps each function that is registered, and all that it refers to, until the process ends.",
+    "Call atexit.unregister on it when the run ends.",
+)
+RUN_IN_CYCLE = Wording(
+    "{name} closes a reference cycle, so only a full collection frees the run's objects, and those are rare.",
+    "Call gc.collect() between runs, once no variable refers to the last one's objects.",
+)
+RUNS_UNCOLLECTED = Wording(
+    "Earlier runs' objects refer to each other, so only a full collection frees them, and none has run.",
+    RUN_IN_CYCLE.fix,
+)

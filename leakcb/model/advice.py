@@ -1,0 +1,47 @@
+"""Advice as data: which repair applies, and the names from the user's code that it is about."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Wording:
+    """The Why and Fix rows of one repair. Braces in them stand for the fields of an `Advice`."""
+
+    why: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    """It becomes text only when a finding is shown, so no decision can depend on how it is worded."""
+
+    wording: Wording
+    name: str = "it"
+    """The holder, as the user would type it."""
+    value: str = ""
+    """The expression that the line stores, if a method can be called on it."""
+    owner: str = ""
+    """The object that has the holder."""
+    library: str = ""
+    """The library's class or function that keeps the holder."""
+    method: str = ""
+    """The owner's method that empties the holder."""
+    others: tuple[str, ...] = ()
+    """Further holders with the same fault."""
+    repair: Wording | None = None
+    """Where the Fix row comes from, if the usual one for this reason cannot be applied."""
+
+    @property
+    def why(self) -> str:
+        others = [f"The same goes for {other}." for other in self.others]
+        return " ".join([self._fill(self.wording.why), *others])
+
+    @property
+    def fix(self) -> str:
+        return self._fill((self.repair or self.wording).fix)
+
+    def _fill(self, text: str) -> str:
+        value = self.value or "each value's "
+        return text.format(name=self.name, value=value, owner=self.owner, library=self.library, method=self.method)
