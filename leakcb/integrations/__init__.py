@@ -1,1 +1,4 @@
-"""Private. Adapters translate a framework's hooks and decide nothing."""
+"""What users call: the monitor, the callback, the test helper and the notebook's magics.
+
+Each translates a framework's hooks for the engine, and decides nothing.
+"""

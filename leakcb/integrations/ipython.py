@@ -74,9 +74,15 @@ def _after_cell(result: Any) -> None:
         return
     with InternalErrors().contained("looking at the traceback"):
         if pinned := _pinned():
-            rows = [f"  {'' if index else 'Held by':8} {text}" for index, text in enumerate(pinned[:_MOST_NAMED])]
-            fix = f"  {'Fix':8} Run %leakcb free. The kernel needs no restart."
-            console.warn("\n".join(["leakcb: the error's traceback keeps the failed call's variables", *rows, fix]))
+            lines = ["leakcb: the error's traceback keeps the failed call's variables"]
+            lines += _rows("Held by", pinned)
+            lines += _rows("Fix", ["Run %leakcb free. The kernel needs no restart."])
+            console.warn("\n".join(lines))
+
+
+def _rows(label: str, texts: list[str]) -> list[str]:
+    """The first few texts, of which only the first has the label."""
+    return [f"  {'' if index else label:8} {text}" for index, text in enumerate(texts[:_MOST_NAMED])]
 
 
 def _pinned() -> list[str]:
@@ -96,21 +102,27 @@ def _pinned() -> list[str]:
 
 
 def _free() -> None:
-    before, levels = take_census(), _levels()
+    before = take_census()
+    levels = _levels()
     dropped = leftovers.drop_large()
     gc.collect()
     _empty_caches()
-    after, now = take_census(), _levels()
-    freed = [row for row in (before - after).rows if row.bytes >= _LEAST_SIZE]
+    after = take_census()
+    now = _levels()
+
     falls = {memory: level - now.get(memory, level) for memory, level in levels.items()}
     back = [f"{format_bytes(fall)} came back {place(memory)}" for memory, fall in falls.items() if fall >= _LEAST_SIZE]
+    names = ", ".join(f"{name} ({format_bytes(size)})" for name, size in dropped.items())
+    freed = []
+    for row in (before - after).rows:
+        if row.bytes >= _LEAST_SIZE:
+            holder = "uncollected garbage" if row.holder == _NO_VARIABLE else row.holder
+            freed.append(f"{holder}   {format_bytes(row.bytes)}")
     lines = [f"leakcb: {', and '.join(back) or 'no memory came back'}"]
-    names = [f"{name} ({format_bytes(size)})" for name, size in dropped.items()]
-    lines.append(f"  {'Dropped':8} {', '.join(names) or 'nothing, since no output or traceback alone keeps 1 MiB'}")
-    for index, row in enumerate(freed[:_MOST_NAMED]):
-        holder = "uncollected garbage" if row.holder == _NO_VARIABLE else row.holder
-        lines.append(f"  {'' if index else 'Freed':8} {holder}   {format_bytes(row.bytes)}")
-    print("\n".join([*lines, "These still hold tensors:" if after.rows else "Nothing holds any tensor now."]))
+    lines += _rows("Dropped", [names or "nothing, since no output or traceback alone keeps 1 MiB"])
+    lines += _rows("Freed", freed)
+    lines.append("These still hold tensors:" if after.rows else "Nothing holds any tensor now.")
+    print("\n".join(lines))
     if after.rows:
         display(after)
 
@@ -144,8 +156,9 @@ def _watch_cell(ipython: Any, cell: str, watching: contextlib.AbstractContextMan
             raise UsageError(f"%%leakcb: {error}") from None
         before = _lasting()
         # The first line is left blank, so that the others keep the numbers that the user sees.
-        code = ipython.transform_cell(cell)
-        _run(ipython, "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + code.lstrip("\n"))
+        blank_lines = 1 + len(cell) - len(cell.lstrip("\n"))
+        code = ipython.transform_cell(cell).lstrip("\n")
+        _run(ipython, "\n" * blank_lines + code)
     change = _lasting() - before
     if rows := tuple(row for row in change.rows if abs(row.bytes) >= _LEAST_SIZE):
         print("leakcb: what this cell has changed:")

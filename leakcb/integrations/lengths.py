@@ -83,7 +83,8 @@ class _Lengths(Values):
         return super()._length(obj)
 
     def _streamed_batches(self, loader: Any) -> Any:
-        rows, size = self._length(self._attribute(loader, "dataset")), self._attribute(loader, "batch_size")
+        rows = self._length(self._attribute(loader, "dataset"))
+        size = self._attribute(loader, "batch_size")
         if as_number(rows) is None or size is None:
             return rows
         return rows // size if self._attribute(loader, "drop_last") else math.ceil(rows / size)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import multiprocessing
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import DrawIn, Loop
-from leakcb.integrations import summary_writers
+from leakcb.integrations.loggers import feed_if_open, inherits
 from leakcb.model.folders import AnyPath, is_url
 from leakcb.model.position import RunLength
 from leakcb.support.after_import import after_import
@@ -48,9 +48,11 @@ class LightningLoop(Loop):
 
     def default_log_dir(self, run: str) -> str:
         # Not `trainer.log_dir`, which is a collective.
-        loggers = sorted(self.trainer.loggers, key=lambda logger: not _is_tensorboard(logger))
-        folders = [_folder_of(logger) for logger in loggers if self.trainer.is_global_zero]
-        return str(next(filter(None, folders), _join(self.trainer.default_root_dir, f"leakcb_logs/{run}")))
+        loggers = self.trainer.loggers if self.trainer.is_global_zero else []
+        for logger in sorted(loggers, key=lambda each: not inherits(each, "TensorBoardLogger")):
+            if folder := _folder_of(logger):
+                return str(folder)
+        return _join(self.trainer.default_root_dir, f"leakcb_logs/{run}")
 
     def knows_log_dir(self) -> bool:
         return bool(self.trainer.is_global_zero)
@@ -68,26 +70,15 @@ class LightningLoop(Loop):
         return {"model": trainer.lightning_module, "datamodule": trainer.datamodule, "trainer": trainer}
 
     def run_length(self, phase: str) -> RunLength:
-        trainer, (batch, loader) = self.trainer, self._evaluated
-        if trainer is None:
+        if self.trainer is None:
             return RunLength()
-        if phase != "train":
-            counts = getattr(trainer, _BATCH_COUNTS[phase])
-            left = _finite(sum(counts[loader:] if isinstance(counts, list) else [counts]) - batch - 1)
-            return RunLength(self._fits, False, None if self._fits else left, None, left)
-        batches = trainer.num_training_batches
-        in_epoch = batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
-        later = epochs - trainer.current_epoch - 1
-        left = in_epoch + (later * batches if later > 0 else 0)
-        if trainer.max_steps >= 0:
-            left = min(left, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
-        # `current_epoch` has already moved on when training ends.
-        first = trainer.current_epoch == 0 or trainer.fit_loop.epoch_progress.current.started == 1
-        only = first and left <= in_epoch and math.isfinite(left)
-        return RunLength(
-            math.isfinite(batches) or epochs > 1, only, _finite(left), _finite(in_epoch), _finite(in_epoch)
-        )
+        if phase == "train":
+            return _training_length(self.trainer)
+        batch, loader = self._evaluated
+        counts = getattr(self.trainer, _BATCH_COUNTS[phase])
+        batches = sum(counts[loader:]) if isinstance(counts, list) else counts
+        left = _finite(batches - batch - 1)
+        return RunLength(has_epochs=self._fits, steps_left=None if self._fits else left, phase_steps_left=left)
 
     def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
         trainer = self.trainer
@@ -95,10 +86,10 @@ class LightningLoop(Loop):
             return
         for logger in trainer.loggers:
             send = functools.partial(logger.log_metrics, dict(scalars), step=step)
-            if not _is_tensorboard(logger):
+            if not inherits(logger, "TensorBoardLogger"):
                 send()
             elif writer := vars(logger).get("_experiment"):
-                draw_in(str(logger.log_dir), functools.partial(summary_writers.feed_if_open, writer, send))
+                draw_in(str(logger.log_dir), functools.partial(feed_if_open, writer, send))
 
     def can_save(self) -> bool:
         return self._fits
@@ -113,13 +104,13 @@ class LightningLoop(Loop):
 
     def save(self, place: str | None, *, stopping: bool) -> str:
         # Older releases count a batch only after this hook, and would train on it again when they resume.
-        loop = self.trainer.fit_loop.epoch_loop
+        loop, strategy = self.trainer.fit_loop.epoch_loop, self.trainer.strategy
         uncounted = int(self.trainer.training and not hasattr(loop, "restarted_on_train_batch_end"))
         counters = (loop.batch_progress.total, loop.batch_progress.current)
         for counter in counters:
             counter.completed += uncounted
         try:
-            with _without_last_barrier(self.trainer.strategy):
+            with mock.patch.object(strategy, "barrier", functools.partial(_skip_last_barrier, strategy.barrier)):
                 self.trainer.save_checkpoint(place)
         finally:
             for counter in counters:
@@ -231,25 +222,34 @@ after_import("lightning.pytorch.callbacks.callback", _inherit_callback)
 after_import("pytorch_lightning.callbacks.callback", _inherit_callback)
 
 
-@contextlib.contextmanager
-def _without_last_barrier(strategy: Any) -> Iterator[None]:
+def _training_length(trainer: Any) -> RunLength:
+    batches = trainer.num_training_batches
+    in_epoch = batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    later_epochs = epochs - trainer.current_epoch - 1
+    left = in_epoch
+    if later_epochs > 0:
+        left += later_epochs * batches
+    if trainer.max_steps >= 0:
+        left = min(left, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+    # `current_epoch` has already moved on when training ends.
+    is_first = trainer.current_epoch == 0 or trainer.fit_loop.epoch_progress.current.started == 1
+    return RunLength(
+        has_epochs=math.isfinite(batches) or epochs > 1,
+        only_epoch=is_first and left <= in_epoch and math.isfinite(left),
+        steps_left=_finite(left),
+        epoch_steps_left=_finite(in_epoch),
+        phase_steps_left=_finite(in_epoch),
+    )
+
+
+def _skip_last_barrier(barrier: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """A rank whose save fails skips the barrier that ends it, and cannot know which collective the others are in.
 
     So no rank enters that barrier, and they learn through the store who has finished.
     """
-    own, barrier = vars(strategy).get("barrier"), strategy.barrier
-
-    def others_only(*args: Any, **kwargs: Any) -> None:
-        if args != ("Trainer.save_checkpoint",):
-            barrier(*args, **kwargs)
-
-    strategy.barrier = others_only
-    try:
-        yield
-    finally:
-        del strategy.barrier
-        if own:
-            strategy.barrier = own
+    if args != ("Trainer.save_checkpoint",):
+        barrier(*args, **kwargs)
 
 
 def _join(folder: object, name: str) -> str:
@@ -257,13 +257,9 @@ def _join(folder: object, name: str) -> str:
     return f"{str(folder).removesuffix('/')}/{name}"
 
 
-def _is_tensorboard(logger: object) -> bool:
-    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
-
-
 def _folder_of(logger: object) -> object:
     """The Trainer asks only these two kinds for their folder. Another's property may be the user's code."""
-    if any(cls.__name__ in ("TensorBoardLogger", "CSVLogger") for cls in type(logger).__mro__):
+    if inherits(logger, "TensorBoardLogger", "CSVLogger"):
         return getattr(logger, "log_dir", None)
     return vars(logger).get("log_dir")
 

@@ -29,8 +29,10 @@ class PlainLoop(Loop):
     _count_left: Callable[[], int | None] | None = None
 
     def __init__(self, checkpoint: Callable[[], object] | None = None, default_log_dir: str | None = None) -> None:
-        self._checkpoint, self._default_log_dir = checkpoint, default_log_dir
-        self._has_epochs, self._phase = False, ""
+        self._checkpoint = checkpoint
+        self._default_log_dir = default_log_dir
+        self._has_epochs = False
+        self._phase = ""
         self.in_training_pass = False
         self._serves = False
 
@@ -42,7 +44,8 @@ class PlainLoop(Loop):
             return True
         if phase != "predict" or self.run_length(phase).phase_steps_left is not None:
             return False
-        if (serves := servers.is_serving()) or servers.is_concurrent():
+        serves = servers.is_serving()
+        if serves or servers.is_concurrent():
             self.count_in("request", serves=serves)
         return True
 
@@ -60,7 +63,8 @@ class PlainLoop(Loop):
 
     def run_length(self, phase: str) -> RunLength:
         left = self._count_left() if self._count_left and phase == self._phase else None
-        return RunLength(self._has_epochs, False, None, left if phase == "train" else None, left, self._serves)
+        in_epoch = left if phase == "train" else None
+        return RunLength(self._has_epochs, epoch_steps_left=in_epoch, phase_steps_left=left, serves=self._serves)
 
     def can_save(self) -> bool:
         return self._checkpoint is not None
@@ -95,7 +99,8 @@ class LeakMonitor:
     ) -> None:
         if checkpoint is not None and not callable(checkpoint):
             raise TypeError(f"checkpoint is {checkpoint!r}; pass a function that saves the loop's state")
-        loaded, self._loop = load_policy(policy, **overrides), PlainLoop(checkpoint)
+        loaded = load_policy(policy, **overrides)
+        self._loop = PlainLoop(checkpoint)
         self._engine = Engine(loaded, None if log_dir is None else folders.absolute(log_dir), self._loop)
 
     @property
@@ -116,9 +121,9 @@ class LeakMonitor:
     def watch(self, iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
         """Iterate, calling `step(phase)` after each item and, for `train`, `epoch_end()` at the end. Keeps `len()`."""
         check_phase(phase)
-        return (_SizedPass if isinstance(iterable, Sized) else _StepIterable)(
-            self, self._engine, self._loop, iterable, phase
-        )
+        if isinstance(iterable, Sized):
+            return _SizedStepIterable(self, iterable, phase)
+        return _StepIterable(self, iterable, phase)
 
     def close(self) -> None:
         """Give the final verdict and flush the files. `with` does this, and so does the interpreter's exit."""
@@ -144,15 +149,16 @@ def engine_of(monitor: LeakMonitor) -> Engine:
 class _StepIterable(Generic[T]):
     """An iterable that marks a step after each of its items."""
 
-    def __init__(
-        self, monitor: LeakMonitor, engine: Engine, loop: PlainLoop, iterable: Iterable[T], phase: str
-    ) -> None:
-        self._monitor, self._engine, self._loop, self._iterable, self._phase = monitor, engine, loop, iterable, phase
+    def __init__(self, monitor: LeakMonitor, iterable: Iterable[T], phase: str) -> None:
+        self._monitor = monitor
+        self._iterable = iterable
+        self._phase = phase
 
     def __iter__(self) -> Iterator[T]:
-        monitor, loop, phase = self._monitor, self._loop, self._phase
+        monitor, phase = self._monitor, self._phase
+        loop = monitor._loop
         if not is_compiling():
-            self._engine.open()
+            monitor._engine.open()
             if phase == "train" and loop.in_training_pass:  # the last epoch was left by `break`
                 monitor.epoch_end()
         countdown = Countdown(None if is_compiling() else self._iterable)
@@ -171,7 +177,7 @@ class _StepIterable(Generic[T]):
             monitor.epoch_end()
 
 
-class _SizedPass(_StepIterable[T]):
+class _SizedStepIterable(_StepIterable[T]):
     """The same, for an iterable that has a length."""
 
     def __len__(self) -> int:

@@ -21,7 +21,8 @@ class _Calls(Loop):
     scale = 1 / 8
 
     def __init__(self, step_fn: Callable[[], object], steps: int) -> None:
-        self._step_fn, self.inspect_every = step_fn, max(2, steps // _LEAST_INSPECTIONS)
+        self._step_fn = step_fn
+        self.inspect_every = max(2, steps // _LEAST_INSPECTIONS)
 
     def ranks(self) -> tuple[int, int]:
         return 0, 1
@@ -40,7 +41,8 @@ def assert_no_leak(step_fn: Callable[[], object], *, steps: int = 200) -> None:
     __tracebackhide__ = True
     if not isinstance(steps, int) or steps < _LEAST_STEPS:
         raise ValueError(f"steps is {steps!r}; pass {_LEAST_STEPS} or more, so that growth can be told from warm-up")
-    silent, clock = Policy(dict.fromkeys(TRIGGERS, ())), SimulatedClock(work_is_free=True)
+    silent = Policy(dict.fromkeys(TRIGGERS, ()))
+    clock = SimulatedClock(work_is_free=True)
     engine = Engine(silent, None, _Calls(step_fn, steps), clock=clock, embedded=True)
     try:
         for _ in range(steps):
@@ -55,5 +57,6 @@ def assert_no_leak(step_fn: Callable[[], object], *, steps: int = 200) -> None:
         raise RuntimeError("leakcb could not check for a leak, since its own work failed; see the warning above")
     unknown = [each for each in engine.growing_at_end if each.cause in ("unknown", "native_heap")]
     sizes = {each.memory: float(each.bytes_per_step * (steps - each.since_step)) for each in unknown}
-    if sizes := {**sizes, **engine.unexplained}:
+    sizes.update(engine.unexplained)
+    if sizes:
         warnings.warn(f"leakcb: no leak found, but {describe_unexplained(sizes)}", RuntimeWarning, stacklevel=2)

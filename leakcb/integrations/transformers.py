@@ -7,14 +7,15 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import DrawIn, Loop
-from leakcb.integrations import summary_writers
 from leakcb.integrations.lengths import length_of
+from leakcb.integrations.loggers import feed_if_open, inherits
 from leakcb.model.folders import AnyPath
 from leakcb.model.position import RunLength
 from leakcb.support import frames
@@ -30,8 +31,11 @@ class TransformersLoop(Loop):
     cannot_save = "the Trainer is not training"
 
     def __init__(self, args: Any, state: Any, control: Any, *, trains: bool) -> None:
-        self.name, self.trains = "fit" if trains else "evaluate", trains
-        self.args, self.state, self._control = args, state, control
+        self.name = "fit" if trains else "evaluate"
+        self.trains = trains
+        self.args = args
+        self.state = state
+        self._control = control
         self.owner = self._trainer = _calling_trainer()
         self._evaluated = 0
         self._eval_batches: int | None = None
@@ -75,12 +79,21 @@ class TransformersLoop(Loop):
         state = self.state
         if phase != "train":
             left = None if self._eval_batches is None else max(0, self._eval_batches - self._evaluated)
-            return RunLength(self.trains, False, None if self.trains else left, None, left)
+            return RunLength(has_epochs=self.trains, steps_left=None if self.trains else left, phase_steps_left=left)
         left = max(0, state.max_steps - state.global_step)
+        if not state.epoch or not state.global_step:
+            return RunLength(has_epochs=True, steps_left=left)
         # `epoch` is fractional. Over a stream it runs from 0 to 1 in the whole run.
-        per_epoch = state.global_step / state.epoch if state.epoch else None
-        in_epoch = per_epoch and min(left, round(per_epoch * (-state.epoch % 1)))
-        return RunLength(True, bool(per_epoch and state.max_steps <= per_epoch + 0.5), left, in_epoch, in_epoch)
+        per_epoch = state.global_step / state.epoch
+        share_left = -state.epoch % 1
+        in_epoch = min(left, round(per_epoch * share_left))
+        return RunLength(
+            has_epochs=True,
+            only_epoch=state.max_steps <= per_epoch + 0.5,
+            steps_left=left,
+            epoch_steps_left=in_epoch,
+            phase_steps_left=in_epoch,
+        )
 
     def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
         trainer = self._trainer()
@@ -88,13 +101,13 @@ class TransformersLoop(Loop):
             return
         for callback in trainer.callback_handler.callbacks:
             own = getattr(callback, "__dict__", {})
-            if any(cls.__name__ in _LOGGERS for cls in type(callback).__mro__):
+            if inherits(callback, *_LOGGERS):
                 if _has_run(own):
                     callback.on_log(self.args, self.state, self._control, model=trainer.model, logs=dict(scalars))
             elif writer := own.get("tb_writer"):
                 # TensorBoard's `on_log` would put "train/" before each tag, and wait for the disk.
                 draw = functools.partial(_draw, writer, scalars, step)
-                draw_in(str(writer.get_logdir()), functools.partial(summary_writers.feed_if_open, writer, draw))
+                draw_in(str(writer.get_logdir()), functools.partial(feed_if_open, writer, draw))
 
     def can_save(self) -> bool:
         return self.trains
@@ -117,7 +130,7 @@ class TransformersLoop(Loop):
             place = self.checkpoint_place(Path(), "")
         elif place is not None and trainer is not None:
             home = str(Path(place).parent)
-            self._redirection.enter_context(_replaced(trainer, "_get_output_dir", lambda *_, **__: home))
+            self._redirection.enter_context(mock.patch.object(trainer, "_get_output_dir", lambda *_, **__: home))
             self._keep_older_checkpoints(trainer)
         # The Trainer saves right after this step's callbacks, and evaluates first only if it must.
         self._control.should_save = self.is_saving = True
@@ -130,23 +143,11 @@ class TransformersLoop(Loop):
         before_version_5 = (trainer, "_rotate_checkpoints")
         for owner, name in (before_version_5, (sys.modules["transformers.trainer"], "rotate_checkpoints")):
             if hasattr(owner, name):
-                self._redirection.enter_context(_replaced(owner, name, lambda *_, **__: None))
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    own = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name)
-        if own is not None:
-            setattr(owner, name, own)
+                self._redirection.enter_context(mock.patch.object(owner, name, _ignore))
 
 
 def _has_run(tracker: Mapping[str, Any]) -> bool:
-    """By the attributes of its callback, whose `on_log` would begin a run if there were none."""
+    """Whether a tracker has an open run, by its callback's attributes. `on_log` would otherwise begin one."""
     if not tracker.get("_initialized", True):
         return False
     if mlflow := tracker.get("_ml_flow"):
@@ -160,14 +161,10 @@ def _draw(writer: Any, scalars: dict[str, float], step: int) -> None:
 
 
 def _calling_trainer() -> Callable[[], Any]:
-    """Events do not pass the Trainer, and a subclass's attributes are where leaks often are."""
+    """A weak reference to the Trainer, found on the stack. Events do not pass it, and leaks are often in it."""
     base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     trainer = frames.find_self(base, "transformers.trainer") if base else None
-    return _no_trainer if trainer is None else weakref.ref(trainer)
-
-
-def _no_trainer() -> None:
-    return None
+    return _ignore if trainer is None else weakref.ref(trainer)
 
 
 class TransformersHooks:

@@ -1,1 +1,1 @@
-"""Private. Probes read numbers; they keep no history and decide nothing."""
+"""Reads numbers from the system and the devices. Probes keep no history and decide nothing."""

@@ -38,7 +38,8 @@ class Resident:
         _, resident, shared, _, _, data, _ = (int(n) * mmap.PAGESIZE for n in os.pread(self._statm, 128, 0).split())
         if pinned != self._pinned:
             # The driver's pinned pages count as shared. Those that torch registers itself are anonymous already.
-            self._pinned, self._pinned_as_shared = pinned, min(pinned, _status_bytes(b"RssShmem", shared))
+            self._pinned = pinned
+            self._pinned_as_shared = min(pinned, _status_bytes(b"RssShmem", shared))
         droppable = shared - self._pinned_as_shared
         readings: Readings = {HOST.used: resident - droppable, HOST.mapped_files: droppable, HOST.address_space: data}
         if high_water:
@@ -46,13 +47,14 @@ class Resident:
         return readings
 
     def _high_water(self) -> int:
-        """The cheap figure starts from that of the process which launched this one, and is true once that is passed."""
+        """`getrusage` is cheap, but starts at the parent process's peak. Until that is passed, /proc is read."""
         import resource
 
         mark = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if self._inherited_mark in (None, mark):
             own = _status_bytes(b"VmHWM", mark)
-            self._inherited_mark, mark = mark if own < mark else 0, own
+            self._inherited_mark = mark if own < mark else 0
+            return own
         return mark
 
     def close(self) -> None:

@@ -88,9 +88,13 @@ def _cgroups(proc: Path) -> list[tuple[Path, str]]:
         return []
     found = []
     for _, controllers, group in memberships:
-        version = "cgroup" if "memory" in controllers.split(",") else "" if controllers else "cgroup2"
+        # Version 1 has a hierarchy for each controller, and version 2 a single one, which names none.
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        version = "cgroup" if controllers else "cgroup2"
         for mount in mounts:
-            if mount[-3] != version or (version == "cgroup" and "memory" not in mount[-1].split(",")):
+            kind, options = mount[-3], mount[-1].split(",")
+            if kind != version or (controllers and "memory" not in options):
                 continue
             root, top = Path(mount[3]), Path(mount[4])
             inner = Path(group).relative_to(root) if Path(group).is_relative_to(root) else Path()

@@ -20,7 +20,8 @@ class PeakSampler:
     def __init__(self, read_level: Callable[[], float], seconds_per_step: float) -> None:
         self._read_level = read_level
         self._sleep = min(_LONGEST_SLEEP_SECONDS, seconds_per_step / _READINGS_PER_STEP)
-        self._highest, self._deadline = 0.0, time.monotonic() + _LONGEST_SECONDS
+        self._highest = 0.0
+        self._deadline = time.monotonic() + _LONGEST_SECONDS
         with contextlib.suppress(RuntimeError):  # there is no room for a thread
             threads.start(self._run)
 

@@ -91,24 +91,17 @@ class WorkerProbe:
     def rising(self) -> bool:
         """Whether the present workers have grown past their warm-up, and still do."""
         sizes = self._largest
-        return (
-            len(sizes) > 2 and sizes[-1] - self._first >= _WARM_UP_BYTES and sizes[-1] - sizes[0] >= _LEAST_RISE_BYTES
-        )
+        if len(sizes) <= 2:
+            return False
+        return sizes[-1] - self._first >= _WARM_UP_BYTES and sizes[-1] - sizes[0] >= _LEAST_RISE_BYTES
 
     def __call__(self) -> Readings:
         pids = daemon_children()
         if not pids and not self._known:
             return {}
         largest = max(self._known, key=self._known.__getitem__, default=None)
-        self._turns = deque([pid for pid in pids if pid not in self._turns] + [p for p in self._turns if p in pids])
         self._known = {pid: size for pid, size in self._known.items() if pid in pids}
-        if pids:
-            pid = self._turns[0]
-            self._turns.rotate(-1)
-            if size := _read(pid):
-                self._known[pid] = size
-            else:
-                self._known.pop(pid, None)
+        self._read_next(pids)
         private = max(self._known.values(), default=0)
         if largest not in self._known:
             self._largest.clear()
@@ -120,3 +113,16 @@ class WorkerProbe:
             WORKERS.largest: private,
             WORKERS.replaced: largest not in self._known,
         }
+
+    def _read_next(self, pids: list[int]) -> None:
+        """New workers come first."""
+        new = [pid for pid in pids if pid not in self._turns]
+        self._turns = deque(new + [pid for pid in self._turns if pid in pids])
+        if not pids:
+            return
+        pid = self._turns[0]
+        self._turns.rotate(-1)
+        if size := _read(pid):
+            self._known[pid] = size
+        else:
+            self._known.pop(pid, None)

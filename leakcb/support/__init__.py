@@ -1,1 +1,1 @@
-"""Private. What every layer needs: private torch calls, frames, the clock, the console and contained errors."""
+"""What every layer needs: frames, private torch calls, the clock, the budgets, the console and contained errors."""

@@ -39,6 +39,7 @@ class _Gate:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._expected: list[bool] = []
+        # Each `next(passes)` notes the arrival, takes the lock, lets it go again, and gives False.
         arrivals = iter(self._expected.clear, True)
         entries = iter(functools.partial(self.lock.acquire, timeout=_LONGEST_WAIT_SECONDS), None)
         # After a timeout there is nothing to release.

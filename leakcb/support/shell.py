@@ -77,10 +77,11 @@ def forget_output(number: int) -> None:
     for name, kept in list(shell.user_ns_hidden.items()):
         if kept is not value or not _OUTPUT_NAME.fullmatch(name):
             continue
-        for space in (shell.user_ns_hidden, shell.user_ns) if name in own else (shell.user_ns_hidden,):
+        spaces = [shell.user_ns_hidden, shell.user_ns] if name in own else [shell.user_ns_hidden]
+        for space in spaces:
             if name.strip("_"):
                 del space[name]
-            else:
+            else:  # The shell expects `_`, `__` and `___` to exist.
                 space[name] = ""
     for name in ("_", "__", "___"):
         if getattr(shell.displayhook, name, None) is value:

@@ -72,9 +72,12 @@ def _has_handlers_arguments(code: CodeType, arguments: list[object]) -> bool:
     if any(argument is frames.CALLER for argument in arguments):
         return not user_code.is_own_file(code.co_filename)
     # The user's handler may have deleted its arguments, or walked up the stack with the second one.
+    if not user_code.is_user_file(code.co_filename):
+        return False
     walks_stack = "f_back" in code.co_names
-    return user_code.is_user_file(code.co_filename) and any(
-        (number is frames.UNBOUND or (type(number) is int and 0 < number < signal.NSIG))
-        and (frame is frames.UNBOUND or (walks_stack and (frame is None or frames.code_of(frame) is not None)))
-        for number, frame in itertools.pairwise(arguments)
-    )
+    for number, frame in itertools.pairwise(arguments):
+        is_signal = type(number) is int and 0 < number < signal.NSIG
+        is_outer_frame = walks_stack and (frame is None or frames.code_of(frame) is not None)
+        if (is_signal or number is frames.UNBOUND) and (is_outer_frame or frame is frames.UNBOUND):
+            return True
+    return False

@@ -22,17 +22,19 @@ def start() -> None:
     if switches.is_disabled():
         return
     settings = Settings.inherited()
-    # The job's first Python leads, and so does the first of each rank. What those start are their assistants.
-    role = f"{settings.scratch} {os.environ.get('LOCAL_RANK')}"
-    leads, os.environ[_LEADER] = os.environ.get(_LEADER) != role, role
+    # Only the job's first Python and the first of each rank are sampled by time. The processes that they start
+    # inherit the variable, and so know that they are not the first.
+    rank = f"{settings.scratch} {os.environ.get('LOCAL_RANK')}"
+    is_first = os.environ.get(_LEADER) != rank
+    os.environ[_LEADER] = rank
     process = Process(settings)
 
     def loops(_: ModuleType) -> None:
-        from leakcb.launcher.inside import clock, loops
+        from leakcb.launcher.inside import loops, step_timer
 
         loops.Loops(process).install()
-        if leads:
-            clock.StepTimer(process).start()
+        if is_first:
+            step_timer.StepTimer(process).start()
 
     def trainers(module: ModuleType) -> None:
         from leakcb.launcher.inside import trainers

@@ -30,7 +30,8 @@ class LauncherConnection:
     """This process's connection to the launcher."""
 
     def __init__(self, scratch: str, state: Callable[[], dict[str, Any]]) -> None:
-        self._scratch, self._state = scratch, state
+        self._scratch = scratch
+        self._state = state
         self._socket: socket.socket | None = None
         self._dump: int | None = None
         if sys.platform != "win32" and scratch:
@@ -53,15 +54,17 @@ class LauncherConnection:
                 self._socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
 
     def _open(self, *, forked: bool) -> None:
-        self._sending, self._main = _thread.allocate_lock(), _thread.get_ident()
+        self._sending = _thread.allocate_lock()
+        self._main = _thread.get_ident()
         try:
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.settimeout(None)
             self._socket.connect(os.path.join(self._scratch, SOCKET_NAME))
-            if signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+            if _is_unhandled(signal.SIGURG):
                 self._dump = os.open(dump_path(self._scratch, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
                 faulthandler.register(signal.SIGURG, self._dump, all_threads=True)
-            rank, ranks = os.environ.get("RANK") or os.environ.get("LOCAL_RANK"), os.environ.get("WORLD_SIZE")
+            rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK")
+            ranks = os.environ.get("WORLD_SIZE")
             self.tell(pid=os.getpid(), parent=os.getppid(), forked=forked, launched_as=[rank, ranks])
             _load_unwinder()
             ready = _thread.allocate_lock()
@@ -76,7 +79,7 @@ class LauncherConnection:
         if self._socket is not None:
             with contextlib.suppress(OSError):
                 self._socket.close()
-        if self._dump is not None and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+        if self._dump is not None and _is_unhandled(signal.SIGURG):
             faulthandler.unregister(signal.SIGURG)
             with contextlib.suppress(OSError):
                 os.close(self._dump)
@@ -95,19 +98,23 @@ class LauncherConnection:
 
     def _give_verdict(self) -> None:
         """A job that handles SIGTERM decides for itself when it ends."""
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and self._state().get("serving"):
+        if _is_unhandled(signal.SIGTERM) and self._state().get("serving"):
             self.tell(concluding=True)
             termination.end_services()
 
     def _dumping_thread(self) -> int | None:
         """None if the script has taken the signal for itself."""
-        dumps = self._dump is not None and signal.getsignal(signal.SIGURG) == signal.SIG_DFL
+        dumps = self._dump is not None and _is_unhandled(signal.SIGURG)
         return _thread.get_native_id() if dumps else None
 
     def _stacks(self) -> list[list[tuple[str, int]]]:
         """In faulthandler's order: the main thread last, and the innermost call first."""
         lines = frames.other_threads_lines()
         return [lines[thread][::-1][:_DEEPEST] for thread in sorted(lines, key=self._main.__eq__)]
+
+
+def _is_unhandled(number: int) -> bool:
+    return signal.getsignal(number) == signal.SIG_DFL
 
 
 def _load_unwinder() -> None:

@@ -38,8 +38,13 @@ class _LoaderPass:
     def __init__(self, updates: int) -> None:
         self.countdown: Countdown | None = None
         self.first_update = updates
+        """How many training steps the process had made when the pass began."""
         self.taken = 0
-        self.ignored = self.trains = self.updates_unseen = False
+        self.ignored = False
+        """Whether it runs in a worker, or under a Trainer, which counts its own steps."""
+        self.trains = False
+        self.updates_unseen = False
+        """Whether the weights are updated where no hook can tell, so that each batch counts as a training step."""
 
 
 class Loops:
@@ -53,7 +58,8 @@ class Loops:
         self._in_epoch = False
         self._updates = 0
         self._turn: set[int] = set()
-        self._armed = False
+        """The optimizers that have stepped in this training step. The next one begins when any steps again."""
+        self._in_step = False
         self._models = Models()
 
     def install(self) -> Callable[[], None]:
@@ -62,12 +68,12 @@ class Loops:
         # torch.compile traces through these, and finds nothing to put in a graph.
         def before_step(*_: object) -> None:
             if not is_compiling():
-                self._armed = True
+                self._in_step = True
 
         def after_step(optimizer: object, *_: object) -> None:
             # A subclass that calls `super().step()` fires each hook twice, one call inside the other.
-            if not is_compiling() and self._armed:
-                self._armed = False
+            if not is_compiling() and self._in_step:
+                self._in_step = False
                 self._guarded(self._stepped, optimizer)
 
         iterator_class: Any = torch_private.loader_iterator_class()
@@ -142,7 +148,8 @@ class Loops:
         self._step("train")
 
     def _next_run(self) -> None:
-        if (engine := self._process.engine()) and engine.loop is engine.plain_loop:
+        engine = self._process.engine()
+        if engine and engine.loop is engine.plain_loop:
             engine.next_run()
 
     def _begin_pass(self, iterator: object) -> _LoaderPass:
@@ -166,24 +173,32 @@ class Loops:
             from leakcb.integrations.lengths import Countdown  # Not at the top: most processes never need it.
 
             current.countdown = Countdown(iterator)
-        updates = self._updates - current.first_update
-        if taken == 1 and not self._updates and torch.is_grad_enabled():
-            # No hook tells of weights that are updated by hand, or inside a compiled function.
-            used = script.names()
-            hidden = not script.has_optimizer(used) or torch_private.compilations() > 0
-            current.updates_unseen = hidden and script.has_gradients(used)
-        if current.updates_unseen and not self._updates:
-            updates = taken
-        if updates and not current.trains:
-            current.trains = self._in_epoch = True
-            self._training.add(current)
-        phase = "train" if updates else "val" if self._updates else "predict"
+        updates = self._updates_in(current, taken)
+        if updates:
+            phase = "train"
+            if not current.trains:
+                current.trains = self._in_epoch = True
+                self._training.add(current)
+        else:
+            phase = "val" if self._updates else "predict"
         current.countdown.taken = taken
         self._process.plain_loop.in_pass(phase, functools.partial(_steps_left, current.countdown, updates))
         if not self._updates and self._models.is_next_to_predict(begins_pass=taken == 1):
             self._next_run()
-        if not updates or not self._updates:
+        counted_by_optimizer = updates and self._updates
+        if not counted_by_optimizer:
             self._step(phase)
+
+    def _updates_in(self, current: _LoaderPass, taken: int) -> int:
+        """How many training steps the pass has had so far."""
+        if self._updates:
+            return self._updates - current.first_update
+        if taken == 1 and torch.is_grad_enabled():
+            # No hook tells of weights that are updated by hand, or inside a compiled function.
+            used = script.names()
+            hidden = not script.has_optimizer(used) or torch_private.compilations() > 0
+            current.updates_unseen = hidden and script.has_gradients(used)
+        return taken if current.updates_unseen else 0
 
     def _end_pass(self, iterator: object) -> None:
         if ended := self._passes.pop(iterator, None):
@@ -200,10 +215,8 @@ class Loops:
 
     def _step(self, phase: str) -> None:
         self._process.found_steps()
-        if (engine := self._process.engine()) and engine.loop in (
-            None,
-            engine.plain_loop,
-        ):  # otherwise a Trainer counts
+        engine = self._process.engine()
+        if engine and engine.loop in (None, engine.plain_loop):  # Otherwise a Trainer counts the steps.
             self._end_epoch()
             engine.step(phase)
 

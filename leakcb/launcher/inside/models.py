@@ -42,17 +42,23 @@ class Models:
         """Call at an optimizer's first step. It begins a run if it trains none of the parameters trained so far."""
         key, known = id(optimizer), self.optimizers
         known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None))
-        groups = vars(optimizer).get("param_groups", ())  # In a wrapper it may be a property of the user's.
-        parameters = itertools.chain.from_iterable(group["params"] for group in groups)
-        storages = {}
-        for each in itertools.islice(parameters, _MOST_PARAMETERS):
-            if type(each) is torch.nn.Parameter:
-                with signals.suppress(RuntimeError), torch_private.no_torch_function():  # A sparse one has no storage.
-                    storage = each.untyped_storage()
-                    storages[id(storage)] = storage
+        storages = _storages_of(optimizer)
         is_new = bool(storages) and not any(key in self._storages for key in storages)
         self._storages.update(storages)
         if not is_new or steps < self._began + _LEAST_RUN_STEPS:
             return False
         self._began = steps
         return True
+
+
+def _storages_of(optimizer: Any) -> dict[int, torch.UntypedStorage]:
+    """Those of its first parameters, by id."""
+    groups = vars(optimizer).get("param_groups", ())  # In a wrapper it may be a property of the user's.
+    parameters = itertools.chain.from_iterable(group["params"] for group in groups)
+    storages = {}
+    for each in itertools.islice(parameters, _MOST_PARAMETERS):
+        if type(each) is torch.nn.Parameter:
+            with signals.suppress(RuntimeError), torch_private.no_torch_function():  # A sparse one has no storage.
+                storage = each.untyped_storage()
+                storages[id(storage)] = storage
+    return storages

@@ -49,7 +49,8 @@ class Process:
                 self._making = True
                 with self.errors.contained("starting"):
                     self._engine = self._make()
-                self._making, self.off = False, self._engine is None
+                self._making = False
+                self.off = self._engine is None
         return None if self.off else self._engine
 
     def found_steps(self) -> None:
@@ -80,7 +81,8 @@ class Process:
     def fail(self, error: BaseException) -> None:
         """Explain an out-of-memory error that comes before the first step, or between two stages."""
         out_of_memory = is_out_of_memory(error) or is_out_of_shared_memory(error)
-        if out_of_memory and (engine := self.engine()) and not engine.is_watching:
+        engine = self.engine() if out_of_memory else None
+        if engine and not engine.is_watching:
             engine.fail(error)
 
     def listen(self) -> None:
@@ -110,19 +112,22 @@ class Process:
         return engine
 
     def _forget(self) -> None:
+        """Start without an engine, as a forked process must too."""
         self.stepping = threading.RLock()
         """Steps may come from several threads."""
         self._engine = self._latest = None
         self._ours = self._aborted = False
 
     def _hear(self, engine: Engine) -> None:
+        """Called when any engine is made or begins a stage. One of the script's own replaces the launcher's."""
         if self._making:
             return
         if engine is not self._engine:
             self.turn_off()
         if engine.status is not None:
             self._aborted = self._state().get("aborted", False)
-            self._latest, self._ours = engine.status, engine is self._engine
+            self._latest = engine.status
+            self._ours = engine is self._engine
         self.link.tell(watched=True)
 
     def _state(self) -> dict[str, Any]:

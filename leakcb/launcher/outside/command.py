@@ -42,7 +42,8 @@ def run(arguments: list[str]) -> int:
         parser.exit(2, f"leakcb run: {error}\n")
     source = options.policy if canonical(options.policy) in PRESETS else _absolute(options.policy)
     default = _absolute(f"leakcb_logs/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
-    temp = "/tmp" if sys.platform != "win32" and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP else None
+    too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP
+    temp = "/tmp" if too_long and sys.platform != "win32" else None
     with tempfile.TemporaryDirectory(prefix="leakcb-", dir=temp, ignore_cleanup_errors=True) as scratch:
         try:
             code = _run(command, policy, Settings(source, log_dir, default, scratch))
@@ -93,11 +94,13 @@ def _command(script: list[str], module: list[str] | None) -> tuple[list[str], st
     """What to run, and the folder that it imports from."""
     if module:
         return [sys.executable, "-m", *module, *script], os.getcwd()  # argparse ends `module` at a "--".
-    first, *rest = (script[1:] if script[:1] == ["--"] else script) or [""]
+    if script[:1] == ["--"]:
+        script = script[1:]
+    first, *rest = script or [""]
     if not first:
         raise ValueError("name what to run, like `leakcb run train.py` or `leakcb run -m package.train`")
-    program = None if first.endswith(".py") else shutil.which(first)
-    if program and not (os.path.isfile(first) and not os.path.dirname(first)):
+    is_file_here = os.path.isfile(first) and not os.path.dirname(first)
+    if not first.endswith(".py") and not is_file_here and shutil.which(first):
         return [first, *rest], os.getcwd()
     if not os.path.exists(first):
         raise ValueError(f"{first!r} is neither a file in {os.getcwd()} nor a command; for a module, use -m {first}")

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import mmap
 import os
 import selectors
 import socket
-import sys
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +28,13 @@ class MemoryUse(NamedTuple):
     used: int = 0
     limit: int = 0
     location: Location | None = None
+
+
+class MemberMemory(NamedTuple):
+    """One process's own resident bytes, and its address space."""
+
+    own: int
+    address_space: int
 
 
 @dataclass(eq=False)
@@ -58,20 +63,27 @@ class Member:
         with contextlib.suppress(OSError):
             self.connection.send(question)
 
-    def read_memory(self) -> tuple[int, int] | None:
-        """Its own resident bytes and its address space; None once it is dead."""
+    @property
+    def has_left(self) -> bool:
+        """Whether it ended in order, and was not killed."""
+        return bool(self.state.get("left"))
+
+    @property
+    def has_record(self) -> bool:
+        return "log_dir" in self.state
+
+    def read_memory(self) -> MemberMemory | None:
+        """None once it is dead."""
         try:
-            if sys.platform == "linux":
-                with open(f"/proc/{self.pid}/statm", "rb", buffering=0) as file:
-                    size, resident, shared = (int(pages) * mmap.PAGESIZE for pages in file.read(128).split()[:3])
-            else:
-                info = psutil.Process(self.pid).memory_info()
-                size, resident, shared = info.vms, info.rss, 0
+            info = psutil.Process(self.pid).memory_info()
         except (OSError, psutil.Error):
             return None
+        if not info.rss:
+            return None
+        private = info.rss - getattr(info, "shared", 0)
         if self.inherited is None:  # The pages that a fork starts with are its parent's.
-            self.inherited = resident - shared if self.state["forked"] else 0
-        return (max(0, resident - shared - self.inherited), size) if resident else None
+            self.inherited = private if self.state["forked"] else 0
+        return MemberMemory(max(0, private - self.inherited), info.vms)
 
 
 class Members:
@@ -121,7 +133,8 @@ class Members:
         ready = self._selector.select(seconds)
         for key, _ in ready:
             if key.data is None:
-                self.all.append(member := Member(self._server.accept()[0]))
+                member = Member(self._server.accept()[0])
+                self.all.append(member)
                 member.connection.setblocking(False)
                 self._selector.register(member.connection, selectors.EVENT_READ, member)
             else:
@@ -143,7 +156,7 @@ class Members:
         member.connection.close()
         member.gone_at = time.monotonic()
         # Each epoch may bring new workers, so a process that ended normally without being watched is forgotten.
-        if member.state.get("left") and not member.state.get("watched"):
+        if member.has_left and not member.state.get("watched"):
             self.all.remove(member)
             with contextlib.suppress(OSError):
                 os.unlink(dump_path(self.scratch, member.pid))

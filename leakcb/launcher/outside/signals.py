@@ -13,10 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 # Each of these, and each real-time signal, would otherwise end the launcher and the script with it.
-_FORWARDED = (
-    *("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"),
-    *("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGXCPU", "SIGABRT", "SIGPWR"),
-)
+_FORWARDED = "SIGHUP SIGINT SIGQUIT SIGTERM SIGUSR1 SIGUSR2 SIGALRM SIGVTALRM SIGPROF SIGXCPU SIGABRT SIGPWR"
 _PR_SET_PDEATHSIG = 1
 # A signal that was sent to the whole group reaches the idle witness process within this time.
 _WITNESS_SECONDS = 0.1
@@ -32,7 +29,7 @@ class SignalForwarder:
     def __enter__(self) -> SignalForwarder:
         self._received: deque[int] = deque()
         self._witness = _start_witness()
-        numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+        numbers = [getattr(signal, name) for name in _FORWARDED.split() if hasattr(signal, name)]
         if sys.platform == "linux":
             numbers += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
         # What nohup ignores, the script must inherit as ignored.

@@ -46,7 +46,9 @@ def running_line(members: Members, member: Member) -> Location | None:
 
 
 def _dump(scratch: str, pid: int, thread: int) -> list[Stack]:
-    path, text = Path(dump_path(scratch, pid)), ""
+    """Have faulthandler write the stacks, which it can do without the GIL, and read them once the file is whole."""
+    path = Path(dump_path(scratch, pid))
+    text = ""
     with contextlib.suppress(OSError):
         os.truncate(path, 0)
         # Linux delivers the signal to the thread that is named, so none of the script's threads is interrupted.

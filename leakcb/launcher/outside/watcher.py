@@ -8,10 +8,10 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from leakcb.launcher.outside import stacks
-from leakcb.launcher.outside.members import Member, Members, MemoryUse
+from leakcb.launcher.outside.members import Member, MemberMemory, Members, MemoryUse
 from leakcb.launcher.settings import ASK_STATE
 from leakcb.model.findings import Location
 from leakcb.model.sizes import GIB, format_bytes
@@ -40,10 +40,12 @@ class JobWatcher:
     """Follows the job's host memory, notes the running line near the limit, and warns or kills as the policy says."""
 
     def __init__(self, policy: Policy, members: Members, child: subprocess.Popen[bytes]) -> None:
-        self._members, self._child = members, child
+        self._members = members
+        self._child = child
         self._given = policy.memory_limit.get("host")
         actions = {action.name for action in policy.actions["oom_soon"] if not action.function}
-        self._warns, self._aborts = "warn" in actions, "abort" in actions
+        self._warns = "warn" in actions
+        self._aborts = "abort" in actions
         self.stopped = False
         self._lows: dict[Member, int] = {}
         """The least that each process has used since the last line was taken."""
@@ -71,47 +73,50 @@ class JobWatcher:
             return _SHORTEST_SECONDS
         used, limit = self._use(readings)
         share = used / max(1, limit)
-        self._lows = {member: min(own, self._lows.get(member, own)) for member, (own, _) in readings.items()}
+        levels = {member: reading.own for member, reading in readings.items()}
+        self._lows = {member: min(level, self._lows.get(member, level)) for member, level in levels.items()}
         for member in readings:
             stale = share < _NOTE_LINE_AT or now > self._taken_at + _FRESH_SECONDS
             member.last_use = MemoryUse(used, limit, None if stale else member.last_use.location)
             if not member.unanswered and now > member.asked_at + _STATE_SECONDS:
                 member.ask(ASK_STATE)
-        over = self._aborts and self._given == limit and share >= 1 and not self.stopped
-        over = over and (share >= _KILL_WHILE_SAVING_AT or not any(map(_is_saving, readings)))
+        over = self._aborts and self._given == limit and not self.stopped and _must_kill(readings, share)
         if share < _NOTE_LINE_AT:
-            self._lows = {member: own for member, (own, _) in readings.items()}
+            self._lows = levels
         elif over or self._wants_line(share, now):
-            culprit = max(readings, key=lambda each: (readings[each][0] - self._lows[each], readings[each][0]))
-            self._take_line(culprit, share)
-            self._lows = {member: own for member, (own, _) in readings.items()}
-            if over and (share >= _KILL_WHILE_SAVING_AT or not _is_saving(culprit)):
+            rising = max(levels, key=lambda each: (levels[each] - self._lows[each], levels[each]))
+            self._take_line(rising, share)
+            self._lows = levels
+            # Its stack has just been read, and may show that it is saving.
+            if over and _must_kill([rising], share):
                 self._stop()
         return min(_LONGEST_SECONDS, max(_SHORTEST_SECONDS, (limit - used) / _BYTES_PER_SECOND))
 
-    def _use(self, readings: dict[Member, tuple[int, int]]) -> tuple[int, int]:
+    def _use(self, readings: dict[Member, MemberMemory]) -> tuple[int, int]:
         """What the job uses and the most that it can, under the limit that is nearest."""
-        used = sum(own for own, _ in readings.values())
+        used = sum(reading.own for reading in readings.values())
         limits = [used + host_room().free, *filter(None, [self._given])]
         if sys.platform == "linux":
             import resource
 
-            for member, (_, address_space) in readings.items():
+            for member, reading in readings.items():
                 with contextlib.suppress(OSError):
-                    if (most := resource.prlimit(member.pid, resource.RLIMIT_AS)[0]) > 0:
-                        limits.append(used + max(0, most - address_space))
+                    most, _ = resource.prlimit(member.pid, resource.RLIMIT_AS)
+                    if most > 0:
+                        limits.append(used + max(0, most - reading.address_space))
         return used, min(limits)
 
     def _wants_line(self, share: float, now: float) -> bool:
         """The line is noted only at a new height or after a while, so a run near its limit pays almost nothing."""
         return share >= self._taken_share * _RISE_TO_NOTE or now > self._taken_at + _RENEW_SECONDS
 
-    def _take_line(self, culprit: Member, share: float) -> None:
-        location = stacks.running_line(self._members, culprit) or culprit.last_use.location
+    def _take_line(self, rising: Member, share: float) -> None:
+        location = stacks.running_line(self._members, rising) or rising.last_use.location
         for member in self._members.alive():
             member.last_use = member.last_use._replace(location=None)
-        culprit.last_use = use = culprit.last_use._replace(location=location)
-        self._taken_at, self._taken_share = time.monotonic(), share
+        rising.last_use = use = rising.last_use._replace(location=location)
+        self._taken_at = time.monotonic()
+        self._taken_share = share
         # Warn once on the way up, and again only for another line that takes much more.
         is_new = location not in self._warned and share >= max(_WARN_AT, _RISE_TO_WARN * self._warned_share)
         if self._warns and is_new and len(self._warned) < _MAX_WARNINGS:
@@ -127,6 +132,13 @@ class JobWatcher:
             with contextlib.suppress(OSError):
                 os.kill(member.pid, signal.SIGKILL)
         self._child.kill()
+
+
+def _must_kill(members: Iterable[Member], share: float) -> bool:
+    """`share` is that of the limit which is in use."""
+    if share >= _KILL_WHILE_SAVING_AT:
+        return True
+    return share >= 1 and not any(map(_is_saving, members))
 
 
 def _is_saving(member: Member) -> bool:

@@ -25,7 +25,7 @@ class GrowthKind(enum.Enum):
     BACKLOG = enum.auto()
     """It is work that waits, which is a leak once it has kept rising."""
     NEVER_INTENDED = enum.auto()
-    """No program means it, so it is a leak at once."""
+    """It is always a bug, so it is a leak at once."""
 
 
 class Attribute(NamedTuple):

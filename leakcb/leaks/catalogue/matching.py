@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from leakcb.heap.objects import Reader, is_a, of_class
@@ -27,45 +26,59 @@ def find(path: Path, nodes: list[Node]) -> Match | None:
     """The outermost match, which knows best what the holder is for: an executor's queue before any queue."""
     labels = [path[0].text, *path[1:]]
     for depth, node in enumerate(nodes):
-        # What is inside the holder's elements is the holder's too.
-        attributes = "".join(label for label in labels[depth:] if not label.startswith("["))
-        is_last = all(label.startswith("[") for label in labels[depth + 1 :])
-        owners, classes = _class_names(node.owner), _class_names(node.example) if is_last else ""
-        for entry, place in _places():
-            if isinstance(place, Attribute):
-                fits = labels[depth].startswith(".") and _has(owners, place.owner)
-                fits = fits and bool(re.fullmatch(place.name, attributes[1:]))
-            elif isinstance(place, Instance):
-                fits = _has(classes if place.subclasses else classes.partition("\n")[0], place.cls)
-            elif isinstance(place, RootPattern):
-                fits = is_last and not depth and path[0].library and bool(re.fullmatch(place.name, labels[0]))
-            else:
-                fits = is_last and _is_global(place, node.example)
-            if fits:
-                variables = Reader().variables(node.owner)
-                if entry.when is None or entry.when(variables, labels[depth][1:]):
-                    limit = dict.get(variables, entry.limit)
-                    owner_depth = depth if isinstance(place, Attribute) else depth + 1
-                    return Match(entry, owner_depth, limit if type(limit) is int and limit > 0 else None)
+        site = _Site(node, labels[depth:], is_library_root=depth == 0 and path[0].library)
+        for entry in ENTRIES:
+            pattern = next(filter(site.fits, entry.places), None)
+            if pattern is None:
+                continue
+            variables = Reader().variables(node.owner)
+            if entry.when and not entry.when(variables, labels[depth][1:]):
+                continue
+            limit = dict.get(variables, entry.limit)
+            owner_depth = depth if isinstance(pattern, Attribute) else depth + 1
+            return Match(entry, owner_depth, limit if type(limit) is int and limit > 0 else None)
     return None
 
 
-def _places() -> Iterator[tuple[KnownHolder, HolderPattern]]:
-    return ((entry, place) for entry in ENTRIES for place in entry.places)
+class _Site:
+    """One object on a path. `labels` are its own and those that follow."""
+
+    def __init__(self, node: Node, labels: list[str], *, is_library_root: bool) -> None:
+        self._node = node
+        self._label = labels[0]
+        self._is_library_root = is_library_root
+        # What is inside the holder's elements is the holder's too, so indices and keys do not count.
+        self._attributes = "".join(label for label in labels if not label.startswith("["))
+        self._is_holder = all(label.startswith("[") for label in labels[1:])
+        self._owner_classes = _class_names(node.owner)
+        self._classes = _class_names(node.example)
+
+    def fits(self, pattern: HolderPattern) -> bool:
+        if isinstance(pattern, Attribute):
+            is_owners = self._label.startswith(".") and _has(self._owner_classes, pattern.owner)
+            return is_owners and bool(re.fullmatch(pattern.name, self._attributes[1:]))
+        if not self._is_holder:
+            return False
+        if isinstance(pattern, Instance):
+            return _has(self._classes if pattern.subclasses else self._classes[:1], pattern.cls)
+        if isinstance(pattern, RootPattern):
+            return self._is_library_root and bool(re.fullmatch(pattern.name, self._label))
+        return _is_global(pattern, self._node.example)
 
 
-def _class_names(obj: object) -> str:
-    """A line of `package.Class` for each library's class that the object is an instance of."""
-    homes = ((of_class(cls, "__module__"), of_class(cls, "__name__")) for cls in of_class(type(obj), "__mro__"))
-    return "\n".join(
-        f"{module.partition('.')[0].lstrip('_')}.{name}"
-        for module, name in homes
-        if type(module) is str and not user_code.is_user_module(module)
-    )
+def _class_names(obj: object) -> list[str]:
+    """`package.Class` for each library's class that the object is an instance of."""
+    names = []
+    for cls in of_class(type(obj), "__mro__"):
+        module = of_class(cls, "__module__")
+        if type(module) is str and not user_code.is_user_module(module):
+            package = module.partition(".")[0].lstrip("_")
+            names.append(f"{package}.{of_class(cls, '__name__')}")
+    return names
 
 
-def _has(class_names: str, pattern: str) -> bool:
-    return bool(class_names and re.search(f"^(?:{pattern})$", class_names, re.MULTILINE))
+def _has(class_names: list[str], pattern: str) -> bool:
+    return any(re.fullmatch(pattern, name) for name in class_names)
 
 
 def _is_global(place: Global, obj: object) -> bool:

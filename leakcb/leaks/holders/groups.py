@@ -20,6 +20,7 @@ from leakcb.model.sizes import KIB, format_bytes
 _GRAPH_BYTES = 2 * KIB
 # A name stands for the whole group, and a field for the whole item, if it has this share of the memory.
 _GROUP_SHARE, _FIELD_SHARE = 0.8, 0.6
+_MOST_FIELDS = 3
 
 
 @dataclass
@@ -62,6 +63,7 @@ class HolderGroup:
         return self.change.get(key, 0) > 0
 
     def holder(self) -> str:
+        """Its name. Paths that differ only in an index or a key are written as one, with `[*]` there."""
         first, *others = self.named()
         path = first.path
         for other in others:
@@ -72,10 +74,12 @@ class HolderGroup:
 
     def filled_field(self) -> str:
         """For a container that keeps its length, the label of the field in its records that has most of the memory."""
-        node, field = self.lead.node, ""
+        node = self.lead.node
+        field = ""
         while node.children and not self.lead.by_items and not node.own.get(tree.TENSORS):
-            label, node = max(node.children.items(), key=lambda item: weight(item[1].total))
-            field = field if label == tree.EVERY else label
+            label, node = _heaviest_child(node)
+            if label != tree.EVERY:
+                field = label
         return field
 
     def named(self) -> list[GrowingPath]:
@@ -89,16 +93,13 @@ class HolderGroup:
 
 def gather(paths: list[GrowingPath]) -> list[HolderGroup]:
     """Heaviest first. A path inside another that grows is part of that one."""
-    known = {growing.path for growing in paths}
+    growing_paths = {growing.path for growing in paths}
     groups: dict[Hashable, list[GrowingPath]] = {}
     for growing in paths:
         path = growing.path
-        if not any(path[:cut] in known and path[cut] == tree.EVERY for cut in range(1, len(path))):
-            last = max(i for i, label in enumerate(path) if code_reading.word(label))
-            owner = growing.nodes[last].owner
-            # A library may keep one thing in several attributes, as a mock does its calls.
-            name = growing.known.entry if growing.known and "hooks" not in str(path[last]) else path[last]
-            groups.setdefault((name, id(type(owner)), path[0] if last else None), []).append(growing)
+        containers = (path[:cut] for cut in range(1, len(path)) if path[cut] == tree.EVERY)
+        if growing_paths.isdisjoint(containers):
+            groups.setdefault(_group_key(growing), []).append(growing)
     found = []
     for group in groups.values():
         group.sort(key=lambda growing: -weight(growing.change()))
@@ -109,17 +110,31 @@ def gather(paths: list[GrowingPath]) -> list[HolderGroup]:
     return sorted(found, key=lambda group: -group.size)
 
 
+def _group_key(growing: GrowingPath) -> Hashable:
+    """Paths belong together if they end in the same attribute of the same class, and start at the same variable."""
+    path = growing.path
+    last = max(index for index, label in enumerate(path) if code_reading.word(label))
+    name: Hashable = path[last]
+    # A library may keep one thing in several attributes, as a mock does its calls.
+    if growing.known and "hooks" not in str(name):
+        name = growing.known.entry
+    return name, id(type(growing.nodes[last].owner)), path[0] if last else None
+
+
 def contents(group: HolderGroup, cause: str) -> str:
     names = {tuple(label for label in each.path if code_reading.word(label)) for each in group.named()}
-    return _amount(group, cause) + (f", with {len(names) - 1} more like it" if len(names) > 1 else "")
+    amount = _amount(group, cause)
+    return f"{amount}, with {len(names) - 1} more like it" if len(names) > 1 else amount
 
 
 def _amount(group: HolderGroup, cause: str) -> str:
     nodes = [growing.node for growing in group.paths]
     items = sum(growing.node.items for growing in group.paths if growing.by_items)
     count = sum(node.total.get(tree.TENSORS, 0) for node in nodes)
-    if cause in ("hook_accumulation", "handles"):
-        return f"{items:,.0f} {'hooks' if cause == 'hook_accumulation' else 'items, each with a handle'}"
+    if cause == "hook_accumulation":
+        return f"{items:,.0f} hooks"
+    if cause == "handles":
+        return f"{items:,.0f} items, each with a handle"
     if cause == "autograd_graph":
         return f"{count:,.0f} tensors, each with its autograd graph"
     size = format_bytes(sum(tree.all_bytes(node.total) for node in nodes))
@@ -132,17 +147,21 @@ def _amount(group: HolderGroup, cause: str) -> str:
 
 
 def declared_bound(growing: GrowingPath) -> float | None:
+    """The most items that the container itself will take; None if it has no such limit."""
     holder = growing.node.example
     if growing.slots:
         return growing.slots
-    if is_a(holder, deque) and deque.maxlen.__get__(holder) is not None:  # type: ignore[attr-defined]
-        return float(deque.maxlen.__get__(holder))  # type: ignore[attr-defined]
+    if is_a(holder, deque):  # Read through the base class, since a subclass's property would be the user's code.
+        maxlen: int | None = deque.maxlen.__get__(holder)  # type: ignore[attr-defined]
+        if maxlen is not None:
+            return maxlen
     if type(holder) is objects.LRU_CACHE:
         return holder.cache_info().maxsize  # type: ignore[no-any-return]
     return growing.known.limit if growing.known else None
 
 
 def weight(change: dict[Any, float]) -> float:
+    """Bytes, with each graph counted at the least that one holds."""
     return tree.all_bytes(change) + _GRAPH_BYTES * change.get(tree.GRAPHS, 0)
 
 
@@ -154,10 +173,17 @@ def _inner_labels(growing: GrowingPath) -> Path:
         return ()
     if growing.known:  # what is inside the elements is the library's affair
         return (tree.EVERY,) if tree.EVERY in node.children else ()
-    while node.children and len(labels) < 3 and not node.own.get(tree.TENSORS) and not node.own.get(tree.ERRORS):
-        label, child = max(node.children.items(), key=lambda item: weight(item[1].total))
-        if weight(child.total) < _FIELD_SHARE * weight(node.total) or (labels and label.startswith(("._", ".<"))):
+    while node.children and len(labels) < _MOST_FIELDS:
+        if node.own.get(tree.TENSORS) or node.own.get(tree.ERRORS):
+            break
+        label, child = _heaviest_child(node)
+        is_private = bool(labels) and label.startswith(("._", ".<"))
+        if is_private or weight(child.total) < _FIELD_SHARE * weight(node.total):
             break
         labels.append(label)
         node = child
     return tuple(labels)
+
+
+def _heaviest_child(node: tree.Node) -> tuple[Any, tree.Node]:
+    return max(node.children.items(), key=lambda item: weight(item[1].total))

@@ -26,31 +26,41 @@ class Occupancy:
         """By each group's lead. Graphs that backward has emptied get no share beside those that are still full."""
         leads = {group.lead.path: group.lead.node for group in groups}
         self._spent = {path: spent for path, spent in self._spent.items() if path in leads}
-        for path in leads.keys() - self._spent.keys() if len(leads) > 1 else ():
-            nodes = [leads[path], *(node for _, node in leads[path].descendants())]
-            tensor = next((node.graph for node in nodes if node.graph is not None), None)
-            self._spent[path] = tensor is not None and graphs.is_spent(tensor)
+        if len(leads) > 1:
+            for path in leads.keys() - self._spent.keys():
+                self._spent[path] = _has_spent_graphs(leads[path])
         full = [path for path in leads if not self._spent.get(path)] or list(leads)
         return {path: 1 / len(full) for path in full}
 
 
+def _has_spent_graphs(holder: tree.Node) -> bool:
+    nodes = [holder, *(node for _, node in holder.descendants())]
+    tensor = next((node.graph for node in nodes if node.graph is not None), None)
+    return tensor is not None and graphs.is_spent(tensor)
+
+
 def sizes(inspection: Inspection, group: HolderGroup, graph_share: float) -> dict[Memory, float]:
-    found, rise, walked = group.sizes, group.lead.rise, tree.bytes_by_memory(group.change)
-    for memory in inspection.memories if graph_share else ():
-        if (grown := _unclaimed_despite_a_drop(group.lead, memory)) > 0:
-            found[memory] = max(found.get(memory, 0), walked.get(memory, 0) + grown * graph_share)
-    if not graph_share and group.change.get(tree.OPAQUE, 0) > 0 and inspection.curves.growth(HOST.live_heap):
-        grown = found[HOST] + _unclaimed(rise, HOST)
+    """`graph_share` is its share of the growth that no holder accounts for; 0 unless it holds graphs."""
+    found = group.sizes
+    if graph_share:
+        walked = tree.bytes_by_memory(group.change)
+        for memory in inspection.memories:
+            grown = _unclaimed_despite_a_drop(group.lead, memory)
+            if grown > 0:
+                found[memory] = max(found.get(memory, 0), walked.get(memory, 0) + grown * graph_share)
+    elif group.gains(tree.OPAQUE) and inspection.curves.growth(HOST.live_heap):
+        grown = found[HOST] + _unclaimed(group.lead.rise, HOST)
         if grown > max(thresholds.UNATTRIBUTED_SIZE, _OPAQUE_FACTOR * found[HOST]):
             found[HOST] = grown
-    if SHARED_MEMORY.free in inspection.at.readings and group.change.get(tree.SHARED, 0) > 0:
+    if SHARED_MEMORY.free in inspection.at.readings and group.gains(tree.SHARED):
         found[SHARED_MEMORY] = group.change[tree.SHARED]
     return found
 
 
 def _unclaimed_despite_a_drop(lead: GrowingPath, memory: Memory) -> float:
-    """Something else that is freed meanwhile, such as an earlier model, would hide the growth before it and more."""
-    rise, whole = lead.rise, _unclaimed(lead.rise, memory)
+    """Something large that is freed meanwhile, such as an earlier model, hides the growth. So go by the rate since."""
+    rise = lead.rise
+    whole = _unclaimed(rise, memory)
     points = [point for point in lead.series.points if rise.first.at.step <= point.at.step <= rise.last.at.step]
     lowest = max(points, key=lambda point: _unclaimed(replace(rise, first=point), memory), default=rise.first)
     since = replace(rise, first=lowest)

@@ -19,6 +19,8 @@ from leakcb.model.position import Position
 
 _MOST_PATHS = 4000
 _LEAST_BYTES = 1024
+# A path, and whether its size is in elements and not in bytes.
+_Key = tuple[Path, bool]
 
 
 @dataclass
@@ -55,13 +57,13 @@ class PathHistory:
     """A series of sizes for each path of the walks."""
 
     def __init__(self) -> None:
-        # By path, and by whether the size is in elements or in bytes.
-        self._series: dict[tuple[Path, bool], Series] = {}
+        self._series: dict[_Key, Series] = {}
         self._unfollowed: dict[int, float] = {}
         """By the hash of a key for which there was no room, its size at the last walk."""
         self._contents: dict[Path, Series] = {}
         """For each large container, the number of objects inside its elements."""
-        self.focus, self._in_focus = Focus(), set[Path]()
+        self.focus = Focus()
+        self._in_focus: set[Path] = set()
         self._effort = EFFORT
 
     def walk(self, roots: Roots, *, pages: bool) -> Walk:
@@ -73,50 +75,64 @@ class PathHistory:
         return walk
 
     def update(self, walk: Walk, at: Position, *, final: bool = False) -> list[GrowingPath]:
-        top, growing, filling = walk.top, [], []
-        paths = list(top.descendants())
+        """Add this walk's sizes, and return the paths that are growing."""
+        paths = list(walk.top.descendants())
         self._forget_refocused(paths)
-        missing, unfollowed, contents = set(self._series), self._unfollowed, self._contents
-        self._unfollowed, self._contents = {}, {}
+        missing = set(self._series)
+        unfollowed, self._unfollowed = self._unfollowed, {}
+        contents, self._contents = self._contents, {}
+        growing, filling = [], []
         for path, node in paths:
-            if not node.count:  # counted under another path this time
+            if not node.count:  # Its objects were counted under another path this time.
                 missing -= {(path, True), (path, False)}
                 continue
             rises = []
             for by_items in (True, False):
+                key = (path, by_items)
                 size = node.items if by_items else tree.all_bytes(node.own)
-                if (key := (path, by_items)) not in self._series:
-                    if not (node.items if by_items else _varies(walk, node)):
+                if key not in self._series:
+                    can_grow = node.items if by_items else _varies(walk, node)
+                    if not can_grow or not self._admit(key, size, unfollowed):
                         continue
-                    # A large structure that never changes must not take all the room from what grows.
-                    if len(self._series) >= _MOST_PATHS * (2 if size > unfollowed.get(hash(key), size) else 1):
-                        self._unfollowed[hash(key)] = size
-                        continue
-                    self._series[key] = Series()
                 missing.discard(key)
                 series = self._series[key]
                 series.add(Point(at, size, node.count, id(node.example), node.total))
-                if (rise := series.rise(least_rises=2)) and _each_has_grown(rise):
-                    rises.append(GrowingPath(path, top.along(path), rise, series, by_items))
+                rise = series.rise(least_rises=2)
+                if rise and _each_has_grown(rise):
+                    rises.append(GrowingPath(path, walk.top.along(path), rise, series, by_items))
             growing += rises[:1]
-            if node.items > MAX_NAMED_ELEMENTS and tree.EVERY not in path and len(self._contents) < _MOST_PATHS:
-                filling += self._follow_contents(top, path, node, contents.get(path) or Series(), at)
+            is_large = node.items > MAX_NAMED_ELEMENTS and tree.EVERY not in path
+            if is_large and len(self._contents) < _MOST_PATHS:
+                filling += self._follow_contents(walk.top, path, node, contents.get(path) or Series(), at)
+
         # At the end, or after a walk that was cut short, absence says nothing.
-        for key in () if final or walk.cut_short else missing:
+        if not final and not walk.cut_short:
+            self._note_emptied(missing, walk.top, at)
+        if walk.cut_short and len(self.focus.route) < _MOST_PATHS:
+            self.focus.route.update(id(node.example) for each in growing for node in each.named_nodes)
+        # A container that is being filled counts unless something inside it is the better name for that growth.
+        enclosing = {each.path[:cut] for each in growing for cut in range(1, len(each.path) + 1)}
+        return growing + [each for each in filling if each.path not in enclosing or _gains_fields(each, growing)]
+
+    def _admit(self, key: _Key, size: float, unfollowed: dict[int, float]) -> bool:
+        """Start a series if there is room. A large structure that never changes must not take all of that room."""
+        has_grown = size > unfollowed.get(hash(key), size)
+        if len(self._series) >= _MOST_PATHS * (2 if has_grown else 1):
+            self._unfollowed[hash(key)] = size
+            return False
+        self._series[key] = Series()
+        return True
+
+    def _note_emptied(self, missing: set[_Key], top: Node, at: Position) -> None:
+        for key in missing:
+            if not all(node.count for node in top.along(key[0])):  # An object on the way has another name this time.
+                continue
             series = self._series[key]
             last = series.points[-1]
-            if not all(node.count for node in top.along(key[0])):
-                continue
             if not last.size and len(self._series) > _MOST_PATHS // 2:
                 del self._series[key]
             else:
                 series.add(Point(at, 0, last.count))
-        if walk.cut_short and len(self.focus.route) < _MOST_PATHS:
-            self.focus.route.update(id(node.example) for each in growing for node in each.named_nodes)
-        known = {each.path[:cut] for each in growing for cut in range(1, len(each.path) + 1)}
-        # Records that gain a field grow in length too, but a single new item in each is nothing to follow further.
-        spread = [each for each in filling if each.path not in known or _gains_fields(each, growing)]
-        return growing + spread
 
     def _follow_contents(self, top: Node, path: Path, node: Node, series: Series, at: Position) -> list[GrowingPath]:
         """A container can keep its length while its slots or its records are filled, one after another."""
@@ -135,10 +151,13 @@ class PathHistory:
     def _forget_refocused(self, paths: list[tuple[Path, Node]]) -> None:
         """Sizes from a small sample cannot be compared with those from a close look."""
         closely = self.focus.dense | self.focus.members.keys()
-        for path in {path for path, node in paths if id(node.example) in closely} - self._in_focus if closely else ():
+        if not closely:
+            return
+        for path in {path for path, node in paths if id(node.example) in closely} - self._in_focus:
             self._in_focus.add(path)
             self._contents.pop(path, None)
-            for key in [key for key in self._series if key[0][: len(path)] == path and len(key[0]) > len(path)]:
+            inside = [key for key in self._series if key[0][: len(path)] == path and key[0] != path]
+            for key in inside:
                 del self._series[key]
 
 

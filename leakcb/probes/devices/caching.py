@@ -24,7 +24,8 @@ class CachingDevice(Device):
     kind: ClassVar[str]
 
     def __init__(self, index: int) -> None:
-        self.index, self.memory = index, Memory(f"{self.kind}:{index}")
+        self.index = index
+        self.memory = Memory(f"{self.kind}:{index}")
 
     @classmethod
     def backend(cls) -> Any:

@@ -9,7 +9,7 @@ from leakcb.support import torch_private
 
 Purpose = Literal["peak", "stacks"]
 # Enough for a step of a large model. An entry takes about 200 bytes, or kilobytes with its stack.
-_ENTRIES = {False: 40_000, True: 10_000}
+_ENTRIES, _ENTRIES_WITH_STACKS = 40_000, 10_000
 
 
 class History:
@@ -30,14 +30,18 @@ class History:
         return ran or self.running
 
     def need(self, purpose: Purpose, needed: bool) -> None:
-        had_stacks, was_running = "stacks" in self._purposes, self.running
-        self._purposes = self._purposes | {purpose} if needed else self._purposes - {purpose}
+        had_stacks = "stacks" in self._purposes
+        if needed:
+            self._purposes.add(purpose)
+        else:
+            self._purposes.discard(purpose)
         stacks = "stacks" in self._purposes
-        if was_running and self._purposes and stacks == had_stacks:
+        if self.running and self._purposes and stacks == had_stacks:
             return
         self._stop()
-        free = self._purposes and not torch_private.cuda_history_is_on()
-        if free and torch_private.set_cuda_history(_ENTRIES[stacks], stacks=stacks):
+        if not self._purposes or torch_private.cuda_history_is_on():
+            return
+        if torch_private.set_cuda_history(_ENTRIES_WITH_STACKS if stacks else _ENTRIES, stacks=stacks):
             self._unhook = torch_private.before_cuda_history_changes(self._stop)
 
     def close(self) -> None:
@@ -46,11 +50,13 @@ class History:
 
     def height(self, index: int) -> int | None:
         """How far the recorded allocations on a device rose above their present level. None without a recording."""
-        traces = (torch_private.cuda_snapshot() or {}).get("device_traces", ()) if self.running else ()
+        if not self.running:
+            return None
+        traces = (torch_private.cuda_snapshot() or {}).get("device_traces", ())
         if index >= len(traces) or not traces[index]:
             return None
         level = highest = 0
-        for entry in reversed(traces[index]):
+        for entry in reversed(traces[index]):  # Going back in time undoes each allocation and each free.
             level += {"alloc": -1, "free_requested": 1}.get(entry["action"], 0) * entry.get("size", 0)
             highest = max(highest, level)
         return highest

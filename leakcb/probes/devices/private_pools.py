@@ -26,7 +26,7 @@ class PrivatePools:
         self.idle = self.stranded = 0
         self._listed_at: object = None
         self._owned_at: object = None
-        self._owned: set[object] | None = None
+        self._owned: set[object] = set()
 
     def update(self, stats: dict[str, Any]) -> None:
         cache = stat(stats, "reserved_bytes") - stat(stats, "allocated_bytes")
@@ -35,6 +35,7 @@ class PrivatePools:
             self.idle = self.stranded = 0
             self._listed_at = None
             return
+        # Listing the segments is slow, so it waits until one of these has changed.
         state = (stat(stats, "reserved_bytes"), _owner_references(), self.idle and cache)
         if state == self._listed_at:
             return
@@ -45,19 +46,22 @@ class PrivatePools:
             if segment["device"] == self._index and segment.get("segment_pool_id", _SHARED_POOL) != _SHARED_POOL
         ]
         owned = self._still_owned({segment["segment_pool_id"] for segment in segments})
-        free = [
-            (each, each["total_size"] - each["active_size"]) for each in segments if each["segment_pool_id"] in owned
-        ]
-        self.idle = sum(size for _, size in free)
-        self.stranded = sum(size for each, size in free if each["active_size"] and not each.get("is_expandable"))
+        self.idle = self.stranded = 0
+        for segment in segments:
+            if segment["segment_pool_id"] in owned:
+                free = segment["total_size"] - segment["active_size"]
+                self.idle += free
+                if segment["active_size"] and not segment.get("is_expandable"):
+                    self.stranded += free
 
     def _still_owned(self, pools: set[object]) -> set[object]:
         """A pool stays listed after its graph has gone, but the allocator then frees it when it needs the room."""
         if not pools or gc.get_freeze_count():  # frozen objects cannot be searched
             return pools
         # The search takes tens of milliseconds, so it waits until an owner has come or gone.
-        if self._owned is None or self._owned_at != (pools, _owner_references()):
-            self._owned, self._owned_at = _owned_pools(), (pools, _owner_references())
+        if self._owned_at != (pools, _owner_references()):
+            self._owned = _owned_pools()
+            self._owned_at = (pools, _owner_references())
         return self._owned
 
 

@@ -59,8 +59,10 @@ class Tracer:
     def __init__(self, listener: Listener, most_seconds: float, set_compiler: Callable[[Any], Any]) -> None:
         self.seconds = 0.0
         self._listener: Listener | None = listener
-        self._most_seconds, self._set_compiler = most_seconds, set_compiler
-        self._thread, self._pid = get_ident(), os.getpid()
+        self._most_seconds = most_seconds
+        self._set_compiler = set_compiler
+        self._thread = get_ident()
+        self._pid = os.getpid()
         self._tools: list[int] = []
         self._followed: dict[int, CodeType] = {}
 
@@ -145,26 +147,34 @@ class Tracer:
                 return
             frame = sys._getframe(_EVENT_DEPTH)
             if not user_code.is_user_file(frame.f_code.co_filename):
-                if kind == _LINE:
-                    self._show(listener, frame)
-                elif kind == _CALL and listener.on_call(frame.f_code):
-                    self._follow(frame.f_code)
-                elif kind == _CALL and sys.version_info < (3, 12) and not frame.f_code.co_flags & CO_RESUMABLE:
-                    frame.f_trace_lines = False  # A library's lines would use up the time for nothing.
+                self._in_library(listener, kind, frame)
             elif os.getpid() != self._pid:  # A forked worker inherits the tracer.
                 self.stop()
             elif kind == _CALL:
                 self._follow(frame.f_code)
             elif kind in (_LINE, _RETURN):
-                # Time spent waiting for a core is not counted, so that a busy machine sees as much as an idle one.
-                start = time.thread_time()
-                place = frame if kind == _LINE else next(filter(is_users, outwards(frame.f_back)), None)
-                listener.on_line(line_of(place) if place else ("", 0))
-                if kind == _LINE:
-                    self._show(listener, frame)
-                self.seconds += max(_SECONDS_PER_EVENT, time.thread_time() - start)
+                self._at_users_line(listener, kind, frame)
         finally:
             self._set_compiler(compiler)
+
+    def _in_library(self, listener: Listener, kind: int, frame: FrameType) -> None:
+        if kind == _LINE:
+            self._show(listener, frame)
+        elif kind == _CALL and listener.on_call(frame.f_code):
+            self._follow(frame.f_code)
+        elif kind == _CALL and sys.version_info < (3, 12) and not frame.f_code.co_flags & CO_RESUMABLE:
+            frame.f_trace_lines = False  # A library's lines would use up the time for nothing.
+
+    def _at_users_line(self, listener: Listener, kind: int, frame: FrameType) -> None:
+        # Time spent waiting for a core is not counted, so that a busy machine sees as much as an idle one.
+        start = time.thread_time()
+        if kind == _LINE:
+            listener.on_line(line_of(frame))
+            self._show(listener, frame)
+        else:  # A return goes back to the line of the nearest caller that is the user's.
+            caller = next(filter(is_users, outwards(frame.f_back)), None)
+            listener.on_line(line_of(caller) if caller else ("", 0))
+        self.seconds += max(_SECONDS_PER_EVENT, time.thread_time() - start)
 
     def _show(self, listener: Listener, frame: FrameType) -> None:
         if listener.wants(line_of(frame)):

@@ -27,6 +27,7 @@ def variables_of(frame: FrameType, generator: object = None) -> Variables:
     if not code.co_flags & _CO_OPTIMIZED:
         return []
     if sys.version_info >= (3, 13):  # Here `f_locals` is a view, and no longer a copy.
+        # This is `frame.f_locals.items() if intact else []`, in a form that no other thread can interrupt.
         return next(starmap(frame.f_locals.items, compress([()], _is_intact(frame, generator))), [])
     cells = code.co_cellvars + code.co_freevars
     names = code.co_varnames + cells
@@ -36,7 +37,7 @@ def variables_of(frame: FrameType, generator: object = None) -> Variables:
     if sys.version_info >= (3, 12):
         is_intact = _is_intact(frame, generator)
         for name in names:
-            try:
+            try:  # As above, the test and the reading are one step.
                 found += zip([name], map(_get_variable, compress([frame], is_intact), [name]), strict=False)
             except NameError:  # The variable is unbound.
                 continue

@@ -1,10 +1,15 @@
-"""Feeds a Trainer's own TensorBoard writer."""
+"""What both Trainers' adapters need in order to feed the user's own loggers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from leakcb.support.signals import suppress
+
+
+def inherits(logger: object, *names: str) -> bool:
+    """Goes by the names of its classes, since importing a tracker's class would import the tracker."""
+    return any(cls.__name__ in names for cls in type(logger).__mro__)
 
 
 def feed_if_open(writer: object, feed: Callable[[], object]) -> None:

@@ -35,7 +35,8 @@ class StepTimer:
             threads.start(self._run)
 
     def _run(self) -> None:
-        process, ticks = self._process, 0
+        process = self._process
+        ticks = 0
         with process.errors.contained("sampling by time"):
             while threading.main_thread().is_alive() and not (process.off or process.has_steps):
                 with main_thread.held():  # Reading its calls keeps their variables alive.
@@ -50,16 +51,19 @@ class StepTimer:
                 time.sleep(_TICK_SECONDS)
 
     def _tick(self, phase: str, *, serves: bool) -> bool:
+        """Count one step, and return whether to go on."""
         process = self._process
         try:
             with process.stepping:
-                if not process.has_steps and (engine := process.engine()):
-                    if not self._has_worked():
-                        engine.attend()
-                        return True
-                    loop = process.plain_loop
-                    loop.count_in("minute", serves=serves or loop.run_length(phase).serves)
-                    engine.step(phase)
+                engine = None if process.has_steps else process.engine()
+                if engine is None:
+                    return True
+                if not self._has_worked():
+                    engine.attend()
+                    return True
+                loop = process.plain_loop
+                loop.count_in("minute", serves=serves or loop.run_length(phase).serves)
+                engine.step(phase)
         except LeakError as error:
             _raise_in_main_thread(error)
             return False
@@ -71,7 +75,8 @@ class StepTimer:
             return True
         now = {each.native_id: threads.cpu_seconds(each.native_id) for each in threading.enumerate() if each.native_id}
         now = {thread: seconds for thread, seconds in now.items() if seconds}
-        if now and sum(seconds - self._worked.get(each, 0) for each, seconds in now.items()) < _LEAST_WORK_SECONDS:
+        worked = sum(seconds - self._worked.get(thread, 0) for thread, seconds in now.items())
+        if now and worked < _LEAST_WORK_SECONDS:
             return False
         self._worked = now
         return True
