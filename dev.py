@@ -16,6 +16,7 @@ python dev.py versions [oldest|3.12|3.13|newest] [PYTEST ARGS]
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,21 +30,11 @@ EVERYTHING = ["--editable", ".[dev]"]
 SELDOM_IMPORTED = r"/(tests|testing/_internal)/|/models/\w+/(modeling|modular)_"
 SIDE_BY_SIDE = ["--numprocesses", min(4, os.cpu_count() or 1)]
 VERDICT_MARKS = ["--marks", "caught", "cause", "holder", "no_false_leak"]
-# The oldest pins are the floors in pyproject.toml.
+PROJECT = (ROOT / "pyproject.toml").read_text()
+FLOORS = [f"{name}=={version}" for name, version in re.findall(r'"([\w-]+)>=([\d.]+)"', PROJECT)]
 VERSIONS = {
-    "oldest": (
-        "python3.10",
-        [
-            "torch==2.4.0",
-            "lightning==2.3.0",
-            "pytorch-lightning==2.3.0",
-            "transformers==4.46.1",
-            "accelerate==1.0.0",
-            "hydra-core==1.3.2",
-            "tensorboard==2.18.0",
-            "psutil==5.9.0",
-        ],
-    ),
+    # Lightning takes any release of its older namespace, which the tests use too.
+    "oldest": ("python3.10", [*FLOORS, "pytorch-lightning==2.3"]),
     "3.12": ("python3.12", []),
     "3.13": ("python3.13", []),
     "newest": ("python3.14", []),
@@ -58,7 +49,7 @@ def run(*command: object) -> None:
 def environment(folder: Path, base: str, requirements: list[str]) -> Path:
     """Return the Python of `folder`, installing into it unless it already holds these requirements."""
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    wanted = "\n".join([*requirements, (ROOT / "pyproject.toml").read_text()])
+    wanted = "\n".join([*requirements, PROJECT])
     stamp = folder / "installed.txt"
     if not python.exists():
         if not shutil.which(base):
