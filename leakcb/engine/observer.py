@@ -193,12 +193,9 @@ class Observer:
         budgets, tracker, budget = self._run.budgets, self._run.tracker, self._schedule.budget
         cost = self._run.clock.stopwatch(_INSPECTION)
         result = self._examine(at, fresh, urgent=urgent)
-        self._run.clock.stopwatch(result.search_seconds)()
-        searching = result.search_seconds if budgets.searches.balance > 0 else 0
-        budgets.searches.charge(searching)
         # The first look at a growing holder reads its code, which is a cost of suspicion.
         budget = budgets.suspicion if result.pending and budgets.suspicion.balance > 0 else budget
-        budget.charge(cost() - searching)
+        budget.charge(cost())
         self.result = result if result.complete or result.suspects else self.result
         news = tracker.review(result.suspects, at, self._run_length(), self._forecast, complete=result.complete)
         self._schedule.inspected(result, doubtful=tracker.doubtful and result.complete)

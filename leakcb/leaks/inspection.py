@@ -107,8 +107,6 @@ class Detection:
     """The CUDA allocator's history could name the line."""
     unexplained: dict[Memory, float] = field(default_factory=dict)
     """The bytes of steady growth for which no holder or cause is known."""
-    search_seconds: float = 0.0
-    """What its searches of the whole heap usually cost, which the simulated clock charges."""
 
 
 class Detector(abc.ABC):

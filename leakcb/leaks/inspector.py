@@ -42,8 +42,6 @@ class Result:
     """False if some part failed, so that what it did not find may still be there."""
     pending: bool = False
     """Whether a few more inspections will settle something."""
-    search_seconds: float = 0.0
-    """What its searches of the whole heap usually cost."""
     largest: Sequence[Mapping[str, object]] = ()
     """The largest holders, for the record."""
     variables: frozenset[Hashable] = frozenset()
@@ -165,7 +163,6 @@ class Inspector:
             suspects=suspects,
             complete=len(detections) == len(self._detectors),
             pending=self.history.running or any(each.look_again for each in detections),
-            search_seconds=sum(each.search_seconds for each in detections),
             largest=largest_holders(inspection.walk, in_graphs),
             variables=frozenset(name for name, _ in inspection.roots.first + inspection.roots.later),
             unexplained={memory: size for each in detections for memory, size in each.unexplained.items()},

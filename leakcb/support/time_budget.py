@@ -39,8 +39,6 @@ class Budgets:
         self.workers = TimeBudget(clock, 0.0001, 0.3)
         self.inspections = TimeBudget(clock, 0.0008, 0.2)
         self.suspicion = TimeBudget(clock, 0.002, 3.0)
-        # Slow searches of the heap have a budget of their own, so that they do not starve the quick inspections.
-        self.searches = TimeBudget(clock, 0.0005, 2.0)
 
     def for_readings(self, *, suspicious: bool, workers: bool = False) -> TimeBudget:
         """Readings leave half of the budget for suspicion to the inspections."""

@@ -26,7 +26,6 @@ from leakcb.support import torch_private
 # The count must rise twice in a row, since one rise may be a model that is being set up.
 _RISES = 2
 _MOST_COUNTS = 12
-_SEARCH_SECONDS = 0.1
 # So many of the tensors that nothing reaches are checked for a graph that keeps them.
 _CHECKED_GRAPHS = 24
 
@@ -131,7 +130,6 @@ class HiddenHolders(Detector):
             tally.rises = tally.rises + 1 if before is not None and tally.last > before else 0
             tally.counts += 1
             detection.look_again |= tally.last > 0
-            detection.search_seconds += 0 if sign.entry is hidden.PROFILER else _SEARCH_SECONDS
             if tally.rises == _RISES:
                 tally.where = code_reading.first_call(inspection.program, sign.entry.added_by)
         return tally.rises >= _RISES

@@ -26,7 +26,6 @@ _INSPECTIONS_TO_SHOW = 4
 _FOLLOWED_SHARE, _BLAMED_SHARE = 0.25, 0.5
 # A walk's measure of a holder is right if it is within this factor of a scan's.
 _AGREEMENT = 2
-_SCAN_SECONDS, _SEARCH_SECONDS = 0.05, 0.4
 
 
 class SearchStep(enum.IntEnum):
@@ -83,7 +82,6 @@ class HolderSearch:
         too_little = self.stage is SearchStep.NOTE_LIBRARIES and rise.size < thresholds.LIBRARY_SIZE * inspection.scale
         if self._waits or level < self._due or too_little:
             return False
-        detection.search_seconds += _SCAN_SECONDS if self.stage < SearchStep.NOTE_GARBAGE else _SEARCH_SECONDS
         self.stage = self._search(inspection, detection.focus, roots, rise, max(least, level - self._level))
         self._searches, self._level, self._step = self._searches + 1, level, inspection.at.step
         compares = self.stage in (
