@@ -24,7 +24,7 @@ def record_allocations(devices: set[torch.device]) -> Iterator[Changes]:
     """
     changes: Changes = []
     # The profiler also sees a kernel's scratch memory, but it knows only two kinds of device and cannot be nested.
-    stop = torch_private.start_allocation_profile() if _is_profiled(devices) else None
+    stop = torch_private.start_event_profile() if _is_profiled(devices) else None
     if stop is None:
         with torch_private.observing_operators(lambda given, result: _count(given, result, changes)):
             yield changes
@@ -32,7 +32,7 @@ def record_allocations(devices: set[torch.device]) -> Iterator[Changes]:
     try:
         yield changes
     finally:
-        events = stop()
+        events = [(on_host, on_gpu) for _, _, on_host, on_gpu in stop() if on_host or on_gpu]
     gpu = next((device for device in devices if device.type == "cuda"), torch.device("cuda"))
     changes.extend((gpu, on_gpu) if on_gpu else (torch.device("cpu"), on_host) for on_host, on_gpu in events)
 

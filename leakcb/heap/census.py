@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -14,10 +13,9 @@ from leakcb.heap.objects import is_a
 from leakcb.heap.roots import Name, find_roots
 from leakcb.heap.tree import Node, Path
 from leakcb.heap.walk import Walk, paused
-from leakcb.model.sizes import format_bytes
+from leakcb.model.tables import Table, holders_table
 from leakcb.support import torch_private
 
-_SHOWN_ROWS = 25
 # A record lists only the largest holders, and skips the paths below this share of all tensor memory.
 _RECORDED_ROWS, _MIN_RECORDED_SHARE = 12, 1 / 2000
 # A census that the user asked for counts a few thousand elements exactly; one taken during a run must be brief.
@@ -62,26 +60,13 @@ class Census:
         return Census(summed([*self.rows, *gone]), tuple(dict.fromkeys(self.notes + before.notes)))
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(len(row[column]) for row in table) for column in range(len(table[0]))]
-        lines = ["  ".join(f"{c:{'<<<>>'[i]}{widths[i]}}" for i, c in enumerate(row)).rstrip() for row in table]
-        return "\n".join([*lines, *self.notes])
+        return "\n".join(self._table().lines())
 
     def _repr_html_(self) -> str:
-        head, *body = ([html.escape(cell) for cell in row] for row in self._table())
-        rows = [
-            f"<tr><th>{'</th><th>'.join(head)}</th></tr>",
-            *(f"<tr><td>{'</td><td>'.join(r)}</td></tr>" for r in body),
-        ]
-        return f"<table>{''.join(rows)}</table>" + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return self._table().html()
 
-    def _table(self) -> list[tuple[str, ...]]:
-        shown, rest = list(self.rows[:_SHOWN_ROWS]), self.rows[_SHOWN_ROWS:]
-        if rest:
-            shown += summed(Row(f"({len(rest)} more holders)", row.device, "", row.tensors, row.bytes) for row in rest)
-        shown += summed(Row("total", row.device, "", row.tensors, row.bytes) for row in self.rows)
-        cells = [(row.holder, row.device, row.kind, f"{row.tensors:,}", format_bytes(row.bytes)) for row in shown]
-        return [("holder", "device", "kind", "tensors", "size"), *(cells or [("total", "", "", "0", "0 B")])]
+    def _table(self) -> Table:
+        return holders_table([vars(row) for row in self.rows], self.notes)
 
 
 def census() -> Census:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from leakcb.model.findings import format_duration
 from leakcb.model.folders import AnyPath, is_url
-from leakcb.model.sizes import format_bytes
+from leakcb.model.tables import holders_table
 from leakcb.record import lines
 from leakcb.record.entries import printable
 from leakcb.report import summary
@@ -23,7 +23,6 @@ _TIMEOUT_SECONDS, _REMOTE_TIMEOUT_SECONDS = 20.0, 90.0
 _POLL_SECONDS = 0.25
 # A run that ended this recently may be one of a sweep, whose next is about to begin.
 _BETWEEN_RUNS_SECONDS = 3.0
-_SHOWN_ROWS = 25
 
 
 def main(arguments: list[str]) -> int:
@@ -116,17 +115,8 @@ def _last_holders(rank: Rank) -> str:
 
 def _table(rank: Rank, entry: lines.Entry, verb: str) -> str:
     holders = sorted(entry["holders"], key=lambda each: -each["bytes"])
-    rows = [(each["holder"], each["device"], each["kind"], each["tensors"], each["bytes"]) for each in holders]
-    shown, rest = rows[:_SHOWN_ROWS], rows[_SHOWN_ROWS:]
-    for label, group in ((f"({len(rest)} more holders)", rest), ("total", rows)):
-        for device in dict.fromkeys(row[1] for row in group):
-            own = [row for row in group if row[1] == device]
-            shown.append((label, device, "", sum(row[3] for row in own), sum(row[4] for row in own)))
-    cells = [("holder", "device", "kind", "tensors", "size")]
-    cells += [(*row[:3], f"{row[3]:,}", format_bytes(row[4])) for row in shown] or [("total", "", "", "0", "0 B")]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    table = ["  ".join(f"{cell:{'<<<>>'[i]}{widths[i]}}" for i, cell in enumerate(row)) for row in cells]
+    table = holders_table(holders, entry.get("notes", ()))
     who = f"rank {rank.number} (pid {rank.start['pid']} on {rank.start['host']})"
     unit = rank.last.get("unit", {}).get("name", "step")
     when = f"At {'sample' if unit == 'minute' else unit} {entry['step']:,}"
-    return "\n  ".join([f"{when}, {who} {verb}:", *table, *entry.get("notes", ())])
+    return "\n  ".join([f"{when}, {who} {verb}:", *table.lines()])

@@ -249,32 +249,16 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
     return True
 
 
-@_or_else(None)
-def start_allocation_profile() -> Callable[[], list[tuple[int, int]]] | None:
-    """Return a function that stops the profile and lists each change in (host, CUDA) bytes. None under a profiler.
-
-    This is the legacy profiler, which unlike Kineto sets up no device tracing and prints no banner.
-    """
-    if torch.autograd._profiler_enabled():
-        return None
-    api, disable = torch._C._profiler, torch.autograd._disable_profiler_legacy
-    config = api.ProfilerConfig(api.ProfilerState.CPU, False, True, False, False, False, api._ExperimentalConfig())
-    torch.autograd._enable_profiler_legacy(config)
-
-    def stop() -> list[tuple[int, int]]:
-        events: list[Any] = [event for thread in disable() for event in thread]
-        return [(e.cpu_memory_usage(), e.cuda_memory_usage()) for e in events if e.kind() == "memory_alloc"]
-
-    return stop
-
-
 ProfileEvent = tuple[str, int, int, int]
 """A range's name, or "" at its end; its handle; and for an allocation or a free, the change in host and CUDA bytes."""
 
 
 @_or_else(None)
 def start_event_profile() -> Callable[[], list[ProfileEvent]] | None:
-    """Like `start_allocation_profile`, with the ranges too, and with all threads' events in the order of time."""
+    """Return a function that stops the profile and lists all threads' events by time. None under another profiler.
+
+    This is the legacy profiler, which unlike Kineto sets up no device tracing and prints no banner.
+    """
     if torch.autograd._profiler_enabled():
         return None
     api, disable = torch._C._profiler, torch.autograd._disable_profiler_legacy
