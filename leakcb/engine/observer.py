@@ -23,8 +23,9 @@ from leakcb.leaks.verdict import Suspect, Verdict
 from leakcb.model.findings import place
 from leakcb.model.gauges import HANDLES, HOST, WORKERS, Memory, Readings
 from leakcb.model.position import Position, RunLength
-from leakcb.oom import post_mortem
 from leakcb.oom.batches import BatchShapes
+from leakcb.oom.explanation import Explanation, explain
+from leakcb.oom.failure_state import Past
 from leakcb.oom.first_step import FirstStep
 from leakcb.policy.actions.base import ONLY_WARNS, Alarm
 from leakcb.support.time_budget import NEVER, Throttle
@@ -145,22 +146,29 @@ class Observer:
         told = (entry.suspect.evidence for entry in self._run.tracker.entries if entry.seen)
         return remainder.unexplained(self.curves, self.result, told, self._loop.scale)
 
-    def explain(self, error: BaseException, at: Position) -> tuple[Alarm, post_mortem.PostMortem]:
+    def explain(self, error: BaseException, at: Position) -> tuple[Alarm, Explanation]:
         """Explain an out-of-memory error."""
         sampler = self._run.sampler
         self._poll_lines(at.step, stop=True)
-        readings = sampler.read_all()
-        memory = post_mortem.memory_of(error, list(sampler.devices))
+        past = partial(self._past, at)
+        result = explain(error, sampler.read_all(), sampler.devices, past, self._loop.seeds(), at.axis)
+        return Alarm("oom", result.findings, result.memory, result.message), result
+
+    def _past(self, at: Position, memory: Memory) -> Past:
         entries, growth = self._run.tracker.standing(memory), self.forecaster.recent_growth(memory)
         grown = max([growth.size if growth else 0, *(entry.suspect.size for entry in entries)])
         earlier = self._run.tracker.between_runs(memory)
         if (left_behind := sum(entry.suspect.size for entry in earlier)) > grown:
             entries, grown = earlier + entries, left_behind
-        findings, device = tuple(entry.finding for entry in entries), sampler.devices.get(memory)
-        peak = self.curves.latest.get(memory.high_water, 0)
-        past = post_mortem.Past(findings, grown, at.phase, at.train_step, peak, self._batches)
-        result = post_mortem.examine(error, memory, at.axis, readings, past, self._loop.seeds(), device)
-        return Alarm("oom", findings, memory, result.message), result
+        return Past(
+            findings=tuple(entry.finding for entry in entries),
+            advice=entries[0].suspect.evidence.advice if entries else None,
+            grown=grown,
+            phase=at.phase,
+            train_steps=at.train_step,
+            peak=self.curves.latest.get(memory.high_water, 0),
+            batches=self._batches,
+        )
 
     def host_use(self) -> tuple[float, float]:
         """This rank's bytes on the host, and their growth per step."""

@@ -170,9 +170,10 @@ class Stage:
         try:
             self._tell_of_checkpoint("the run ended before the Trainer had saved")
             with run.errors.contained("diagnosis"):
-                if self.progress.steps and outcome == "finished":
+                if self.progress.steps and outcome in ("finished", "error"):
+                    # After an error the last inspection stands, so that Ctrl-C is not kept waiting for another.
                     with main_thread.held():
-                        alarms = self._observer.conclude(self._mark(), walk=walk)
+                        alarms = self._observer.conclude(self._mark(), walk=walk and outcome == "finished")
                     self._act(alarms)
             run.actions.resume()
             with run.errors.contained("watching"):

@@ -133,7 +133,7 @@ class Sweep:
 
     def _review(self, run: Run, readings: Readings, step: int, *, dying: bool) -> list[Alarm]:
         suspects = [
-            (Suspect(each.evidence, verdict.judge(each.evidence, run.policy.ignore), _memory(each), step), each)
+            (Suspect(each.evidence, verdict.verdict_on(each.evidence, run.policy.ignore), _memory(each), step), each)
             for each in self._found
             if dying or not each.evidence.keys & self._told_within_runs
         ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from leakcb.engine import excepthook
-from leakcb.oom import post_mortem
+from leakcb.oom.explanation import explain
 from leakcb.peak.measure import measure
 from leakcb.peak.result import Peak
 from leakcb.probes.sampler import Sampler
@@ -37,6 +37,4 @@ def _explain(error: BaseException) -> None:
         sampler = Sampler({}, Budgets(clock.default()), errors)
         readings = sampler.read_all()
         sampler.close()
-        memory = post_mortem.memory_of(error, list(sampler.devices))
-        result = post_mortem.examine(error, memory, None, readings, post_mortem.Past(), {}, sampler.devices.get(memory))
-        console.warn(f"leakcb: {result.message}")
+        console.warn(f"leakcb: {explain(error, readings, sampler.devices).message}")

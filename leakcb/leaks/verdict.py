@@ -9,15 +9,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from leakcb.detection.forecast import Forecast, Forecaster
+from leakcb.detection.forecast import SOON_SECONDS, SOON_STEPS, Forecast, Forecaster
 from leakcb.leaks import thresholds
-from leakcb.model.evidence import Evidence
+from leakcb.model.evidence import Behaviour, Evidence
 from leakcb.model.findings import Status
 from leakcb.model.gauges import HANDLES, SHARED_MEMORY, Memory
 from leakcb.model.position import Position, RunLength
 
 # A device of unknown size is taken to fill before the host, if it has this share of the growth.
 _DEVICE_SHARE = 1 / 8
+# A process that was killed at this share of its limit is taken to have been killed for its memory.
+_FULL_SHARE = 0.9
+# A kill loses the last seconds of the record, so from this share of the limit a short forecast counts as come true.
+_FILLING_SHARE = 0.5
+# Growth is to blame for a failed allocation from this share of the memory in use, or the second if it was reported.
+_BLAMED_SHARE, _BLAMED_SHARE_IF_REPORTED = 0.1, 0.02
 
 
 class Verdict(enum.IntEnum):
@@ -33,24 +39,77 @@ class Verdict(enum.IntEnum):
     IGNORED = 5
 
 
-def judge(evidence: Evidence, ignore: Sequence[str], *, at_end: bool = False) -> Verdict:
-    """`at_end` is true at the run's last step, when nothing can clear the growth any more."""
-    behaviour = evidence.behaviour
-    if _is_ignored(evidence, ignore):
-        return Verdict.IGNORED
-    if not evidence.significant:
-        return Verdict.HARMLESS
+class RunEnd:
+    """The run is over, so nothing can clear the growth any more. Subclasses say how it was cut short."""
+
+    def is_due_to_growth(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Interruption(RunEnd):
+    """The run was killed or aborted. The figures are the last that were recorded for the memory that grew."""
+
+    by_policy: bool
+    steps_left: float
+    seconds_left: float
+    share_at_last_sample: float
+    share_at_kill: float
+    """Only `leakcb run` can see this, and it is 0 otherwise."""
+
+    def is_due_to_growth(self) -> bool:
+        share = max(self.share_at_kill, self.share_at_last_sample)
+        if self.share_at_kill >= _FULL_SHARE or self.steps_left <= SOON_STEPS:
+            return True
+        # A job that is pre-empted while a cache fills has a short forecast too, but is far from its limit.
+        return self.seconds_left <= SOON_SECONDS and (self.by_policy or share >= _FILLING_SHARE)
+
+
+@dataclass(frozen=True)
+class FailedAllocation(RunEnd):
+    """The run is out of memory. The figures are in bytes."""
+
+    asked: float
+    used: float
+    free: float
+    grown: float
+    idle: float
+    """What variables hold that the step does not need."""
+    was_reported: bool
+
+    def is_due_to_growth(self) -> bool:
+        if self.asked > self.grown + self.free:
+            return False  # It would not have fitted before the growth either.
+        if self.idle > 2 * self.grown:
+            return False
+        least = _BLAMED_SHARE_IF_REPORTED if self.was_reported else _BLAMED_SHARE
+        return self.grown > 0 and self.grown >= least * self.used
+
+
+def judge(behaviour: Behaviour, end: RunEnd | None = None) -> Verdict:
+    """The verdict on some growth, for an inspection, an out-of-memory error and the report alike."""
+    if end and end.is_due_to_growth():
+        return Verdict.LEAK
     if behaviour.has_known_end:
         return Verdict.EXPECTED
     if behaviour.never_intended:
         return Verdict.LEAK
-    if behaviour.unbounded and at_end:
+    if behaviour.unbounded and end:
         return Verdict.LEAK
     if behaviour.expected_end:
         return Verdict.WAITING
     if behaviour.unbounded and behaviour.outlived:
         return Verdict.LEAK
     return Verdict.GROWING
+
+
+def verdict_on(evidence: Evidence, ignore: Sequence[str], *, at_end: bool = False) -> Verdict:
+    """Passes a detector's evidence to `judge`, unless it is ignored or too small to matter."""
+    if _is_ignored(evidence, ignore):
+        return Verdict.IGNORED
+    if not evidence.significant:
+        return Verdict.HARMLESS
+    return judge(evidence.behaviour, RunEnd() if at_end else None)
 
 
 @dataclass(frozen=True)
@@ -110,7 +169,7 @@ def suspects(
     found: Iterable[Evidence], ignore: Sequence[str], forecaster: Forecaster, step: int, *, at_end: bool = False
 ) -> list[Suspect]:
     """Judge all of it, the worst first. One line, or two neighbours that do the same, is one fault."""
-    judged = [(judge(each, ignore, at_end=at_end), each) for each in found]
+    judged = [(verdict_on(each, ignore, at_end=at_end), each) for each in found]
     judged.sort(key=lambda pair: (pair[0], not pair[1].holder, -sum(pair[1].rates.values())))
     merged: list[tuple[Verdict, Evidence]] = []
     for verdict, evidence in judged:

@@ -90,7 +90,8 @@ PREDICTIONS = Wording(
 )
 UNTIL_CLEARED = Wording(
     "{name} fills until it is cleared, and that has not happened yet.",
-    "Clear it more often, or keep less of each item. If this is meant, add it to `ignore`.",
+    "Clear it more often, or keep less of each item.",
+    "If this is meant, add it to `ignore`.",
 )
 UNCLEARED = Wording(
     "{name} outlived the epoch's end: the code that should clear it does not run, or removes too little.",
@@ -102,11 +103,13 @@ LIMIT_FAILS = Wording(
 )
 UNREAD_LIMIT = Wording(
     "{name} keeps growing. The code tests it against a limit, whose value could not be read.",
-    "Check that the limit is set and fits in memory. If it does, add the holder to `ignore`.",
+    "Check that the limit is set and fits in memory.",
+    "If it does, add the holder to `ignore`.",
 )
 UNREAD_CODE = Wording(
     "{name} keeps growing. Too much code deals with it to tell whether any of that limits it.",
-    "Check that something limits or clears {name}. If it does, add the holder to `ignore`.",
+    "Check that something limits or clears {name}.",
+    "If it does, add the holder to `ignore`.",
 )
 EACH_PASS = Wording(
     "{name} gains entries in every validation pass and is never cleared.",
@@ -260,7 +263,8 @@ GRAD_CYCLE = Wording(
 
 KEPT_BY_RUNS = Wording(
     "{name} is larger at the start of each run than of the one before.",
-    "Keep a path or a metric, not the object. If this is meant, add it to `ignore`.",
+    "Keep a path or a metric, not the object.",
+    "If this is meant, add it to `ignore`.",
 )
 GRAPHS_OF_RUNS = Wording(
     "{name} gains a tensor with a grad_fn in each run, and its graph keeps that run's parameters.",

@@ -11,6 +11,8 @@ class Wording:
 
     why: str
     fix: str
+    if_intended: str = ""
+    """Follows the fix, and says how to silence a finding on growth that the user wants."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,17 @@ class Advice:
 
     @property
     def fix(self) -> str:
-        return self._fill((self.repair or self.wording).fix)
+        return f"{self.remedy} {self.chosen.if_intended}".rstrip()
+
+    @property
+    def remedy(self) -> str:
+        """The Fix row without the way to silence the finding, which is no help once memory has run out."""
+        return self._fill(self.chosen.fix)
+
+    @property
+    def chosen(self) -> Wording:
+        """The wording that the Fix row comes from."""
+        return self.repair or self.wording
 
     def _fill(self, text: str) -> str:
         value = self.value or "each value's "

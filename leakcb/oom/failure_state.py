@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import torch
 from leakcb.heap import tensors, tree
 from leakcb.heap.inventory import ACTIVATIONS, TEMPORARIES, Held
 from leakcb.heap.objects import is_a
+from leakcb.model.advice import Advice
 from leakcb.model.findings import Finding
 from leakcb.model.gauges import Memory, Readings
 from leakcb.oom import figures, model_state, shapes
@@ -38,7 +39,9 @@ _GROWING_TENSOR = re.compile(r"([\w.]+) *= *.*(?:cat|concatenate|stack)\(.*\b\1\
 class Past:
     """What watching had seen before the error."""
 
-    findings: Sequence[Finding] = ()
+    findings: tuple[Finding, ...] = ()
+    advice: Advice | None = None
+    """That of the first finding."""
     grown: float = 0
     """How much the memory had been rising by."""
     phase: str = "train"

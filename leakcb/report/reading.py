@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import time
@@ -12,10 +13,11 @@ from pathlib import Path
 
 import psutil
 
-from leakcb.detection.forecast import SOON_SECONDS, SOON_STEPS
+from leakcb.leaks.verdict import Interruption, Verdict, judge
+from leakcb.model.evidence import UNKNOWN
 from leakcb.model.findings import STATUS_ORDER, Finding, finding_from_dict, weight_order
 from leakcb.model.folders import AnyPath, RemotePath, is_url, locate
-from leakcb.record.entries import RecordError, printable, read_entries
+from leakcb.record.entries import RecordError, is_number, printable, read_entries
 from leakcb.record.lines import FILE_NAME, Entry
 
 __all__ = ["Attempt", "FindingHistory", "Group", "Rank", "RecordError", "RunData", "read_run"]
@@ -25,8 +27,6 @@ VERDICTS = (*STATUS_ORDER, "clean")
 STATES = ("oom", "killed", "aborted", "error", "running", "unknown", "finished")
 # A process on another host is taken to be running until its record has been silent for this long.
 _SILENT_SECONDS = 300
-# A process that was killed above this share of its limit is taken to have been killed for its memory.
-_NEAR_LIMIT = 0.9
 # A process's start time and the time in its record come from different clocks, which drift apart.
 _CLOCK_DRIFT_SECONDS = 5
 # This keeps a finding short on the screen, whatever the record holds.
@@ -68,14 +68,30 @@ class Rank:
 
     @property
     def grew_to_the_limit(self) -> bool:
-        """A run that is cut short never gives its own last verdict, so growth that ended it is judged here."""
+        """A run that is cut short never gives its own last verdict, so the judge is asked with what it recorded."""
         if self.last.get("oom", {}).get("verdict") == "leak":
             return True
-        killed = self.last.get("killed", {})
-        full = bool(killed.get("limit")) and (killed["used"] or 0) >= _NEAR_LIMIT * killed["limit"]
+        if self.state not in ("aborted", "killed", "unknown"):
+            return False
         growing = [history.finding for history in self.findings.values() if history.finding.status == "growing"]
-        return self.state in ("aborted", "killed", "unknown") and any(
-            _is_soon(each) or (full and each.memory in ("host", "workers")) for each in growing
+        return any(judge(UNKNOWN, self._interruption(finding)) is Verdict.LEAK for finding in growing)
+
+    def _interruption(self, finding: Finding) -> Interruption:
+        memory = "host" if finding.memory == "workers" else finding.memory
+        sample = self.last.get("sample", {}).get("values", {})
+        sample = {name: value for name, value in sample.items() if is_number(value)}
+        limit = sample.get(f"{memory}/limit")
+        used = sample.get(f"{memory}/used")
+        if limit and f"{memory}/free" in sample:
+            used = limit - sample[f"{memory}/free"]
+        killed = self.last.get("killed", {}) if memory == "host" else {}
+        has_forecast = not finding.finishes_first
+        return Interruption(
+            by_policy=self.state == "aborted",
+            steps_left=finding.steps_to_oom if has_forecast and finding.steps_to_oom is not None else math.inf,
+            seconds_left=finding.seconds_to_oom if has_forecast and finding.seconds_to_oom else math.inf,
+            share_at_last_sample=_share(used, limit),
+            share_at_kill=_share(killed.get("used"), killed.get("limit")),
         )
 
 
@@ -285,7 +301,5 @@ def _is_alive(pid: int, started: float) -> bool:
         return False
 
 
-def _is_soon(finding: Finding) -> bool:
-    if finding.finishes_first or finding.steps_to_oom is None:
-        return False
-    return finding.steps_to_oom <= SOON_STEPS or (finding.seconds_to_oom or float("inf")) <= SOON_SECONDS
+def _share(used: float | None, limit: float | None) -> float:
+    return used / limit if used and limit else 0.0

@@ -18,7 +18,8 @@ from lightning.pytorch.tuner import Tuner
 
 from leakcb import LeakCallback, LeakMonitor
 from leakcb.model.gauges import Memory
-from leakcb.oom import post_mortem
+from leakcb.oom.explanation import explain
+from leakcb.oom.failure_state import Past
 
 CUDA = "CUDA out of memory. Tried to allocate 512.00 MiB. GPU 1 has a total capacity of 79.15 GiB"
 
@@ -79,8 +80,8 @@ def test_the_error_of_every_back_end_is_explained_and_unchanged(launch):
 def test_a_devices_readings_decide_the_verdict(allocated, grown, verdict):
     gauges = {"used": allocated, "allocated": allocated, "reserved": 8, "free": 0.1}
     readings = {getattr(Memory("cuda:1"), name): size * (1 << 30) for name, size in gauges.items()}
-    error, past = RuntimeError(CUDA.partition(" has a total")[0]), post_mortem.Past(grown=grown * (1 << 30))
-    assert post_mortem.examine(error, Memory("cuda:1"), 9, readings, past, {}, None).verdict == verdict
+    error, past = RuntimeError(CUDA.partition(" has a total")[0]), Past(grown=grown * (1 << 30))
+    assert explain(error, readings, {}, lambda _: past).verdict == verdict
 
 
 def leak_to_death(kind):
@@ -276,8 +277,7 @@ def test_lightnings_batch_size_finder_is_left_alone(launch, tmp_path):
     ],
 )
 def test_an_errors_text_gives_the_figures(text, cause, words):
-    error = RuntimeError(text)
-    result = post_mortem.examine(error, post_mortem.memory_of(error, []), 0, {}, post_mortem.Past(), {}, None)
+    result = explain(RuntimeError(text), {}, {})
     assert (result.cause, words in result.message) == (cause, True), result.message
     assert ("Fix" in result.message) == (cause != "unknown")
 

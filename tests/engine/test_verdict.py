@@ -7,7 +7,7 @@ from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.engine.finding_tracker import FindingTracker
 from leakcb.engine.schedule import Schedule
 from leakcb.leaks.inspector import Result
-from leakcb.leaks.verdict import Suspect, Verdict, judge, suspects
+from leakcb.leaks.verdict import Suspect, Verdict, suspects, verdict_on
 from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position, RunLength
@@ -43,8 +43,8 @@ def at(step):
 )
 def test_a_verdict_follows_from_behaviour_and_ignore_overrides_each(behaviour, during, at_end):
     found = evidence(**behaviour)
-    assert (judge(found, ["play"]), judge(found, ["play"], at_end=True)) == (during, at_end)
-    assert judge(found, ["replay"]) == judge(found, ["agent.replay"], at_end=True) == Verdict.IGNORED
+    assert (verdict_on(found, ["play"]), verdict_on(found, ["play"], at_end=True)) == (during, at_end)
+    assert verdict_on(found, ["replay"]) == verdict_on(found, ["agent.replay"], at_end=True) == Verdict.IGNORED
 
 
 @pytest.mark.parametrize(("steps_left", "status"), [(50, None), (150, "growing")])

@@ -8,8 +8,11 @@ import time
 import pytest
 from report.records import STORED, end, entry, finding, killed, sample, write
 
+from leakcb.model.sizes import MIB
 from leakcb.record.entries import MAX_DEPTH, MAX_FILE_BYTES
 from leakcb.report.reading import RecordError, read_run
+
+SOON = {"steps_to_oom": 5000, "seconds_to_oom": 60.0}
 
 
 def append(path, data):
@@ -156,6 +159,10 @@ def test_a_run_on_another_host_is_judged_by_its_last_entry(tmp_path, age, state)
         ([finding(10, "growing", steps_to_oom=15), end(10, "error")], "growing"),
         ([finding(10, "growing"), killed(20)], "leak"),
         ([finding(10, "growing"), killed(20, used=1000, signal=15)], "growing"),
+        ([finding(10, "growing", **SOON), sample(11, 150 * MIB)], "growing"),
+        ([finding(10, "growing", **SOON), sample(11, 800 * MIB)], "leak"),
+        ([finding(10, "growing", **SOON), sample(11, 150 * MIB), end(11, "aborted")], "leak"),
+        ([finding(10, "growing"), sample(11, 950 * MIB)], "growing"),
         ([killed(20)], "clean"),
         ([entry("oom", 5, verdict="leak", message=""), end(5, "oom")], "leak"),
         ([entry("oom", 5, verdict="step_too_big", message=""), end(5, "oom")], "clean"),

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from leakcb.heap.census import Census, Row, summed
 from leakcb.heap.walk import paused
-from leakcb.model.findings import place
+from leakcb.model.findings import Finding, place
 from leakcb.model.gauges import HOST, MPS, SHARED_MEMORY, Memory, Readings
 from leakcb.model.sizes import format_bytes
 from leakcb.oom import breakdown, causes
@@ -16,11 +16,9 @@ from leakcb.oom.failure_state import FailureState, Past
 from leakcb.probes import devices
 from leakcb.support.oom_errors import is_out_of_shared_memory
 
-__all__ = ["Past", "PostMortem", "examine", "memory_of"]
-
 
 @dataclass(frozen=True)
-class PostMortem:
+class Explanation:
     """The explanation of one error. `verdict` is `leak`, `fragmentation` or `step_too_big`; `cause` is finer."""
 
     verdict: str
@@ -30,6 +28,7 @@ class PostMortem:
     parts: tuple[breakdown.Part, ...]
     asked: int
     census: Census
+    findings: tuple[Finding, ...]
 
     def entry(self) -> dict[str, object]:
         """The fields of the record's `oom` entry."""
@@ -37,7 +36,7 @@ class PostMortem:
         return {**told, "parts": [part._asdict() for part in self.parts]}
 
 
-def memory_of(error: BaseException, in_use: Sequence[Memory]) -> Memory:
+def _memory_of(error: BaseException, in_use: Sequence[Memory]) -> Memory:
     if is_out_of_shared_memory(error):
         return SHARED_MEMORY
     for kind, device in devices.KINDS.items():
@@ -48,18 +47,19 @@ def memory_of(error: BaseException, in_use: Sequence[Memory]) -> Memory:
     return HOST
 
 
-def examine(
+def explain(
     error: BaseException,
-    memory: Memory,
-    step: int | None,
     readings: Readings,
-    past: Past,
-    seeds: Mapping[str, object],
-    device: devices.Device | None,
-) -> PostMortem:
+    in_use: Mapping[Memory, devices.Device],
+    past_of: Callable[[Memory], Past] = lambda _: Past(),
+    seeds: Mapping[str, object] | None = None,
+    step: int | None = None,
+) -> Explanation:
     """Keeps no reference to the error or its frames. `step` is None outside a watched loop."""
+    memory = _memory_of(error, list(in_use))
+    past = past_of(memory)
     with paused():
-        failure = FailureState(error, memory, readings, past, seeds, device)
+        failure = FailureState(error, memory, readings, past, seeds or {}, in_use.get(memory))
         found, parts = causes.diagnose(failure), breakdown.parts(failure)
         held = failure.inventory.held.values()
         census = Census(summed(Row(each.holder, each.device, each.kind, 1, each.size) for each in held))
@@ -75,4 +75,6 @@ def examine(
     lines = [f"out of memory {place(memory)}{when}: {found.headline}"]
     lines += [f"  {label:8} {text}" for label, text in rows if text]
     verdict = "leak" if found.grew else "fragmentation" if found.cause == "fragmentation" else "step_too_big"
-    return PostMortem(verdict, found.cause, "\n".join(lines), memory, tuple(parts), figures.asked, census)
+    return Explanation(
+        verdict, found.cause, "\n".join(lines), memory, tuple(parts), figures.asked, census, past.findings
+    )
