@@ -105,76 +105,125 @@ def weightiest_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=weight_order)
 
 
-def place(memory: str) -> str:
-    return _PLACES.get(memory, f"on {memory}")
+def finding_from_dict(data: Mapping[str, Any]) -> Finding:
+    """The inverse of `dataclasses.asdict`. Skips fields that a later release added."""
+    fields = _known_fields(Finding, data)
+    if "location" in fields:
+        fields["location"] = Location(**_known_fields(Location, fields["location"]))
+    return Finding(**fields)
 
 
-def describe_unexplained(sizes: Mapping[str, float]) -> str:
-    """`sizes` has the bytes by memory."""
-    parts = [f"{format_bytes(size)} of growth {place(memory)}" for memory, size in sorted(sizes.items())]
-    return f"{' and '.join(parts)} {'is' if len(parts) == 1 else 'are'} unexplained"
+def _known_fields(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(kind)}
+    return {name: value for name, value in values.items() if name in names and value is not None}
+
+
+def describe(finding: Finding, *, ranks: int = 1) -> str:
+    return f"{prefix(finding.rank, ranks)}: {message(finding)}"
 
 
 def prefix(rank: int, ranks: int) -> str:
     return f"leakcb [rank {rank}]" if ranks > 1 or rank else "leakcb"
 
 
-def describe(finding: Finding, *, ranks: int = 1) -> str:
-    who = prefix(finding.rank, ranks)
+def message(finding: Finding) -> str:
+    """What is printed of a finding after the prefix: a first line, and then the labelled rows."""
+    text = headline(finding)
+    if ending := forecast(finding):
+        text += f"; {ending}"
     if finding.status == "resolved":
-        return f"{who}: resolved: {finding.holder or 'memory ' + place(finding.memory)} no longer grows"
-    rows = [
-        ("Held by", "   ".join(filter(None, (finding.holder, finding.contents))) if finding.holder else ""),
-        ("What", "" if finding.holder else finding.contents),
-        ("Hint" if finding.location and finding.location.hint else "At", str(finding.location or "")),
-        ("Why", finding.explanation),
-        ("Fix", finding.fix),
-    ]
-    return "\n".join([f"{who}: {_headline(finding)}", *(f"  {label:8} {text}" for label, text in rows if text)])
-
-
-def _headline(finding: Finding) -> str:
-    leak, unit = finding.status == "leak", finding.unit
-    if finding.memory == "handles":
-        text, end = "handle leak" if leak else "handles are piling up", "out of file descriptors"
-    else:
-        text, end = f"{'memory leak' if leak else 'memory is growing'} {place(finding.memory)}", "out of memory"
-        if rate := finding.bytes_per_step if unit == "step" else finding.bytes_per_unit:
-            text += f", +{format_bytes(rate)} per {unit}"
-    if unit == "run":
-        return text if finding.runs_to_oom is None else f"{text}; {runs_outlook(finding.runs_to_oom)}"
-    if unit == "minute":
-        if finding.seconds_to_oom is None:
-            return text
-        return f"{text}; {end} in about {time_left(finding)}{_basis(finding)}"
-    text += f" since {unit} {finding.since_step:,}"
-    if finding.finishes_first:
-        return f"{text}; the run should finish before the limit"
-    if finding.steps_to_oom is None:
         return text
-    return f"{text}; {end} in about {time_left(finding)}{_basis(finding)}"
+    if finding.holder:
+        text += row("Held by", "   ".join(filter(None, [finding.holder, finding.contents])))
+    else:
+        text += row("What", finding.contents)
+    if finding.location:
+        text += row("Hint" if finding.location.hint else "At", finding.location)
+    return text + row("Why", finding.explanation) + row("Fix", finding.fix)
+
+
+def row(label: str, value: object) -> str:
+    """A labelled row, with the line break before it. An empty value gives no row."""
+    return f"\n  {label:8} {value}" if value else ""
+
+
+def headline(finding: Finding) -> str:
+    """What grows, how fast and since when."""
+    if finding.status == "resolved":
+        return f"resolved: {finding.holder or 'memory ' + place(finding.memory)} no longer grows"
+    is_leak = finding.status == "leak"
+    if finding.memory == "handles":
+        text = "handle leak" if is_leak else "handles are piling up"
+    else:
+        text = "memory leak " if is_leak else "memory is growing "
+        text += place(finding.memory)
+        rate = finding.bytes_per_step if finding.unit == "step" else finding.bytes_per_unit
+        if rate:
+            text += f", +{format_bytes(rate)} per {finding.unit}"
+    if finding.unit not in ("run", "minute"):
+        text += f" since {finding.unit} {finding.since_step:,}"
+    return text
+
+
+def forecast(finding: Finding) -> str:
+    """When the limit will be reached. It is empty if no limit is in sight."""
+    if finding.status == "resolved":
+        return ""
+    if finding.unit == "run":
+        return "" if finding.runs_to_oom is None else runs_outlook(finding.runs_to_oom)
+    if finding.unit == "minute":
+        if finding.seconds_to_oom is None:
+            return ""
+    elif finding.finishes_first:
+        return "the run should finish before the limit"
+    elif finding.steps_to_oom is None:
+        return ""
+    resource = "file descriptors" if finding.memory == "handles" else "memory"
+    text = f"out of {resource} in about {time_left(finding)}"
+    # Where the finding's own rate would give another forecast, the text says what this one rests on.
+    total = finding.total_bytes_per_unit
+    if total:
+        text += f", at +{format_bytes(total)} per {finding.unit} in all"
+    if finding.speeds_up:
+        text += " and as the growth speeds up" if total else ", as the growth speeds up"
+    return text
 
 
 def time_left(finding: Finding) -> str:
-    """The forecast in the finding's own unit, to two digits."""
+    """The forecast in the finding's own unit."""
     if finding.unit == "minute":
         return format_duration(finding.seconds_to_oom or 0)
-    steps = int(float(f"{finding.steps_to_oom or 0:.2g}"))
-    time = "" if finding.seconds_to_oom is None else f" ({format_duration(finding.seconds_to_oom)})"
-    return f"{steps:,} {finding.unit}{'s' * (steps != 1)}{time}"
-
-
-def _basis(finding: Finding) -> str:
-    """What the forecast rests on, where the finding's own rate would give another."""
-    total = finding.total_bytes_per_unit
-    text = f", at +{format_bytes(total)} per {finding.unit} in all" if total else ""
-    return f"{text}{' and' if total else ','} as the growth speeds up" if finding.speeds_up else text
+    text = count(rounded(finding.steps_to_oom or 0), finding.unit)
+    if finding.seconds_to_oom is not None:
+        text += f" ({format_duration(finding.seconds_to_oom)})"
+    return text
 
 
 def runs_outlook(runs: int) -> str:
     if not runs:
         return "the next run will not fit"
-    return f"about {int(float(f'{runs:.2g}')):,} more run{'s' * (runs != 1)} will fit"
+    return f"about {count(rounded(runs), 'more run')} will fit"
+
+
+def describe_unexplained(sizes: Mapping[str, float]) -> str:
+    """`sizes` has the bytes by memory."""
+    parts = [f"{format_bytes(size)} of growth {place(memory)}" for memory, size in sorted(sizes.items())]
+    verb = "is" if len(parts) == 1 else "are"
+    return f"{' and '.join(parts)} {verb} unexplained"
+
+
+def place(memory: str) -> str:
+    return _PLACES.get(memory, f"on {memory}")
+
+
+def count(number: int, noun: str) -> str:
+    """Such as `1 step` or `2,000 steps`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def rounded(number: float, digits: int = 2) -> int:
+    """Keep only the leading digits, since a forecast is no more exact than that."""
+    return round(float(f"{number:.{digits}g}"))
 
 
 def format_duration(seconds: float) -> str:
@@ -182,13 +231,3 @@ def format_duration(seconds: float) -> str:
         if seconds >= 2 * unit:
             return f"{seconds / unit:,.0f} {name}"
     return f"{max(1, seconds):.0f} s"
-
-
-def finding_from_dict(data: Mapping[str, Any]) -> Finding:
-    """The inverse of `dataclasses.asdict`. Skips fields that a later release added."""
-
-    def known(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {each.name: values[each.name] for each in dataclasses.fields(kind) if values.get(each.name) is not None}
-
-    location = Location(**known(Location, data["location"])) if data.get("location") else None
-    return Finding(**{**known(Finding, data), "location": location})

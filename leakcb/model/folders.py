@@ -74,7 +74,7 @@ class RemotePath:
         with self._connected() as (system, path):
             try:
                 system.pipe_file(path, data, **options)
-            except FileNotFoundError:  # some protocols, such as SFTP, do have directories
+            except FileNotFoundError:  # Some protocols, such as SFTP, do have directories.
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
                 system.pipe_file(path, data, **options)
 
@@ -89,7 +89,7 @@ class RemotePath:
             self.write_bytes(data, mode="create")
         except FileExistsError:
             return False
-        except OSError:  # not every store and driver can write on a condition
+        except OSError:  # Not every store and driver can write on a condition.
             self.write_bytes(data)
         return True
 
@@ -114,7 +114,7 @@ class RemotePath:
         except (FileNotFoundError, FileExistsError) as error:
             kind = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
             raise OSError(kind, os.strerror(kind), without_credentials(self.url)) from None
-        except Exception as error:  # each driver has errors of its own, as for missing credentials
+        except Exception as error:  # Each driver has errors of its own, as for missing credentials.
             reason = f"{type(error).__name__}: {error}"
             if password := password_in(self.url):  # The driver may quote it outside of any URL.
                 reason = reason.replace(password, MASK)
@@ -130,15 +130,16 @@ def is_url(place: object) -> bool:
 
 def locate(place: str | os.PathLike[str] | RemotePath) -> AnyPath:
     """Make no request, but raise `ValueError` for a URL that no installed driver serves."""
-    if not (match := _URL.match(str(place))):
+    url = str(place)
+    scheme = _URL.match(url)
+    if not scheme:
         return Path(place).expanduser()  # type: ignore[arg-type]
     import fsspec
 
-    url, protocols = str(place), match[1].split("::")
-    if protocols in (["file"], ["local"]):
+    if scheme[1] in ("file", "local"):
         return Path(fsspec.core.strip_protocol(url))
     shown = without_credentials(url)
-    for protocol in protocols:
+    for protocol in scheme[1].split("::"):
         try:
             fsspec.get_filesystem_class(protocol)
         except ImportError as error:
@@ -148,10 +149,21 @@ def locate(place: str | os.PathLike[str] | RemotePath) -> AnyPath:
                 f"{shown} has the unknown protocol {protocol!r}; use a local folder or a protocol that fsspec knows, "
                 "such as s3, gs or az, or install the package that provides it"
             ) from None
-    return RemotePath(match[0] + url[match.end() :].rstrip("/"))
+    return RemotePath(scheme[0] + url[scheme.end() :].rstrip("/"))
 
 
 def absolute(place: str | os.PathLike[str] | RemotePath) -> AnyPath:
     """As `locate`, for a place that must stay the same when the working directory changes."""
     path = locate(place)
     return path.absolute() if isinstance(path, Path) else path
+
+
+def create_empty(path: AnyPath) -> bool:
+    """Make an empty file, unless the name is taken, and return whether it was made. A link there is not followed."""
+    if isinstance(path, RemotePath):
+        return path.create(b"")
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True

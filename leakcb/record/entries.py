@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -18,32 +17,43 @@ MAX_LINES = 100_000
 MAX_LINE_BYTES = 256 * KIB
 MAX_DEPTH = 16
 _MAX_TEXT = 1000
+_MAX_MESSAGE_LINES = 40
 _MAX_NUMBER = 1e30
 _KILLED = re.compile(rb'\{"type": ?"killed"')
 _BRACKETS = re.compile(rb"[][{}]")
 
-# A tuple lists alternatives, `[shape]` is a list, and a field that may be None may be absent.
-_LOCATION = ({"file": str, "line": int, "source": str, "hint": (bool, None), "cell": (int, None)}, None)
+# The shape of each entry that is read. A tuple lists alternatives, and `[shape]` is a list of that shape. A field that
+# may be None may also be absent, which is how a record of an earlier release lacks the newer fields.
+_LOCATION = {"file": str, "line": int, "source": str, "hint": (bool, None), "cell": (int, None)}
 _FINDING = {
     "status": ("growing", "leak", "resolved"),
-    **dict.fromkeys(("cause", "memory", "explanation", "fix", "contents"), str),
-    **dict.fromkeys(("bytes_per_step", "since_step", "rank"), int),
+    "cause": str,
+    "memory": str,
+    "explanation": str,
+    "fix": str,
+    "contents": str,
+    "bytes_per_step": int,
+    "since_step": int,
+    "rank": int,
     "holder": (str, None),
-    "location": _LOCATION,
+    "location": (_LOCATION, None),
     "steps_to_oom": (int, None),
     "seconds_to_oom": (float, None),
     "finishes_first": (bool, None),
     "unit": (str, None),
-    **dict.fromkeys(("bytes_per_unit", "runs_to_oom", "total_bytes_per_unit"), (int, None)),
+    "bytes_per_unit": (int, None),
+    "runs_to_oom": (int, None),
+    "total_bytes_per_unit": (int, None),
     "speeds_up": (bool, None),
 }
 _HOLDER = {"holder": str, "device": str, "kind": str, "tensors": int, "bytes": float}
+_START = {"time": float, "format": int, "run": str, "rank": int, "ranks": int, "attempt": int, "host": str, "pid": int}
+# Every entry after the first has a `time` and a `step`, besides these fields.
 _FIELDS: dict[str, dict[str, Any]] = {
-    "start": {"format": int, "run": str, "rank": int, "ranks": int, "attempt": int, "host": str, "pid": int},
     "stage": {"name": str},
     "sample": {"values": dict},
     "epoch": {"epoch": int},
-    "finding": {"id": int, "finding": _FINDING, "context": [[(int, str)]]},
+    "finding": {"id": int, "finding": _FINDING},
     "action": {"trigger": str, "action": str, "result": str},
     "holders": {"holders": [_HOLDER]},
     "runs": {"number": int, "memories": [{"memory": str, "limit": (float, None), "levels": [[float]]}]},
@@ -53,16 +63,15 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "leaks_at_end": {"ids": [int]},
     "missing": {"subject": str},
     "oom": {
-        **dict.fromkeys(("verdict", "message"), str),
-        **dict.fromkeys(("cause", "memory"), (str, None)),
+        "verdict": str,
+        "message": str,
+        "cause": (str, None),
+        "memory": (str, None),
         "asked": (int, None),
         "parts": ([{"name": str, "kind": str, "bytes": int}], None),
     },
-    "killed": {"signal": (int, None), "location": _LOCATION, "used": (float, None), "limit": (float, None)},
+    "killed": {"signal": (int, None), "location": (_LOCATION, None), "used": (float, None), "limit": (float, None)},
     "end": {"outcome": str},
-}
-_SHAPES = {
-    kind: {"time": float, **({} if kind == "start" else {"step": int}), **fields} for kind, fields in _FIELDS.items()
 }
 
 
@@ -73,8 +82,11 @@ class RecordError(ValueError):
 def printable(text: object) -> str:
     """One line of bounded length, with escapes for whatever could steer a terminal or reorder text."""
     line = without_credentials(str(text)).expandtabs(4)
-    line = line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    if len(line) > _MAX_TEXT:
+        line = line[:_MAX_TEXT] + "..."
+    if line.isprintable():
+        return line
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
 def is_number(value: object) -> bool:
@@ -85,37 +97,39 @@ def read_entries(path: AnyPath) -> Iterator[Entry]:
     """The entries of known types, `start` first, with known fields only and printable text."""
     name = printable(path)
     lines = _read(path, name).rstrip().split(b"\n")
-    # A kill tears the last line, and the launcher then appends its own entry, perhaps without a line break.
-    killed = _KILLED.search(lines[-1])
-    if killed and killed.start():
-        lines[-1:] = lines[-1][: killed.start()], lines[-1][killed.start() :]
-    may_be_torn = len(lines) - bool(killed)
+    # A kill can tear the job's last line. The launcher then appends its own entry, perhaps without a line break.
+    if killed := _KILLED.search(lines[-1]):
+        last_line = lines.pop()
+        if killed.start():
+            lines.append(last_line[: killed.start()])
+        lines.append(last_line[killed.start() :])
+    first_torn_line = len(lines) - bool(killed)
     for number, line in enumerate(lines, 1):
-        if len(line) > MAX_LINE_BYTES:
-            raise RecordError(f"{name}, line {number}, is over {format_bytes(MAX_LINE_BYTES)}; leakcb did not write it")
-        if _is_too_deep(line):
-            raise RecordError(f"{name}, line {number}, is nested more than {MAX_DEPTH} deep; leakcb did not write it")
+        where = f"{name}, line {number},"
+        _check_limits(line, where)
         try:
             entry = json.loads(line.decode())
         except ValueError:
-            if number > 1 and (number >= may_be_torn or not line.strip()):
+            if number > 1 and (number >= first_torn_line or not line.strip()):
                 continue
             entry = None
         kind = entry.get("type") if isinstance(entry, dict) else None
-        if number == 1:
-            _check_start(entry if kind == "start" else {}, name)
         try:
-            if not isinstance(kind, str) or (kind == "start" and number > 1):
+            if number == 1:
+                _check_format(entry.get("format") if kind == "start" else None, name)
+                yield {"type": kind, **_checked(entry, _START, "start")}
+            elif not isinstance(kind, str) or kind == "start":
                 raise TypeError("it is not an entry")
-            if kind in _SHAPES:
-                yield {"type": kind, **_checked(entry, _SHAPES[kind], kind)}
+            elif kind in _FIELDS:
+                shape = {"time": float, "step": int, **_FIELDS[kind]}
+                yield {"type": kind, **_checked(entry, shape, kind)}
         except TypeError as error:
-            raise RecordError(f"{name}, line {number}, is damaged ({error}); delete it to read the rest") from None
+            raise RecordError(f"{where} is damaged ({error}); delete it to read the rest") from None
 
 
 def _read(path: AnyPath, name: str) -> bytes:
     try:
-        if not path.is_file():  # opening a pipe would wait for ever
+        if not path.is_file():  # Opening a pipe would wait for ever.
             raise RecordError(f"{name} is not a regular file; pass a run's log folder")
         if isinstance(path, RemotePath):
             data = path.read_bytes(MAX_FILE_BYTES + 1)
@@ -133,38 +147,42 @@ def _read(path: AnyPath, name: str) -> bytes:
     return data
 
 
-def _check_start(entry: Entry, name: str) -> None:
-    version = entry.get("format")
+def _check_format(version: object, name: str) -> None:
     if not isinstance(version, int) or version < 1:
         raise RecordError(f"{name} is not a run record, as it does not begin with a start entry; pass a log folder")
     if version > FORMAT:
         raise RecordError(f"{name} has format {version}, and this leakcb reads up to {FORMAT}; upgrade leakcb")
 
 
-def _is_too_deep(line: bytes) -> bool:
-    """Checked before parsing, since how deep the parser goes before it fails depends on the interpreter."""
+def _check_limits(line: bytes, where: str) -> None:
+    """This comes before parsing, since how deep the parser goes before it fails depends on the interpreter."""
+    if len(line) > MAX_LINE_BYTES:
+        raise RecordError(f"{where} is over {format_bytes(MAX_LINE_BYTES)}; leakcb did not write it")
     if line.count(b"[") + line.count(b"{") <= MAX_DEPTH:
-        return False
-    outside_strings = b"".join(line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    depths = itertools.accumulate(1 if each[0] in b"[{" else -1 for each in _BRACKETS.finditer(outside_strings))
-    return any(depth > MAX_DEPTH for depth in depths)
+        return
+    without_escapes = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = b"".join(without_escapes.split(b'"')[::2])
+    depth = 0
+    for bracket in _BRACKETS.findall(outside_strings):
+        depth += 1 if bracket in b"[{" else -1
+        if depth > MAX_DEPTH:
+            raise RecordError(f"{where} is nested more than {MAX_DEPTH} deep; leakcb did not write it")
 
 
 def _checked(value: Any, shape: Any, field: str) -> Any:
-    for option in shape if isinstance(shape, tuple) else (shape,):
-        if isinstance(option, dict):
-            if isinstance(value, dict):
-                return {key: _checked(value.get(key), inner, key) for key, inner in option.items()}
-        elif isinstance(option, list):
-            if isinstance(value, list):
-                return [_checked(each, option[0], field) for each in value]
-        elif option is int or option is float:
-            if is_number(value):
-                return option(value)
-        elif option is str:
-            if isinstance(value, str):
-                lines = value.split("\n")[:40] if field == "message" else [value]
-                return "\n".join(map(printable, lines))
-        elif isinstance(value, option) if isinstance(option, type) else value == option:
+    """The value with only the fields that `shape` lists, and with printable text. Raises TypeError if it differs."""
+    options = shape if isinstance(shape, tuple) else [shape]
+    for option in options:
+        if isinstance(option, dict) and isinstance(value, dict):
+            return {key: _checked(value.get(key), inner, key) for key, inner in option.items()}
+        if isinstance(option, list) and isinstance(value, list):
+            return [_checked(item, option[0], field) for item in value]
+        if option in (int, float) and is_number(value):
+            return option(value)
+        if option is str and isinstance(value, str):
+            # Only the explanation of an out-of-memory error may have several lines.
+            lines = value.split("\n")[:_MAX_MESSAGE_LINES] if field == "message" else [value]
+            return "\n".join(map(printable, lines))
+        if value == option or (option in (bool, dict) and isinstance(value, option)):
             return value
     raise TypeError(f"{field} is missing or has a wrong value")

@@ -1,1 +1,1 @@
-"""Private. `leakcb report`: text, JSON and HTML. Imports no torch."""
+"""The commands that read run records: `leakcb report`, as text, JSON or HTML, and `leakcb census`. Imports no torch."""

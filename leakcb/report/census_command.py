@@ -7,19 +7,19 @@ import contextlib
 import math
 import sys
 import time
-from pathlib import Path
 
 from leakcb.model.findings import format_duration
-from leakcb.model.folders import AnyPath, is_url
+from leakcb.model.folders import AnyPath, create_empty, is_url
 from leakcb.model.tables import holders_table
 from leakcb.record import lines
-from leakcb.record.entries import printable
+from leakcb.record.entries import RecordError, printable
 from leakcb.report import summary
 from leakcb.report.command import print_safely
-from leakcb.report.reading import Rank, RecordError, RunData, read_run
+from leakcb.report.reading import Rank, RunData, read_run
 
+_TIMEOUT_SECONDS = 20.0
 # A job looks into an object store only twice a minute.
-_TIMEOUT_SECONDS, _REMOTE_TIMEOUT_SECONDS = 20.0, 90.0
+_REMOTE_TIMEOUT_SECONDS = 90.0
 _POLL_SECONDS = 0.25
 # A run that ended this recently may be one of a sweep, whose next is about to begin.
 _BETWEEN_RUNS_SECONDS = 3.0
@@ -39,7 +39,8 @@ def main(arguments: list[str]) -> int:
         help=f"how long to wait; by default {_TIMEOUT_SECONDS:.0f}, or {_REMOTE_TIMEOUT_SECONDS:.0f} for a URL",
     )
     options = parser.parse_args(arguments)
-    if (timeout := options.timeout) is None:
+    timeout = options.timeout
+    if timeout is None:
         timeout = _REMOTE_TIMEOUT_SECONDS if is_url(options.log_dir) else _TIMEOUT_SECONDS
     if not 0 < timeout < math.inf:
         parser.error(f"--timeout is {timeout:g}; pass a number of seconds above 0")
@@ -60,47 +61,42 @@ def main(arguments: list[str]) -> int:
             "its next step, so it may be idle, stuck or in a long step; --timeout waits longer."
         )
     elif not answered:
-        silent = run.attempts[-1].ranks
-        blocks.append(f"leakcb: the job has ended. {'. '.join(summary.facts(run.attempts[-1]))}.")
-    print_safely("\n\n".join(blocks + [_last_holders(rank) for rank in silent]))
+        newest = run.attempts[-1]
+        silent = newest.ranks
+        blocks.append(f"leakcb: the job has ended. {'. '.join(summary.facts(newest))}.")
+    blocks += map(_last_holders, silent)
+    print_safely("\n\n".join(blocks))
     return 2 if silent else 0
 
 
 def _ask(log_dir: str, timeout: float) -> tuple[RunData, list[Rank], list[Rank]]:
     """The records, the ranks that have answered, and those that are running and have not."""
     deadline = time.monotonic() + timeout
-    before: dict[AnyPath, lines.Entry | None] = {}
+    # By the record of each rank that was asked, the census that it had before.
+    asked: dict[AnyPath, lines.Entry | None] = {}
     try:
         while True:
-            began, run = time.monotonic(), read_run(log_dir)
+            began = time.monotonic()
+            run = read_run(log_dir)
             ranks = [rank for attempt in run.attempts for rank in attempt.ranks]
-            answered = [each for each in ranks if each.path in before and each.last.get("census") != before[each.path]]
-            done = {rank.path for rank in answered}
+            answered = [rank for rank in ranks if rank.path in asked and rank.last.get("census") != asked[rank.path]]
             # A record from another host that has long been silent may be a dead job's, so only the latest counts.
             running = [rank for rank in ranks if rank.state == "running"]
             running += [rank for rank in run.attempts[-1].ranks if rank.state == "unknown"]
-            silent = [rank for rank in running if rank.path not in done]
-            pausing = not answered and any(0 <= time.time() - rank.time < _BETWEEN_RUNS_SECONDS for rank in ranks)
-            if not (silent or pausing) or began >= deadline:
+            silent = [rank for rank in running if rank not in answered]
+            has_just_written = any(0 <= time.time() - rank.time < _BETWEEN_RUNS_SECONDS for rank in ranks)
+            may_still_answer = silent or (has_just_written and not answered)
+            if not may_still_answer or began >= deadline:
                 return run, answered, silent
             for rank in silent:
-                if rank.path not in before:
-                    before[rank.path] = rank.last.get("census")
-                    _leave_request(rank.path.parent / lines.CENSUS_REQUEST)
+                if rank.path not in asked:
+                    asked[rank.path] = rank.last.get("census")
+                    create_empty(rank.path.parent / lines.CENSUS_REQUEST)
             time.sleep(max(_POLL_SECONDS, time.monotonic() - began))
     finally:
-        for path in before:
+        for path in asked:
             with contextlib.suppress(OSError):
                 (path.parent / lines.CENSUS_REQUEST).unlink(missing_ok=True)
-
-
-def _leave_request(path: AnyPath) -> None:
-    """It is created and never opened, so that a link in its place leads nowhere."""
-    if isinstance(path, Path):
-        with contextlib.suppress(FileExistsError):
-            path.touch(exist_ok=False)
-    else:
-        path.create(b"")
 
 
 def _last_holders(rank: Rank) -> str:
@@ -108,15 +104,14 @@ def _last_holders(rank: Rank) -> str:
     if not entries:
         return f"The record of rank {rank.number} names no holders."
     entry = max(entries, key=lambda entry: entry["time"])
-    if entry is rank.last.get("holders"):
-        entry = {**entry, "notes": ["A record has only the largest holders, so the total may be short."]}
+    # A census has notes of its own, which take the place of this one.
+    entry = {"notes": ["A record has only the largest holders, so the total may be short."], **entry}
     return _table(rank, entry, "last recorded these holders")
 
 
 def _table(rank: Rank, entry: lines.Entry, verb: str) -> str:
     holders = sorted(entry["holders"], key=lambda each: -each["bytes"])
-    table = holders_table(holders, entry.get("notes", ()))
-    who = f"rank {rank.number} (pid {rank.start['pid']} on {rank.start['host']})"
-    unit = rank.last.get("unit", {}).get("name", "step")
-    when = f"At {'sample' if unit == 'minute' else unit} {entry['step']:,}"
-    return "\n  ".join([f"{when}, {who} {verb}:", *table.lines()])
+    table = holders_table(holders, entry["notes"])
+    host, pid = rank.process
+    heading = f"At {rank.step_name} {entry['step']:,}, rank {rank.number} (pid {pid} on {host}) {verb}:"
+    return "\n  ".join([heading, *table.lines()])

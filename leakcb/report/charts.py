@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from leakcb.model.folders import AnyPath
 from leakcb.record.entries import is_number, printable, read_entries
 from leakcb.record.lines import Entry
-from leakcb.report.reading import Attempt, Rank
+from leakcb.report.reading import Attempt, FindingHistory, Rank
 from leakcb.report.summary import MAX_FINDINGS
-from leakcb.report.sweeps import SweepRecord, is_between_runs
+from leakcb.report.sweeps import SweepRecord
 
 T = TypeVar("T")
 ChartPoint = tuple[float, float]
 
-# These bound the size of the page. A curve keeps two points for each bucket.
+# These bound the size of the page.
 _MAX_CHARTS = 4
 _MAX_OTHERS = 6
-_MAX_EPOCH_MARKS, _MAX_ACTION_MARKS = 24, 100
-_BUCKETS, _OTHER_BUCKETS = 200, 40
+_MAX_EPOCH_MARKS = 24
+_MAX_ACTION_MARKS = 100
+# A curve keeps two points for each bucket. The curves in the background get fewer buckets.
+_BUCKETS = 200
+_BACKGROUND_BUCKETS = 40
 # Of these, the first that a record has is the main curve: the forecast starts from it.
 _GAUGES = {
     "host": {"host/total": "With workers", "host/used": "In use", "host/live_heap": "Live heap"},
@@ -39,19 +40,20 @@ class Chart:
     rank: Rank
     memory: str
     curves: dict[str, list[ChartPoint]]
-    others: list[list[ChartPoint]]
-    """The first curve, on some other ranks."""
+    axis: str
+    """What the horizontal axis counts, such as `step` or `run`."""
     limit: float | None
     forecast: tuple[ChartPoint, ChartPoint] | None
-    epochs: list[int]
-    epoch_count: int
-    findings: list[tuple[int, int, str]]
+    findings: Sequence[tuple[int, int, str]] = ()
     """Each change of status, as its step, the finding's number on the page, and the new status."""
-    actions: list[int]
-    death: ChartPoint | None
-    axis: str = "Step"
+    others: Sequence[list[ChartPoint]] = ()
+    """The first curve, on some other ranks."""
     peak: Sequence[ChartPoint] = ()
     """The high-water mark, which sees what the samples between steps do not."""
+    epochs: Sequence[int] = ()
+    epoch_count: int = 0
+    actions: Sequence[int] = ()
+    death: ChartPoint | None = None
 
     @property
     def main(self) -> list[ChartPoint]:
@@ -59,51 +61,66 @@ class Chart:
 
     @property
     def values(self) -> list[float]:
+        """The values that the vertical axis must have room for."""
+        points = [point for curve in [*self.curves.values(), *self.others] for point in curve]
         # A high peak would flatten the slope of a finding, so there it may lie above the drawing.
-        peak = () if self.findings else self.peak
-        curves = (*self.curves.values(), *self.others, peak, [self.death] if self.death else [])
-        return [value for curve in curves for _, value in curve]
+        if not self.findings:
+            points += self.peak
+        if self.death:
+            points.append(self.death)
+        return [value for _, value in points]
 
     def views(self) -> list[Chart]:
         """A distant limit would flatten the curves, so it gets a second view, from afar."""
-        first, last = self.main[0][0], self.main[-1][0]
-        high = self.limit is not None and self.limit > 2 * max(self.values)
-        late = self.forecast is not None and self.forecast[1][0] - last > 2 * (last - first)
-        if not high and not late:
+        first_step, _ = self.main[0]
+        last_step, _ = self.main[-1]
+        is_high = self.limit is not None and self.limit > 2 * max(self.values)
+        is_late = self.forecast and self.forecast[1][0] - last_step > 2 * (last_step - first_step)
+        if not is_high and not is_late:
             return [self]
-        near = dataclasses.replace(self, forecast=None, limit=None)
-        label = next(iter(self.curves))
-        bare = dataclasses.replace(self, others=[], epochs=[], findings=[], actions=[], peak=())
-        return [near, dataclasses.replace(bare, curves={label: thin(self.main, _OTHER_BUCKETS)})]
+        near = replace(self, forecast=None, limit=None)
+        main_only = {next(iter(self.curves)): thin(self.main, _BACKGROUND_BUCKETS)}
+        far = replace(self, curves=main_only, others=(), epochs=(), findings=(), actions=(), peak=())
+        return [near, far]
 
 
 def leading_rank(attempt: Attempt) -> Rank:
     """The rank to look at first: that of the worst finding, else one that died of memory, else the fullest."""
     if attempt.groups:
-        return attempt.groups[0].ranks[0]
-    return max(attempt.ranks, key=lambda rank: ("oom" in rank.last, _killed(rank).get("used") or 0, _use(rank)))
+        return attempt.groups[0].worst.rank
+    return max(attempt.ranks, key=lambda rank: ("oom" in rank.last, rank.killed.get("used") or 0, _bytes_used(rank)))
 
 
 def charts(attempt: Attempt) -> list[Chart]:
-    read = functools.cache(lambda path: list(read_entries(path)))
-    first = leading_rank(attempt)
-    wanted = [(group.ranks[0], _memory(group.worst.finding.memory)) for group in attempt.groups[:MAX_FINDINGS]]
-    wanted += [(first, memory) for memory in (*_devices(first), "host")]
-    unique = list({(rank.path, memory): (rank, memory) for rank, memory in wanted}.values())
-    return [chart for rank, memory in unique[:_MAX_CHARTS] if (chart := _chart(attempt, rank, memory, read))]
+    """The memories that have findings come first, and then those of the leading rank."""
+    read = functools.cache(lambda rank: list(read_entries(rank.path)))
+    leader = leading_rank(attempt)
+    wanted = [(group.worst.rank, _drawn_in(group.finding.memory)) for group in attempt.groups[:MAX_FINDINGS]]
+    wanted += [(leader, memory) for memory in [*_devices(leader), "host"]]
+    chosen = list(dict.fromkeys(wanted))[:_MAX_CHARTS]
+    return list(filter(None, (_chart(attempt, rank, memory, read) for rank, memory in chosen)))
 
 
-def sweep_charts(sweep: SweepRecord) -> list[Chart]:
-    found = []
-    for memory, limit, points in sweep.curves[:_MAX_CHARTS]:
-        own = [(n, group.worst.finding) for n, (group, _) in enumerate(sweep.findings[:MAX_FINDINGS], 1)]
-        own = [(number, finding) for number, finding in own if finding.memory == memory]
-        marks = [(sweep.runs, number, str(finding.status)) for number, finding in own]
-        left = min((finding.runs_to_oom for _, finding in own if finding.runs_to_oom is not None), default=None)
-        forecast = (points[-1], (sweep.runs + left + 1.0, limit)) if limit and left is not None else None
-        curves = {"In use as the run began": thin(points, _BUCKETS)}
-        found.append(Chart(sweep.rank, memory, curves, [], limit, forecast, [], 0, marks, [], None, "Run"))
-    return found
+def sweep_charts(sweep: SweepRecord) -> Iterator[Chart]:
+    for memory, limit, points in list(sweep.curves)[:_MAX_CHARTS]:
+        marks = []
+        forecasts = []
+        for number, (group, _) in enumerate(sweep.findings[:MAX_FINDINGS], 1):
+            finding = group.finding
+            if finding.memory != memory:
+                continue
+            marks.append((sweep.runs, number, finding.status))
+            if limit and finding.runs_to_oom is not None:
+                forecasts.append((points[-1], (sweep.runs + finding.runs_to_oom + 1, limit)))
+        yield Chart(
+            rank=sweep.rank,
+            memory=memory,
+            curves={"In use as the run began": thin(points, _BUCKETS)},
+            axis="run",
+            limit=limit,
+            forecast=min(forecasts, default=None),
+            findings=marks,
+        )
 
 
 def thin(points: list[ChartPoint], buckets: int) -> list[ChartPoint]:
@@ -111,92 +128,115 @@ def thin(points: list[ChartPoint], buckets: int) -> list[ChartPoint]:
     if len(points) <= 2 * buckets:
         return points
     steps = [step for step, _ in points]
-    start, width = min(steps), (max(steps) - min(steps)) / buckets or 1
+    start = min(steps)
+    width = (max(steps) - start) / buckets or 1
     spans: dict[float, list[int]] = {}
     for index, step in enumerate(steps):
         spans.setdefault((step - start) // width, []).append(index)
-    kept = {pick(span, key=lambda index: points[index][1]) for span in spans.values() for pick in (min, max)}
-    return [points[index] for index in sorted({0, *kept, len(points) - 1})]
+    values = [value for _, value in points]
+    kept = {0, len(points) - 1}
+    for span in spans.values():
+        kept.add(min(span, key=values.__getitem__))
+        kept.add(max(span, key=values.__getitem__))
+    return [points[index] for index in sorted(kept)]
 
 
-def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[AnyPath], list[Entry]]) -> Chart | None:
-    entries = read(rank.path)
-    curves = {label: points for gauge, label in _gauges(memory).items() if (points := _curve(entries, gauge))}
+def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[Rank], list[Entry]]) -> Chart | None:
+    """None if the rank has no reading of this memory."""
+    entries = read(rank)
+    curves = _curves(entries, memory)
     if not curves:
         return None
     main = next(iter(curves.values()))
-    limit = next((value for _, value in reversed(_curve(entries, f"{memory}/limit"))), None)
-    killed = _killed(rank) if memory == "host" else {}
-    limit = killed.get("limit") or limit
-    others = []
-    for other in _spread(sorted((each for each in attempt.ranks if each is not rank), key=_use), _MAX_OTHERS):
-        twins = [memory] if memory in _GAUGES else _devices(other)[:1]  # Another rank's device has another number.
-        found = (_curve(read(other.path), gauge) for twin in twins for gauge in _gauges(twin))
-        if curve := next(filter(None, found), None):
-            others.append(thin(curve, _OTHER_BUCKETS))
-    findings, forecasts = [], []
-    for number, group in enumerate(attempt.groups[:MAX_FINDINGS], 1):
-        latest = next((latest for latest, each in zip(group.histories, group.ranks, strict=True) if each is rank), None)
-        if latest and _memory(latest.finding.memory) == memory and not is_between_runs(group):
-            findings += [(step, number, status) for step, status in latest.changes]
-            if limit and latest.finding.steps_to_oom is not None:
-                start = min(reversed(main), key=lambda point: abs(point[0] - latest.step))
-                forecasts.append((start, (float(latest.step + latest.finding.steps_to_oom), limit)))
-    epochs = [entry for entry in entries if entry["type"] == "epoch"]
-    died = rank.state in ("killed", "oom")
+    # At a kill, the launcher has recorded the host's level and limit from outside.
+    killed = rank.killed if memory == "host" else {}
+    limit = killed.get("limit")
+    limits = _curve(entries, f"{memory}/limit")
+    if limits and not limit:
+        _, limit = limits[-1]
+    death = None
+    if rank.state in ("killed", "oom"):
+        death = (rank.step, killed.get("used") or main[-1][1])
+    marks = []
+    forecasts = []
+    for number, history in _histories(attempt, rank, memory):
+        marks += [(step, number, status) for step, status in history.changes]
+        if limit and history.finding.steps_to_oom is not None:
+            start = min(reversed(main), key=lambda point: abs(point[0] - history.step))
+            forecasts.append((start, (history.step + history.finding.steps_to_oom, limit)))
     return Chart(
-        rank,
-        memory,
-        {label: thin(points, _BUCKETS) for label, points in curves.items()},
-        others,
-        limit,
-        min(forecasts, key=lambda line: line[1], default=None),
-        _spaced([entry["step"] for entry in epochs], rank.step, _MAX_EPOCH_MARKS),
-        max((entry["epoch"] for entry in epochs), default=0),
-        sorted(findings),
-        _spaced([entry["step"] for entry in entries if entry["type"] == "action"], rank.step, _MAX_ACTION_MARKS),
-        (rank.step, killed.get("used") or main[-1][1]) if died else None,
-        {"request": "Request", "minute": "Sample"}.get(rank.last.get("unit", {}).get("name", ""), "Step"),
-        thin(_curve(entries, f"{memory}/peak"), _OTHER_BUCKETS),
+        rank=rank,
+        memory=memory,
+        curves={label: thin(points, _BUCKETS) for label, points in curves.items()},
+        axis=rank.step_name,
+        limit=limit,
+        forecast=min(forecasts, key=lambda line: line[1], default=None),
+        findings=sorted(marks),
+        others=_other_ranks(attempt, rank, memory, read),
+        peak=thin(_curve(entries, f"{memory}/peak"), _BACKGROUND_BUCKETS),
+        epochs=_marked_steps(entries, "epoch", rank.step, _MAX_EPOCH_MARKS),
+        epoch_count=max(entry.get("epoch", 0) for entry in entries),
+        actions=_marked_steps(entries, "action", rank.step, _MAX_ACTION_MARKS),
+        death=death,
     )
 
 
+def _histories(attempt: Attempt, rank: Rank, memory: str) -> Iterator[tuple[int, FindingHistory]]:
+    """The rank's findings in this memory, each with its number on the page."""
+    for number, group in enumerate(attempt.groups[:MAX_FINDINGS], 1):
+        own = [history for history in group.histories if history.rank is rank]
+        if own and _drawn_in(own[0].finding.memory) == memory and not group.is_between_runs:
+            yield number, own[0]
+
+
+def _other_ranks(
+    attempt: Attempt, rank: Rank, memory: str, read: Callable[[Rank], list[Entry]]
+) -> list[list[ChartPoint]]:
+    """The main curve of the same memory on a few other ranks, from the emptiest to the fullest."""
+    others = sorted((other for other in attempt.ranks if other is not rank), key=_bytes_used)
+    found = []
+    for other in _spread(others, _MAX_OTHERS):
+        # Another rank's device has another number.
+        candidates = [memory] if memory in _GAUGES else _devices(other)
+        if candidates:
+            curves = list(_curves(read(other), candidates[0]).values())
+            found += [thin(points, _BACKGROUND_BUCKETS) for points in curves[:1]]
+    return found
+
+
+def _curves(entries: list[Entry], memory: str) -> dict[str, list[ChartPoint]]:
+    """The memory's curves that have points, by label."""
+    labels = _GAUGES.get(memory) or {f"{memory}/{name}": label for name, label in _DEVICE_GAUGES.items()}
+    curves = {label: _curve(entries, gauge) for gauge, label in labels.items()}
+    return {label: points for label, points in curves.items() if points}
+
+
 def _curve(entries: list[Entry], gauge: str) -> list[ChartPoint]:
-    samples = [(entry["step"], entry["values"]) for entry in entries if entry["type"] == "sample"]
-    if gauge != "host/total":
-        return [(step, float(values[gauge])) for step, values in samples if is_number(values.get(gauge))]
-    workers = dict(_curve(entries, "workers/private"))
-    if not any(workers.values()):
-        return []
-    return [(step, used + workers.get(step, 0)) for step, used in _curve(entries, "host/used")]
+    if gauge == "host/total":
+        # No record has this gauge. It is the sum of the process and its workers, if there are any.
+        workers = dict(_curve(entries, "workers/private"))
+        if not any(workers.values()):
+            return []
+        return [(step, used + workers.get(step, 0)) for step, used in _curve(entries, "host/used")]
+    readings = [(entry["step"], entry["values"].get(gauge)) for entry in entries if entry["type"] == "sample"]
+    return [(step, float(value)) for step, value in readings if is_number(value)]
 
 
-def _gauges(memory: str) -> dict[str, str]:
-    return _GAUGES.get(memory) or {f"{memory}/{what}": label for what, label in _DEVICE_GAUGES.items()}
-
-
-def _memory(name: str) -> str:
-    return "host" if name == "workers" else name
-
-
-def _values(rank: Rank) -> dict[str, float]:
-    values = rank.last.get("sample", {}).get("values", {})
-    return {gauge: value for gauge, value in values.items() if is_number(value)}
+def _drawn_in(memory: str) -> str:
+    """The workers have no chart of their own."""
+    return "host" if memory == "workers" else memory
 
 
 def _devices(rank: Rank) -> list[str]:
-    """The rank's devices, the fullest first."""
-    values = _values(rank)
-    gauges = sorted((gauge for gauge in values if gauge.endswith("/allocated")), key=lambda gauge: -values[gauge])
+    """The rank's devices, the fullest first. One chart is left for the host."""
+    readings = rank.readings
+    gauges = [gauge for gauge in readings if gauge.endswith("/allocated")]
+    gauges.sort(key=readings.__getitem__, reverse=True)
     return [printable(gauge.removesuffix("/allocated")) for gauge in gauges[: _MAX_CHARTS - 1]]
 
 
-def _use(rank: Rank) -> float:
-    return sum(value for gauge, value in _values(rank).items() if gauge.endswith(("/used", "/allocated")))
-
-
-def _killed(rank: Rank) -> Entry:
-    return rank.last.get("killed", {})
+def _bytes_used(rank: Rank) -> float:
+    return sum(value for gauge, value in rank.readings.items() if gauge.endswith(("/used", "/allocated")))
 
 
 def _spread(items: Sequence[T], most: int) -> list[T]:
@@ -206,8 +246,10 @@ def _spread(items: Sequence[T], most: int) -> list[T]:
     return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
 
 
-def _spaced(steps: list[int], span: int, most: int) -> list[int]:
-    """About `most` of the steps, spaced evenly over the `span` steps of the run."""
+def _marked_steps(entries: list[Entry], kind: str, last_step: int, most: int) -> list[int]:
+    """The steps of about `most` entries of this type, spaced evenly over the run."""
+    steps = [entry["step"] for entry in entries if entry["type"] == kind]
     if len(steps) > most:
-        steps = list({step * most // max(1, span): step for step in steps}.values())
+        last_in_bucket = {step * most // max(1, last_step): step for step in steps}
+        steps = list(last_in_bucket.values())
     return _spread(sorted(set(steps)), most + 1)

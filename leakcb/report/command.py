@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from leakcb.model.secrets import without_credentials
-from leakcb.record.entries import printable
-from leakcb.report.reading import Attempt, RecordError, RunData, numbers, read_run
-from leakcb.report.summary import first_out_of_memory, summary
+from leakcb.record.entries import RecordError, printable
+from leakcb.report.reading import Attempt, Group, RunData, numbers, read_run
+from leakcb.report.summary import summary
 
 JSON_FORMAT = 1
 # The fields are listed so that a new field of `Finding` does not become public here by accident.
@@ -29,7 +29,7 @@ _FINDING_FIELDS = (
     "fix",
 )
 _OOM_FIELDS = ("step", "verdict", "cause", "memory", "message", "asked", "parts")
-# These say nothing new of a finding whose rate is by the step.
+# These are given only for a finding whose rate is not by the step.
 _UNIT_FIELDS = ("unit", "bytes_per_unit", "runs_to_oom")
 
 
@@ -50,7 +50,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     try:
         run = read_run(options.log_dir)
-        run = run.latest() if options.latest else run
+        if options.latest:
+            run = run.latest()
         print_safely(json.dumps(as_json(run)) if options.json else summary(run))
         if options.html:
             _write_page(run, options.html)
@@ -61,8 +62,10 @@ def main(arguments: list[str]) -> int:
         target = printable(error.filename or options.html or "the report")
         print(f"leakcb: cannot write {target} ({error.strerror}); choose another place", file=sys.stderr)
         return 2
-    # The leak may be in the very record that could not be read.
-    return 1 if run.verdict == "leak" else 2 if run.unreadable else 0
+    if run.verdict == "leak":
+        return 1
+    # A leak may be in the very record that could not be read.
+    return 2 if run.unreadable else 0
 
 
 def as_json(run: RunData) -> dict[str, Any]:
@@ -72,14 +75,7 @@ def as_json(run: RunData) -> dict[str, Any]:
 
 
 def _attempt_json(attempt: Attempt) -> dict[str, Any]:
-    findings = []
-    for group in attempt.groups:
-        fields = dataclasses.asdict(group.worst.finding)
-        if fields["location"] and fields["location"]["cell"] is None:
-            del fields["location"]["cell"]
-        names = _FINDING_FIELDS + _UNIT_FIELDS * (fields["unit"] != "step")
-        findings.append({**{name: fields[name] for name in names}, "ranks": numbers(group.ranks)})
-    return {
+    result = {
         "run": attempt.start["run"],
         "log_dir": without_credentials(str(attempt.log_dir)),
         "verdict": attempt.verdict,
@@ -87,16 +83,24 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
         "step": attempt.step,
         "ranks": attempt.start["ranks"],
         "ranks_read": len(numbers(attempt.ranks)),
-        "findings": findings,
+        "findings": list(map(_finding_json, attempt.groups)),
         "missing": attempt.missing,
-        **({"unexplained": attempt.unexplained} if attempt.unexplained else {}),
-        **_oom_json(attempt),
     }
+    if attempt.unexplained:
+        result["unexplained"] = attempt.unexplained
+    if failed := attempt.ranks_with("oom"):
+        entry = failed[0].last["oom"]
+        result["oom"] = {"rank": failed[0].number} | {name: entry[name] for name in _OOM_FIELDS}
+    return result
 
 
-def _oom_json(attempt: Attempt) -> dict[str, Any]:
-    rank = first_out_of_memory(attempt)
-    return {"oom": {"rank": rank.number, **{name: rank.last["oom"][name] for name in _OOM_FIELDS}}} if rank else {}
+def _finding_json(group: Group) -> dict[str, Any]:
+    fields = dataclasses.asdict(group.finding)
+    location = fields["location"]
+    if location and location["cell"] is None:
+        del location["cell"]
+    names = _FINDING_FIELDS if group.finding.unit == "step" else _FINDING_FIELDS + _UNIT_FIELDS
+    return {name: fields[name] for name in names} | {"ranks": numbers(group.ranks)}
 
 
 def print_safely(text: str) -> None:

@@ -34,43 +34,65 @@ _STYLE = {
     "ytick.left": False,
 }
 # The margins around the axes and the width of a finding's badge are in CSS pixels.
-_LEFT, _RIGHT, _BOTTOM, _TOP = 72, 20, 42, 28
+_LEFT = 72
+_RIGHT = 20
+_BOTTOM = 42
+_TOP = 28
 _BADGE_WIDTH = 22
 # An SVG from matplotlib has one unit for each point.
 _PIXELS_PER_INCH = 72
+_ROUND_TICKS = [1, 2, 2.5, 5, 10]
 
 
 def draw(chart: Chart, width: int, height: int, name: str) -> str:
     """Sizes are in CSS pixels. `name` keeps this drawing's ids apart from those of the others on the page."""
     with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": name}]):
         figure = Figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH))
-        inner = width - _LEFT - _RIGHT
-        axes = figure.add_axes((_LEFT / width, _BOTTOM / height, inner / width, 1 - (_BOTTOM + _TOP) / height))
-        unit = _frame(axes, chart, inner)
+        axes_width = width - _LEFT - _RIGHT
+        axes_height = height - _BOTTOM - _TOP
+        axes = figure.add_axes((_LEFT / width, _BOTTOM / height, axes_width / width, axes_height / height))
+        _horizontal_axis(axes, chart, axes_width)
+        unit = _vertical_axis(axes, chart)
         _lines(axes, chart, unit)
-        _marks(axes, chart, inner)
+        _marks(axes, chart)
+        _badges(axes, chart, axes_width)
         text = io.StringIO()
         figure.savefig(text, format="svg", transparent=True)
     return _inline(text.getvalue(), width, height)
 
 
-def _frame(axes: Axes, chart: Chart, inner: int) -> int:
-    """Set up both axes; return the unit of the vertical one."""
-    steps = [step for step, _ in (*chart.main, *(chart.forecast or ()))] + [chart.rank.step] * (chart.axis != "Run")
-    first, last = min(steps), max(steps)
+def _horizontal_axis(axes: Axes, chart: Chart, width: int) -> None:
+    steps = [step for step, _ in chart.main]
+    if chart.forecast:
+        steps += [step for step, _ in chart.forecast]
+    if chart.axis != "run":
+        steps.append(chart.rank.step)
+    first = min(steps)
+    last = max(steps)
     span = max(last - first, 1, abs(last) * 1e-6)
     axes.set_xlim(first - 0.01 * span, first + 1.02 * span)
-    axes.xaxis.set_major_locator(MaxNLocator(max(4, inner // 80), integer=True, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(max(4, width // 80), integer=True, steps=_ROUND_TICKS))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: _step_label(step, span)))
-    axes.set_xlabel(chart.axis)
-    low, high = min(chart.values), max(*chart.values, chart.limit or 0, 1)
+    axes.set_xlabel(chart.axis.capitalize())
+
+
+def _vertical_axis(axes: Axes, chart: Chart) -> int:
+    """Return the axis's unit, by which each value must be divided."""
+    low = min(chart.values)
+    high = max(*chart.values, chart.limit or 0, 1)
+    bottom = 0.0
     # From zero, a slow leak in a large process would be a flat line; zoomed in, healthy noise would look alarming.
-    zoomed = chart.findings and not chart.limit and low > high / 2
-    bottom = low - 0.2 * max(high - low, high / 20) if zoomed else 0
+    if chart.findings and not chart.limit and low > high / 2:
+        bottom = low - 0.2 * max(high - low, high / 20)
     top = high + 0.08 * (high - bottom)
-    unit, suffix = (1, "") if chart.memory == "handles" else (GIB, " GiB") if top >= 4 * GIB else (MIB, " MiB")
+    if chart.memory == "handles":
+        unit, suffix = 1, ""
+    elif top >= 4 * GIB:
+        unit, suffix = GIB, " GiB"
+    else:
+        unit, suffix = MIB, " MiB"
     axes.set_ylim(bottom / unit, top / unit)
-    axes.yaxis.set_major_locator(MaxNLocator(5, integer=unit == 1, steps=[1, 2, 2.5, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=unit == 1, steps=_ROUND_TICKS))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{suffix}" if value else "0"))
     axes.grid(axis="y")
     return unit
@@ -83,6 +105,7 @@ def _lines(axes: Axes, chart: Chart, unit: int) -> None:
 
     for points in chart.others:
         plot(points, "other", linewidth=1)
+    # The main curve is drawn last, so that it lies on top.
     for colour, points in reversed(list(zip(CURVES, chart.curves.values(), strict=False))):
         plot(points, colour, linewidth=2 if colour == "first" else 1.4, marker="o" if len(points) == 1 else "")
     if chart.peak:
@@ -96,25 +119,30 @@ def _lines(axes: Axes, chart: Chart, unit: int) -> None:
         plot([chart.death], "leak", marker="x", markersize=10, markeredgewidth=2.5, clip_on=False, zorder=5)
 
 
-def _marks(axes: Axes, chart: Chart, inner: int) -> None:
+def _marks(axes: Axes, chart: Chart) -> None:
+    """Mark the ends of epochs and the actions."""
     across = axes.get_xaxis_transform()
     if chart.epochs:
         axes.vlines(chart.epochs, 0, 1, transform=across, color=_COLOURS["other"], linewidth=1, linestyle=(0, (1, 3)))
     if chart.actions:
         heights = [0.03] * len(chart.actions)
         axes.plot(chart.actions, heights, "^", transform=across, color=_COLOURS["text"], markersize=8, zorder=4)
+
+
+def _badges(axes: Axes, chart: Chart, width: int) -> None:
+    """Mark each change of a finding's status with a line, and with the finding's number above it."""
     left, right = axes.get_xlim()
-    places = [(step - left) / (right - left) * inner for step, _, _ in chart.findings]
+    places = [(step - left) / (right - left) * width for step, _, _ in chart.findings]
     # Badges that would overlap move right, and then back from the right edge.
     for index in range(1, len(places)):
         places[index] = max(places[index], places[index - 1] + _BADGE_WIDTH)
     for index, (step, number, status) in enumerate(chart.findings):
-        place = min(places[index], inner - _BADGE_WIDTH * (len(places) - 1 - index))
+        place = min(places[index], width - _BADGE_WIDTH * (len(places) - 1 - index))
         colour = _COLOURS[status]
         axes.axvline(step, color=colour, linewidth=1, zorder=1.8)
         axes.annotate(
             str(number),
-            (place / inner, 1),
+            (place / width, 1),
             xytext=(0, 10),
             xycoords="axes fraction",
             textcoords="offset points",
@@ -137,7 +165,9 @@ def _inline(svg: str, width: int, height: int) -> str:
     """Drop what only a file of its own needs, and the digits that no screen shows."""
     body = svg[svg.index('<g id="figure_1">') :]
     body = re.sub(r'<g id="[^"]+"', "<g", body)
+    # The page's CSS gives the font.
     body = re.sub(r"font-family:[^;\"]*;? ?|font: ([^;\"]*?\dpx)[^;\"]*;? ?", "", body)
+    # A coordinate keeps one decimal. A label, which follows a ">", keeps all of them.
     body = re.sub(r"(?<![>\d.,])(\d+\.\d)\d+", r"\1", body)
     for name, colour in _COLOURS.items():
         body = body.replace(colour, f"var(--{name})")

@@ -1,4 +1,4 @@
-"""Finds the run records under a path, and works out what they say about each rank and each attempt."""
+"""Works out what the run records under a path say about each rank and each attempt."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import math
 import os
 import socket
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 import psutil
 
 from leakcb.leaks.verdict import Interruption, Verdict, judge
 from leakcb.model.evidence import UNKNOWN
 from leakcb.model.findings import STATUS_ORDER, Finding, finding_from_dict, weight_order
-from leakcb.model.folders import AnyPath, RemotePath, is_url, locate
+from leakcb.model.folders import AnyPath, RemotePath
+from leakcb.model.gauges import Memory
 from leakcb.record.entries import RecordError, is_number, printable, read_entries
 from leakcb.record.lines import FILE_NAME, Entry
-
-__all__ = ["Attempt", "FindingHistory", "Group", "Rank", "RecordError", "RunData", "read_run"]
+from leakcb.report.search import find_records
 
 # Both start with the most serious. Where ranks differ, the most serious one is reported for the whole job.
 VERDICTS = (*STATUS_ORDER, "clean")
@@ -33,17 +32,24 @@ _CLOCK_DRIFT_SECONDS = 5
 _MAX_CHANGES = 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class FindingHistory:
     """The latest state of one finding of one rank, with the step of that state."""
 
+    rank: Rank
     finding: Finding
-    step: int
-    changes: list[tuple[int, str]]
+    step: int = 0
+    changes: list[tuple[int, str]] = field(default_factory=list)
     """The latest few changes of status, each with its step."""
 
+    def change_to(self, finding: Finding, step: int) -> None:
+        if not self.changes or finding.status != self.finding.status:
+            self.changes.append((step, finding.status))
+            del self.changes[:-_MAX_CHANGES]
+        self.finding = finding
 
-@dataclass
+
+@dataclass(eq=False)
 class Rank:
     """One record, without its curves: those of a thousand ranks would not fit in memory."""
 
@@ -53,8 +59,8 @@ class Rank:
     time: float = 0.0
     state: str = "unknown"
     findings: dict[int, FindingHistory] = field(default_factory=dict)
-    actions: dict[tuple[str, str], tuple[Entry, int]] = field(default_factory=dict)
-    """By action and trigger: its first entry, and how many there are."""
+    actions: dict[tuple[str, str], Entry] = field(default_factory=dict)
+    """By action and trigger, the first entry. Its `times` says how many entries there are."""
     last: dict[str, Entry] = field(default_factory=dict)
     """The latest entry of each type."""
     missing: set[str] = field(default_factory=set)
@@ -65,6 +71,27 @@ class Rank:
     @property
     def number(self) -> int:
         return int(self.start["rank"])
+
+    @property
+    def process(self) -> tuple[str, int]:
+        return self.start["host"], self.start["pid"]
+
+    @property
+    def step_name(self) -> str:
+        """What the steps count: a service counts requests, and a script without steps the samples taken by a timer."""
+        unit: str = self.last.get("unit", {}).get("name", "step")
+        return "sample" if unit == "minute" else unit
+
+    @property
+    def readings(self) -> dict[str, float]:
+        """The last sample, by gauge."""
+        values = self.last.get("sample", {}).get("values", {})
+        return {gauge: value for gauge, value in values.items() if is_number(value)}
+
+    @property
+    def killed(self) -> Entry:
+        """What the launcher saw of a kill. It is empty if the launcher saw none."""
+        return self.last.get("killed", {})
 
     @property
     def grew_to_the_limit(self) -> bool:
@@ -78,13 +105,12 @@ class Rank:
 
     def _interruption(self, finding: Finding) -> Interruption:
         memory = "host" if finding.memory == "workers" else finding.memory
-        sample = self.last.get("sample", {}).get("values", {})
-        sample = {name: value for name, value in sample.items() if is_number(value)}
+        sample = self.readings
         limit = sample.get(f"{memory}/limit")
         used = sample.get(f"{memory}/used")
         if limit and f"{memory}/free" in sample:
             used = limit - sample[f"{memory}/free"]
-        killed = self.last.get("killed", {}) if memory == "host" else {}
+        killed = self.killed if memory == "host" else {}
         has_forecast = not finding.finishes_first
         return Interruption(
             by_policy=self.state == "aborted",
@@ -97,14 +123,25 @@ class Rank:
 
 @dataclass(frozen=True)
 class Group:
-    """The same finding on several ranks, in two parallel lists, the worst first."""
+    """The same finding on several ranks, the worst first."""
 
-    histories: list[FindingHistory] = field(default_factory=list)
-    ranks: list[Rank] = field(default_factory=list)
+    histories: list[FindingHistory]
 
     @property
     def worst(self) -> FindingHistory:
         return self.histories[0]
+
+    @property
+    def finding(self) -> Finding:
+        return self.worst.finding
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [history.rank for history in self.histories]
+
+    @property
+    def is_between_runs(self) -> bool:
+        return self.finding.unit == "run"
 
 
 @dataclass(frozen=True)
@@ -132,36 +169,37 @@ class Attempt:
     @property
     def missing(self) -> list[str]:
         """The readings that some rank could not take, and in which a leak would therefore have gone unseen."""
-        return sorted(set().union(*(rank.missing for rank in self.ranks)))
+        return sorted({subject for rank in self.ranks for subject in rank.missing})
 
     @property
     def unexplained(self) -> dict[str, float]:
         """By memory, the bytes of growth without an explanation on the rank that has most."""
-        return dict(
-            sorted((pair for rank in self.ranks for pair in rank.unexplained.items()), key=lambda pair: pair[1])
-        )
+        sizes = [pair for rank in self.ranks for pair in rank.unexplained.items()]
+        return dict(sorted(sizes, key=lambda pair: pair[1]))
 
     @cached_property
     def groups(self) -> list[Group]:
         """The findings of all ranks, the most serious first."""
-        pairs = [(history, rank) for rank in self.ranks for history in rank.findings.values()]
-        pairs.sort(key=lambda pair: weight_order(pair[0].finding))
-        groups: dict[object, Group] = {}
-        for history, rank in pairs:
-            each = history.finding
+        histories = [history for rank in self.ranks for history in rank.findings.values()]
+        same: dict[object, list[FindingHistory]] = {}
+        for history in sorted(histories, key=lambda each: weight_order(each.finding)):
+            finding = history.finding
             # Each rank has a device of its own, and may have its own copy of the code.
-            line = each.location and (os.path.basename(each.location.file), each.location.line)
-            key = (each.status, each.cause, each.memory.partition(":")[0], each.holder, line)
-            group = groups.setdefault(key, Group())
-            group.histories.append(history)
-            group.ranks.append(rank)
-        return list(groups.values())
+            line = finding.location and (os.path.basename(finding.location.file), finding.location.line)
+            key = (finding.status, finding.cause, Memory(finding.memory).kind, finding.holder, line)
+            same.setdefault(key, []).append(history)
+        return list(map(Group, same.values()))
+
+    def ranks_with(self, kind: str) -> list[Rank]:
+        """The ranks that have an entry of this type, in the order in which they wrote it."""
+        ranks = [rank for rank in self.ranks if kind in rank.last]
+        return sorted(ranks, key=lambda rank: rank.last[kind]["time"])
 
     @property
     def verdict(self) -> str:
         if any(rank.grew_to_the_limit for rank in self.ranks):
             return "leak"
-        return self.groups[0].worst.finding.status if self.groups else "clean"
+        return self.groups[0].finding.status if self.groups else "clean"
 
 
 @dataclass(frozen=True)
@@ -180,114 +218,88 @@ class RunData:
         return min((attempt.verdict for attempt in self.attempts), key=VERDICTS.index)
 
     def latest(self) -> RunData:
-        return RunData(self.path, self.attempts[-1:], self.unreadable, self.attempts[:-1])
+        return replace(self, attempts=self.attempts[-1:], left_out=self.attempts[:-1])
 
 
 def read_run(log_dir: str | os.PathLike[str] | RemotePath) -> RunData:
     """Read a record file, or every record at any depth under a folder. Raises `RecordError` if none can be read."""
-    unreadable: list[str] = []
-    try:
-        path = locate(log_dir) if is_url(log_dir) else Path(os.path.expanduser(log_dir))  # type: ignore[arg-type]
-        files = _remote_records(path) if isinstance(path, RemotePath) else _local_records(path, unreadable)
-    except OSError as error:
-        raise RecordError(f"cannot read {printable(log_dir)}: {printable(error.strerror or error)}") from None
-    except ValueError as error:
-        raise RecordError(printable(error)) from None
-    if files is None:
-        raise RecordError(f"{printable(path)} does not exist; pass the folder that leakcb named at the end of the run")
+    path, files, unreadable = find_records(log_dir)
     runs: dict[tuple[AnyPath, str], list[Rank]] = {}
     for file in files:
         try:
             rank = _read_rank(file)
-            runs.setdefault((rank.path.parent.parent, rank.start["run"]), []).append(rank)
+            runs.setdefault((file.parent.parent, rank.start["run"]), []).append(rank)
         except RecordError as error:
             unreadable.append(str(error))
-    if not runs:
+    if not runs and unreadable:
         more = f" (and {len(unreadable) - 1:,} more like it)" if len(unreadable) > 1 else ""
-        nothing = f"there is no {FILE_NAME} under {printable(path)}; pass the log_dir of a run that leakcb watched"
-        raise RecordError(unreadable[0] + more if unreadable else nothing)
+        raise RecordError(unreadable[0] + more)
+    if not runs:
+        raise RecordError(
+            f"there is no {FILE_NAME} under {printable(path)}; pass the log_dir of a run that leakcb watched"
+        )
     attempts = [Attempt(sorted(ranks, key=lambda rank: rank.number)) for ranks in runs.values()]
-    return RunData(path, sorted(attempts, key=lambda each: (each.start["time"], each.start["attempt"])), unreadable)
+    attempts.sort(key=lambda attempt: (attempt.start["time"], attempt.start["attempt"]))
+    return RunData(path, attempts, unreadable)
 
 
 def numbers(ranks: Iterable[Rank]) -> list[int]:
     return sorted({rank.number for rank in ranks})
 
 
-def _remote_records(path: RemotePath) -> Sequence[AnyPath] | None:
-    if not path.exists():
-        return None
-    return [path] if path.is_file() else path.rglob(FILE_NAME)
-
-
-def _local_records(path: Path, unreadable: list[str]) -> Sequence[AnyPath] | None:
-    if not os.path.exists(path):
-        return None
-    files = _find(path, unreadable) if path.is_dir() else [path]
-    # A path such as "record.jsonl" does not name the log folder above it.
-    return [file if len(file.parts) > 1 and ".." not in file.parts else file.resolve() for file in files]
-
-
-def _find(root: Path, unreadable: list[str]) -> Iterator[Path]:
-    def failed(error: OSError) -> None:
-        unreadable.append(f"cannot read {printable(error.filename)}: {error.strerror}")
-
-    seen = set()
-    for folder, inner, files in os.walk(root, onerror=failed, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in seen:  # This is a link such as "latest", or a loop of links.
-            inner.clear()
-            continue
-        seen.add(real)
-        inner.sort()
-        if FILE_NAME in files:
-            yield Path(folder, FILE_NAME)
-
-
 def _read_rank(path: AnyPath) -> Rank:
     entries = read_entries(path)
     start = next(entries)
-    rank, outcome = Rank(path, start, time=start["time"]), None
+    rank = Rank(path, start, time=start["time"])
+    # These two are about the latest stage only.
+    outcome = None
     leaks_at_end: list[int] = []
     for entry in entries:
-        kind = entry["type"]
-        rank.last[kind], rank.step, rank.time = entry, max(rank.step, entry["step"]), entry["time"]
-        if kind in ("stage", "end"):
-            outcome, leaks_at_end = entry.get("outcome"), []
-        elif kind == "leaks_at_end":
+        _add_entry(rank, entry)
+        if entry["type"] in ("stage", "end"):
+            outcome = entry.get("outcome")
+            leaks_at_end = []
+        elif entry["type"] == "leaks_at_end":
             leaks_at_end = entry["ids"]
-        elif kind == "missing":
-            rank.missing.add(entry["subject"])
-        elif kind == "unexplained":
-            rank.unexplained[entry["memory"]] = max(entry["bytes"], rank.unexplained.get(entry["memory"], 0))
-        elif kind == "action":
-            first, times = rank.actions.get(key := (entry["action"], entry["trigger"]), (entry, 0))
-            rank.actions[key] = (first, times + 1)
-        elif kind == "finding":
-            finding, before = finding_from_dict(entry["finding"]), rank.findings.get(entry["id"])
-            changes = before.changes if before else []
-            if not before or before.finding.status != finding.status:
-                changes = [*changes, (entry["step"], finding.status)][-_MAX_CHANGES:]
-            rank.findings[entry["id"]] = FindingHistory(finding, entry["step"], changes)
-    if "killed" in rank.last and outcome != "oom":
-        rank.state = "killed"
-    elif outcome is not None:
-        rank.state = outcome if outcome in STATES else "unknown"
-    elif start["host"] == socket.gethostname():
-        rank.state = "running" if _is_alive(start["pid"], start["time"]) else "killed"
-    elif time.time() - rank.time < _SILENT_SECONDS:
-        rank.state = "running"
+    rank.state = _state(rank, outcome)
     if rank.state in ("killed", "unknown"):
-        _conclude(rank, leaks_at_end)
+        # A killed process gave no last verdict, but it had noted which findings would be leaks if it ended.
+        for number, history in rank.findings.items():
+            if number in leaks_at_end and history.finding.status == "growing":
+                history.change_to(replace(history.finding, status="leak"), rank.step)
     return rank
 
 
-def _conclude(rank: Rank, leaks: list[int]) -> None:
-    """A stream that has died of a signal gave no last verdict, so that of its last inspection stands in."""
-    for number, history in rank.findings.items():
-        if number in leaks and history.finding.status == "growing":
-            changes = [*history.changes, (rank.step, "leak")][-_MAX_CHANGES:]
-            rank.findings[number] = FindingHistory(replace(history.finding, status="leak"), history.step, changes)
+def _add_entry(rank: Rank, entry: Entry) -> None:
+    kind = entry["type"]
+    rank.last[kind] = entry
+    rank.step = max(rank.step, entry["step"])
+    rank.time = entry["time"]
+    if kind == "missing":
+        rank.missing.add(entry["subject"])
+    elif kind == "unexplained":
+        memory = entry["memory"]
+        rank.unexplained[memory] = max(entry["bytes"], rank.unexplained.get(memory, 0))
+    elif kind == "action":
+        first = rank.actions.setdefault((entry["action"], entry["trigger"]), {**entry, "times": 0})
+        first["times"] += 1
+    elif kind == "finding":
+        finding = finding_from_dict(entry["finding"])
+        history = rank.findings.setdefault(entry["id"], FindingHistory(rank, finding))
+        history.step = entry["step"]
+        history.change_to(finding, history.step)
+
+
+def _state(rank: Rank, outcome: str | None) -> str:
+    """One of `STATES`. `outcome` is how the latest stage ended, or None if its end was not recorded."""
+    if "killed" in rank.last and outcome != "oom":
+        return "killed"
+    if outcome is not None:
+        return outcome if outcome in STATES else "unknown"
+    host, pid = rank.process
+    if host == socket.gethostname():
+        return "running" if _is_alive(pid, rank.start["time"]) else "killed"
+    return "running" if time.time() - rank.time < _SILENT_SECONDS else "unknown"
 
 
 def _is_alive(pid: int, started: float) -> bool:

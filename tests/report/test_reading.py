@@ -9,8 +9,8 @@ import pytest
 from report.records import STORED, end, entry, finding, killed, sample, write
 
 from leakcb.model.sizes import MIB
-from leakcb.record.entries import MAX_DEPTH, MAX_FILE_BYTES
-from leakcb.report.reading import RecordError, read_run
+from leakcb.record.entries import MAX_DEPTH, MAX_FILE_BYTES, RecordError
+from leakcb.report.reading import read_run
 
 SOON = {"steps_to_oom": 5000, "seconds_to_oom": 60.0}
 
