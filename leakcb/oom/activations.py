@@ -32,8 +32,8 @@ class Graphs:
     """Saved by operations that no optimizer's parameter comes before, as in a teacher that was not frozen."""
     kept: dict[str, int] = field(default_factory=dict)
     """How many graphs each holder keeps, for those that are not the running step's."""
-    cut_off: dict[str, list[Held]] = field(default_factory=dict)
-    """Saved only for a result that no backward will reach, by its variable; by "" for the running module's."""
+    cut_off: dict[Held, str] = field(default_factory=dict)
+    """Saved only for a result that no backward will reach, with its variable, or "" for the running module's."""
     trained: set[int] = field(default_factory=set)
     """The ids of the parameters that an optimizer has."""
     passes: int = 0
@@ -76,7 +76,7 @@ class Attributor:
                         if not needed[operation.number]:
                             self.graphs.unused.append(held)
                         if operation.number in only_for:
-                            self.graphs.cut_off.setdefault(only_for[operation.number], []).append(held)
+                            self.graphs.cut_off[held] = only_for[operation.number]
 
     def add_kept(self, heads: Sequence[tuple[torch.Tensor, Trail]]) -> None:
         """Graphs that a list, an attribute or an idle variable keeps, whose memory goes to that holder."""

@@ -6,14 +6,17 @@ from collections import Counter
 from typing import NamedTuple
 
 from leakcb.heap import tree
-from leakcb.heap.inventory import ACTIVATIONS, TEMPORARIES
-from leakcb.model.gauges import HOST
+from leakcb.heap.inventory import ACTIVATIONS, TEMPORARIES, Held
 from leakcb.model.sizes import format_bytes
-from leakcb.oom.failure_state import FailureState, is_idle
+from leakcb.oom.failure_state import FailureState
+from leakcb.oom.figures import Figures
+from leakcb.oom.sums import sizes_by
 
-VARIABLES, CACHE, OUTSIDE, FREE = "variables", "cache", "outside", "free"
-# So many modules and variables are listed by name, each from this share of the memory.
-_MOST_NAMED, _LEAST_SHARE = 3, 0.005
+_VARIABLES = "variables"
+_OUTSIDE = "outside"
+# At most this many modules, and as many variables, are listed by name, each from this share of the memory.
+_MOST_NAMED = 3
+_LEAST_SHARE = 0.005
 
 
 class Part(NamedTuple):
@@ -27,42 +30,57 @@ class Part(NamedTuple):
 def parts(failure: FailureState) -> list[Part]:
     """The tensors come first, the largest first."""
     figures = failure.figures
-    sizes: Counter[tuple[str, str]] = Counter()
-    for each in failure.held:
-        if each.kind in (*tree.STATE, TEMPORARIES) and not is_idle(each):
-            sizes[each.kind, each.kind] += each.size
-        elif each.kind == ACTIVATIONS:
-            is_whole = each.module and each.module.parent is None and vars(each.module.module).get("_modules")
-            name = f"of {each.holder}{' outside its layers' if is_whole else ''}" if each.module else each.holder
-            sizes[f"activations {name}", ACTIVATIONS] += each.size
-        else:
-            sizes[each.holder + (" with its graphs" if each.holder in failure.graphs.kept else ""), VARIABLES] += (
-                each.size
-            )
-    # Sampled lists and graphs are estimates, and must not add up to more than the allocator has.
-    scale = min(1.0, figures.allocated / max(1, sum(sizes.values())))
-    least, named = _LEAST_SHARE * figures.allocated, Counter[str]()
-    kept: Counter[tuple[str, str]] = Counter()
-    for (name, kind), size in sizes.most_common():
-        named[kind] += 1
-        minor = kind in (ACTIVATIONS, VARIABLES) and (named[kind] > _MOST_NAMED or size < least)
-        kept[f"other {kind}" if minor else name, kind] += int(size * scale)
-    gone = tree.PARAMETERS if failure.calls.builds_model else TEMPORARIES
-    kept[gone, gone] += failure.gone
-    rest = ("other activations", ACTIVATIONS) if failure.graphs.hold_more else ("in no variable", VARIABLES)
-    kept[rest] += figures.allocated - sum(kept.values())
-    found = [Part(*key, size) for key, size in kept.most_common()]
-    on_host = failure.memory == HOST
-    found.append(Part("free in the heap" if on_host else "cache", CACHE, figures.cached))
-    found.append(Part("other processes", OUTSIDE, others := min(figures.outside, figures.others or 0)))
-    found.append(Part("the rest of the process" if on_host else "outside torch", OUTSIDE, figures.outside - others))
-    found.append(Part(FREE, FREE, figures.free))
+    others = min(figures.outside, figures.others or 0)
+    found = [
+        *(Part(name, kind, size) for (name, kind), size in _tensors(failure).most_common()),
+        Part("free in the heap" if failure.on_host else "cache", "cache", figures.cached),
+        Part("other processes", _OUTSIDE, others),
+        Part("the rest of the process" if failure.on_host else "outside torch", _OUTSIDE, figures.outside - others),
+        Part("free", "free", figures.free),
+    ]
     return [part for part in found if part.bytes > 0]
 
 
-def describe(found: list[Part], total: int, allowed: int) -> str:
-    """Parts too small to show beside the others are left out."""
-    least = _LEAST_SHARE / 2 * sum(part.bytes for part in found if part.kind not in (OUTSIDE, FREE))
+def _tensors(failure: FailureState) -> Counter[tuple[str, str]]:
+    """The allocated bytes, by name and kind."""
+    allocated = failure.figures.allocated
+    found = sizes_by(failure.held, lambda held: _name_and_kind(failure, held))
+    # Sampled lists and graphs are estimates, and must not add up to more than the allocator has.
+    scale = min(1.0, allocated / max(1, found.total()))
+    named: Counter[str] = Counter()
+    sizes: Counter[tuple[str, str]] = Counter()
+    for (name, kind), size in found.most_common():
+        named[kind] += 1
+        is_minor = named[kind] > _MOST_NAMED or size < _LEAST_SHARE * allocated
+        label = f"other {kind}" if is_minor and kind in (ACTIVATIONS, _VARIABLES) else name
+        sizes[label, kind] += int(size * scale)
+    gone = tree.PARAMETERS if failure.calls.builds_model else TEMPORARIES
+    sizes[gone, gone] += failure.gone
+    rest = ("other activations", ACTIVATIONS) if failure.graphs.hold_more else ("in no variable", _VARIABLES)
+    sizes[rest] += allocated - sizes.total()
+    return sizes
+
+
+def _name_and_kind(failure: FailureState, held: Held) -> tuple[str, str]:
+    if held.kind in (*tree.STATE, TEMPORARIES) and not held.trail.root.tag.idle:
+        return held.kind, held.kind
+    if held.kind != ACTIVATIONS:
+        return held.holder + (" with its graphs" if held.holder in failure.graphs.kept else ""), _VARIABLES
+    if held.module is None:
+        return f"activations {held.holder}", ACTIVATIONS
+    if held.module.parent is None and vars(held.module.module).get("_modules"):
+        return f"activations of {held.holder} outside its layers", ACTIVATIONS
+    return f"activations of {held.holder}", ACTIVATIONS
+
+
+def describe(found: list[Part], figures: Figures) -> str:
+    """The text of the `Memory` row. Parts too small to show beside the others are left out."""
+    least = _LEAST_SHARE / 2 * sum(part.bytes for part in found if part.kind not in (_OUTSIDE, "free"))
     text = ", ".join(f"{part.name} {format_bytes(part.bytes)}" for part in found if part.bytes >= least)
-    limit = f"; this process may use {format_bytes(allowed)}" if allowed else ""
-    return f"{text}, of {format_bytes(total)}{limit}" if text and total else text
+    if text and figures.total:
+        text += f", of {format_bytes(figures.total)}"
+        if figures.allowed:
+            text += f"; this process may use {format_bytes(figures.allowed)}"
+    if figures.asked:
+        text += f"; {format_bytes(figures.asked)} more was asked for"
+    return text.removeprefix("; ")

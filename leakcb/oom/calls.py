@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import sys
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -50,6 +51,11 @@ def is_trainers(call: Call) -> bool:
 
 def variable(call: Call, name: str) -> Any:
     return next((value for each, value in call.variables if each == name), None)
+
+
+def own_variables(call: Call) -> Sequence[tuple[Any, Any]]:
+    """A script's variables are its globals."""
+    return list(call.namespace.items()) if call.code.co_name == "<module>" else call.variables
 
 
 class Calls:

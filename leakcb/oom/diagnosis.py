@@ -1,21 +1,36 @@
-"""What the test for one cause gives, and the shares of the memory by which all of them weigh."""
+"""`Diagnosis`: what the test for one cause gives, and the one function that prints it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-# Growth or free pieces are to blame from this share of the memory in use, and growth with a finding from the second.
-NOTABLE_SHARE, LEAST_SHARE = 0.1, 0.02
-# One holder, or what lies outside torch, is the cause from this share of the memory.
+from leakcb.leaks.verdict import Verdict
+from leakcb.oom.repairs.wording import Repair
+
+# A cause counts from the first share of the memory. One holder is the whole cause from the second.
+NOTABLE_SHARE = 0.1
 MAIN_SHARE = 0.25
+
+Row = tuple[str, str]
+"""A label and its text."""
 
 
 class Diagnosis(NamedTuple):
-    """`rows` are further rows of the message, each with its label."""
+    """`cause` is one of those that docs/out-of-memory.md lists."""
 
     cause: str
     headline: str
-    fixes: list[str]
-    rows: tuple[tuple[str, str], ...] = ()
-    grew: bool = False
-    """Whether memory was seen to grow from step to step."""
+    repairs: Sequence[Repair] = ()
+    details: Sequence[Row] = ()
+    verdict: Verdict | None = None
+    """The verdict on the growth, if memory grew."""
+
+    @property
+    def rows(self) -> list[Row]:
+        """A row without a label continues the one before it."""
+        rows = [(label, text) for label, text in self.details if text]
+        return rows + [("" if index else "Fix", str(repair)) for index, repair in enumerate(self.repairs)]
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *(f"  {label:8} {text}" for label, text in self.rows)])

@@ -50,48 +50,71 @@ class Figures:
         return min(room, self.allowed or room)
 
     @property
-    def shortfall(self) -> int:
-        """The least that would have had to go for this one allocation to succeed."""
-        spare = self.capacity - self.allocated - self.cached
-        return max(0, self.asked - max(0, spare))
+    def unreserved(self) -> int:
+        """What the allocator could still have taken from the system."""
+        return max(0, self.capacity - self.allocated - self.cached)
 
 
 def at_failure(error: BaseException, memory: Memory, readings: Readings, found: int) -> Figures:
     """`found` is the size of the tensors and arrays that are still alive in the memory."""
     told = _told(str(error))
-    asked = told.get("asked", 0)
-    if not memory.is_device:
-        return _on_host(asked, memory, readings, found)
+    if memory.is_device:
+        return _on_device(told, memory, readings, found)
+    if memory == HOST and readings.get(HOST.limit):
+        return _on_host(told.get("asked", 0), readings, found)
+    return Figures(asked=told.get("asked", 0), allocated=found)
+
+
+def _on_device(told: dict[str, int], memory: Memory, readings: Readings, found: int) -> Figures:
     allocated = told.get("allocated", round(readings.get(memory.allocated, found)))
     cached = told.get("cached", max(0, round(readings.get(memory.reserved, 0)) - allocated))
     total = told.get("total", round(readings.get(memory.limit, 0)))
-    left = max(0, total - allocated - cached - told.get("driver", 0))
-    untouched = readings.get(memory.free, left) + readings.get(memory.used, 0) - allocated - cached
-    free = min(left, told.get("free", left if "driver" in told else max(0, round(untouched))))
-    outside = max(0, total - allocated - cached - free)
+    driver = told.get("driver", 0)
+    reserved = allocated + cached
+    free = max(0, total - reserved - driver)
+    if "free" in told:
+        free = min(free, told["free"])
+    elif "driver" not in told:
+        room = readings.get(memory.free, free) + readings.get(memory.used, 0)
+        free = min(free, max(0, round(room - reserved)))
+    others = None
     # Where the driver's list of processes lacks this one, as in many containers, the text gives no figure for it.
-    others = max(0, total - free - told["process"]) if told.get("process", 0) >= max(1, allocated) else None
-    reusable = max(0, cached - round(readings.get(memory.pools, 0)))
-    allowed, driver = told.get("allowed", 0), told.get("driver", 0)
-    return Figures(asked, allocated, cached, outside, free, total, reusable, allowed, others, driver)
+    if told.get("process", 0) >= max(1, allocated):
+        others = max(0, total - free - told["process"])
+    return Figures(
+        asked=told.get("asked", 0),
+        allocated=allocated,
+        cached=cached,
+        outside=max(0, total - reserved - free),
+        free=free,
+        total=total,
+        reusable=max(0, cached - round(readings.get(memory.pools, 0))),
+        allowed=told.get("allowed", 0),
+        others=others,
+        driver=driver,
+    )
 
 
-def _on_host(asked: int, memory: Memory, readings: Readings, found: int) -> Figures:
-    total, free = round(readings.get(memory.limit, 0)), round(readings.get(memory.free, 0))
-    if memory != HOST or not total:
-        return Figures(asked, found)
-    by_address = bool(readings.get(HOST.limits_address_space))
+def _on_host(asked: int, readings: Readings, found: int) -> Figures:
+    total = round(readings[HOST.limit])
+    free = round(readings.get(HOST.free, 0))
+    limits_address_space = readings.get(HOST.limits_address_space)
     # The request did not fit then. If it would now, temporaries of at least the difference have been freed since.
-    gone = max(0, free - asked) if by_address and asked else 0
-    allocated, free = min(found + gone, total), free - gone
-    free = min(free, total - allocated)
+    gone = max(0, free - asked) if limits_address_space and asked else 0
+    allocated = min(found + gone, total)
+    free = min(free - gone, total - allocated)
     cached = min(round(readings.get(HOST.slack, 0)), total - allocated - free)
     outside = total - allocated - cached - free
-    others = 0 if by_address else min(outside, max(0, total - free - round(readings.get(HOST.used, 0))))
-    return Figures(asked, allocated, cached, outside, free, total, cached, others=others)
+    others = 0
+    if not limits_address_space:
+        others = min(outside, max(0, total - free - round(readings.get(HOST.used, 0))))
+    return Figures(
+        asked, allocated, cached=cached, outside=outside, free=free, total=total, reusable=cached, others=others
+    )
 
 
 def _told(text: str) -> dict[str, int]:
+    """The sizes that the error's text gives."""
     sizes = {}
     for name, pattern in _PATTERNS.items():
         if match := re.search(pattern, text):

@@ -10,6 +10,7 @@ import torch
 from leakcb.heap import tensors, tree
 from leakcb.heap.inventory import Inventory
 from leakcb.heap.objects import is_a
+from leakcb.oom.sums import size_of, sizes_by
 
 # How many copies of each parameter an optimizer of torch's keeps, before its options.
 _COPIES = {
@@ -17,13 +18,13 @@ _COPIES = {
     **dict.fromkeys(("RMSprop", "Adagrad", "ASGD", "Muon"), 1),
     **dict.fromkeys(("SGD", "Adafactor"), 0),
 }
-# Each of these options adds one more.
+# Each of these options adds one more. Muon's one copy is its momentum already.
 _OPTIONS = ("amsgrad", "momentum", "centered")
 # On a device these update all parameters at once by default, in scratch memory of the parameters' size.
 _WITH_SCRATCH = ("Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelState:
     """In bytes, in one memory. The gradients and the optimizer's state are at their full size."""
 
@@ -38,7 +39,6 @@ class ModelState:
     optimizer_name: str = ""
     in_float32: bool = False
     sharded: bool = False
-    can_fuse: bool = False
     updates: int | None = None
     """How often the optimizer has stepped, where that can be read without waiting for a device."""
 
@@ -54,55 +54,67 @@ class ModelState:
 def measure(inventory: Inventory, memory: str, *, trains: bool, arriving: int = 0) -> ModelState:
     """`arriving` is the size of the parameters that are still being moved to this memory."""
     held = [each for each in inventory.on(memory) if each.kind in tree.STATE and not each.trail.root.tag.idle]
-    now = {kind: sum(each.size for each in held if each.kind == kind) for kind in tree.STATE}
-    gradients = state = scratch = largest = 0
-    name, updates, sharded = "", None, False
-    for optimizer in inventory.optimizers:
-        known = next((cls.__name__ for cls in type(optimizer).__mro__ if _is_torchs(cls)), "")
+    now = sizes_by(held, lambda each: each.kind)
+    state = _asked_by_optimizers(inventory.optimizers, memory)
+    if not trains:
+        state.gradients = state.optimizer = state.scratch = 0
+    elif not inventory.optimizers:
+        state.gradients = size_of(each for each in held if each.trainable)
+    state.parameters = now[tree.PARAMETERS] + arriving
+    state.gradients = max(state.gradients, now[tree.GRADIENTS])
+    state.optimizer = max(state.optimizer, now[tree.OPTIMIZER])
+    state.present = now.total()
+    state.has_gradients = now[tree.GRADIENTS] > 0
+    wide = size_of(each for each in held if each.kind == tree.PARAMETERS and each.item_size >= 4)
+    state.in_float32 = 2 * wide >= now[tree.PARAMETERS]
+    return state
+
+
+def _asked_by_optimizers(optimizers: list[torch.optim.Optimizer], memory: str) -> ModelState:
+    """What they will need, worked out from their options. The one with the largest group gives the name."""
+    state = ModelState()
+    largest = 0
+    for optimizer in optimizers:
+        name = _torchs_name(optimizer)
         for group in vars(optimizer).get("param_groups", ()):
             trained = [each for each in group["params"] if tensors.requires_grad(each)]
-            sharded |= any(tree.class_name(each) in ("DTensor", "FlatParameter") for each in trained)
-            size = sum(_own_bytes(parameter, memory) for parameter in trained)
-            gradients += size
-            state += (
-                size * (_COPIES[known] + sum(bool(group.get(each)) for each in _OPTIONS if known != "Muon"))
-                if known
-                else 0
-            )
-            at_once = group.get("foreach") or (group.get("foreach") is None and memory.startswith(("cuda", "xpu")))
-            scratch += size if known in _WITH_SCRATCH and at_once and not group.get("fused") else 0
+            # This is not the size of their storages, which FSDP and cuDNN share among many parameters.
+            size = sum(block.viewed for each in trained for block in tensors.blocks(each) if block.device == memory)
+            state.gradients += size
+            state.optimizer += size * _copies(name, group)
+            if _needs_scratch(name, group, memory):
+                state.scratch += size
+            state.sharded |= any(tree.class_name(each) in ("DTensor", "FlatParameter") for each in trained)
             if size > largest:
-                largest, name, updates = size, tree.class_name(optimizer), _updates(optimizer)
-    if not inventory.optimizers:
-        gradients = sum(each.size for each in held if each.trainable)
-    parameters = [each for each in held if each.kind == tree.PARAMETERS]
-    return ModelState(
-        parameters=now[tree.PARAMETERS] + arriving,
-        gradients=max(now[tree.GRADIENTS], gradients if trains else 0),
-        optimizer=max(now[tree.OPTIMIZER], state if trains else 0),
-        scratch=scratch if trains else 0,
-        present=sum(now.values()),
-        has_gradients=now[tree.GRADIENTS] > 0,
-        optimizer_name=name,
-        in_float32=2 * sum(each.size for each in parameters if each.item_size >= 4) >= now[tree.PARAMETERS],
-        sharded=sharded,
-        can_fuse=name in ("Adam", "AdamW"),
-        updates=updates,
-    )
+                largest = size
+                state.optimizer_name = tree.class_name(optimizer)
+                state.updates = _updates(optimizer)
+    return state
 
 
-def _own_bytes(parameter: torch.Tensor, memory: str) -> int:
-    """Not the size of its storage, which FSDP and cuDNN share among many parameters."""
-    return sum(block.viewed for block in tensors.blocks(parameter) if block.device == memory)
+def _torchs_name(optimizer: torch.optim.Optimizer) -> str:
+    """That of the optimizer of torch's which this one is or derives from, if any."""
+    names = (cls.__name__ for cls in type(optimizer).__mro__ if cls.__module__.startswith("torch.optim"))
+    return next((name for name in names if name in _COPIES), "")
 
 
-def _is_torchs(cls: type) -> bool:
-    return cls.__module__.startswith("torch.optim") and cls.__name__ in _COPIES
+def _copies(name: str, group: dict[str, Any]) -> int:
+    if name in ("", "Muon"):
+        return _COPIES.get(name, 0)
+    return _COPIES[name] + sum(bool(group.get(option)) for option in _OPTIONS)
+
+
+def _needs_scratch(name: str, group: dict[str, Any], memory: str) -> bool:
+    at_once = group.get("foreach")
+    if at_once is None:
+        at_once = memory.startswith(("cuda", "xpu"))
+    return name in _WITH_SCRATCH and at_once and not group.get("fused")
 
 
 def _updates(optimizer: torch.optim.Optimizer) -> int | None:
-    state: Any = next(iter(vars(optimizer).get("state", {}).values()), None)
+    state = next(iter(vars(optimizer).get("state", {}).values()), None)
     if state is None:
         return 0
-    step = state.get("step") if type(state) is dict else None
-    return int(step) if is_a(step, torch.Tensor) and step.device.type == "cpu" and step.numel() == 1 else None  # type: ignore[arg-type,union-attr]
+    step: Any = state.get("step") if type(state) is dict else None
+    is_readable = is_a(step, torch.Tensor) and step.device.type == "cpu" and step.numel() == 1
+    return int(step) if is_readable else None

@@ -17,14 +17,19 @@ from leakcb.heap import tensors
 from leakcb.heap.inventory import Held
 from leakcb.heap.objects import is_a
 from leakcb.model.sizes import GIB, MIB
-from leakcb.oom.calls import Calls, variable
+from leakcb.oom.calls import Calls, own_variables, variable
 
 Shape = tuple[int, ...]
-ATTENTION, LOGITS, PAIRWISE, OTHER = "attention", "logits", "pairwise", "other"
+ATTENTION = "attention"
+LOGITS = "logits"
+PAIRWISE = "pairwise"
+OTHER = "other"
 _NUMPY_SHAPE = re.compile(r"with shape \(([\d, ]+)\)")
-_MOST_OPERANDS, _MOST_CALLS = 16, 8
+_MOST_OPERANDS = 16
+_MOST_CALLS = 8
 # No hidden layer is as wide as a vocabulary, and also this many times wider than its input.
-_LEAST_CLASSES, _LEAST_WIDENING = 8000, 8
+_LEAST_CLASSES = 8000
+_LEAST_WIDENING = 8
 # A square matrix this large is over positions or points, and is no image.
 _LEAST_SIDE = 256
 
@@ -40,48 +45,64 @@ class Large(NamedTuple):
 
 def same_size(size: float, asked: int) -> bool:
     """The error gives two decimals, of a size that the allocator may have rounded up to 2 MiB."""
-    return abs(size - asked) <= (0.005 * GIB if asked >= GIB else 0) + min(2 * MIB, 0.01 * asked)
+    rounding = 0.005 * GIB if asked >= GIB else 0
+    return abs(size - asked) <= rounding + min(2 * MIB, 0.01 * asked)
 
 
-def asked_for(error: BaseException, asked: int, calls: Calls, alive: Sequence[Held]) -> Large | None:
+def asked_for(error: BaseException, asked: int, calls: Calls, alive: Sequence[Held]) -> Large:
+    """The tensor whose allocation failed. Its shape is empty if nothing suggests one."""
     if match := _NUMPY_SHAPE.search(str(error)):
-        return Large(tuple(int(each) for each in re.findall(r"\d+", match[1])), asked)
-    if twin := next((each for each in alive if same_size(each.size, asked) and each.shape), None):
-        return Large(twin.shape, asked, held=twin)
+        return Large(tuple(map(int, re.findall(r"\d+", match[1]))), asked)
+    alike = [each for each in alive if same_size(each.size, asked) and each.shape]
     # A tensor is often copied to another precision, as logits are before the loss.
-    for twin in alive:
-        if any(same_size(math.prod(twin.shape) * item, asked) for item in (2, 4)):
-            return Large(twin.shape, asked, held=twin)
+    alike += [each for each in alive for item_size in (2, 4) if same_size(math.prod(each.shape) * item_size, asked)]
+    if alike:
+        return Large(alike[0].shape, asked, held=alike[0])
     operands, numbers = _at_hand(calls)
-    for item in dict.fromkeys((*(item for _, item in operands if item < 8), 4, 2, 8)):
+    item_sizes = [item_size for _, item_size in operands if item_size < 8]
+    for item_size in dict.fromkeys([*item_sizes, 4, 2, 8]):
         for shape in _results([shape for shape, _ in operands], numbers):
-            if same_size(math.prod(shape) * item, asked):
+            if same_size(math.prod(shape) * item_size, asked):
                 return Large(shape, asked, exact=False)
-    return None
+    return Large((), asked)
 
 
 def kind_of(shape: Shape, weights: Sequence[Shape], calls: Calls, *, normalized: bool) -> str:
     """`weights` are the shapes of the model's parameters. `normalized` is whether a softmax has saved one like it."""
     if len(shape) < 2:
         return OTHER
-    wide = [each for each in weights if len(each) == 2 and each[0] == shape[-1] >= _LEAST_CLASSES]
-    feeds_a_layer = any(len(each) == 2 and each[1] == shape[-1] for each in weights)
-    if any(rows >= _LEAST_WIDENING * columns for rows, columns in wide) and not feeds_a_layer and _has_loss(calls):
+    if _ends_in_classes(shape, weights) and _has_loss(calls):
         return LOGITS
     operands = [each for each, _ in _at_hand(calls)[0] if each != shape and len(each) >= 2]
-    lengths = {each[-2] for each in operands} | {each[1] for each in operands if len(each) == 3}
-    has_weight = any(shape[-1] in each or (len(each) > 2 and each[0] == shape[1]) for each in weights)
-    if len(shape) >= 3 and min(shape[-2:]) >= _LEAST_SIDE:
-        is_image = any(len(each) > 2 and shape[1] in each[:2] for each in weights)
-        is_square = shape[-1] == shape[-2]
-        by_shape = (is_square and len(shape) > 3) or (not has_weight and (is_square or set(shape[-2:]) <= lengths))
-        if not is_image and (normalized or (by_shape and shape[-2] in lengths and calls.mentions("softmax"))):
+    lengths = {each[-2] for each in operands}
+    kernels = [each for each in weights if len(each) > 2]
+    fits_a_weight = any(shape[-1] in each for each in weights) or any(each[0] == shape[1] for each in kernels)
+
+    is_image = any(shape[1] in each[:2] for each in kernels)
+    if len(shape) >= 3 and min(shape[-2:]) >= _LEAST_SIDE and not is_image:
+        queries, keys = shape[-2:]
+        if queries == keys:
+            has_its_shape = queries in lengths and (len(shape) > 3 or not fits_a_weight)
+        else:
+            has_its_shape = {queries, keys} <= lengths and not fits_a_weight
+        if normalized or (has_its_shape and calls.mentions("softmax")):
             return ATTENTION
+
+    is_layers_output = fits_a_weight and (len(shape) == 2 or calls.forwards)
+    if is_layers_output or any(len(each) > 3 for each in operands):
+        return OTHER
     rows = lengths | {each[0] for each in operands}
-    pairs = (pair for pair in itertools.pairwise(shape) if min(pair) >= _LEAST_SIDE and set(pair) <= rows)
-    has_images = any(len(each) > 3 for each in operands)
-    is_layers_output = has_weight and (len(shape) == 2 or bool(calls.forwards))
-    return PAIRWISE if any(pairs) and not is_layers_output and not has_images else OTHER
+    has_pairs = any(min(pair) >= _LEAST_SIDE and set(pair) <= rows for pair in itertools.pairwise(shape))
+    return PAIRWISE if has_pairs else OTHER
+
+
+def _ends_in_classes(shape: Shape, weights: Sequence[Shape]) -> bool:
+    """Whether a very wide linear layer gives the last dimension, and no other layer takes it."""
+    width = shape[-1]
+    matrices = [each for each in weights if len(each) == 2]
+    if width < _LEAST_CLASSES or any(inputs == width for _, inputs in matrices):
+        return False
+    return any(outputs == width >= _LEAST_WIDENING * inputs for outputs, inputs in matrices)
 
 
 def _has_loss(calls: Calls) -> bool:
@@ -89,26 +110,26 @@ def _has_loss(calls: Calls) -> bool:
 
 
 def _at_hand(calls: Calls) -> tuple[list[tuple[Shape, int]], list[int]]:
-    """The tensors and the whole numbers in the innermost calls, and in the modules that these belong to."""
+    """The tensors' shapes and item sizes, and the whole numbers, in the innermost calls and in their modules."""
     values: list[Any] = []
-    inner: list[Any] = []
+    weights: list[Any] = []
     innermost = calls.all[-_MOST_CALLS:][::-1]
-    for call in (*innermost, *calls.users[-1:]):
-        named = list(call.namespace.items()) if call.code.co_name == "<module>" else call.variables
-        for _, value in named:
+    for call in innermost + calls.users[-1:]:
+        for _, value in own_variables(call):
             values += value if type(value) in (tuple, list) and len(value) <= _MOST_OPERANDS else [value]
-        if is_a(owner := variable(call, "self"), torch.nn.Module):
+        owner = variable(call, "self")
+        if is_a(owner, torch.nn.Module):
             values += [*vars(owner).get("_parameters", {}).values(), *vars(owner).values()]
             # The failed line may combine what the module's own layers have just made.
             children = list(vars(owner).get("_modules", {}).values())[:_MOST_OPERANDS]
-            inner += [vars(each).get("_parameters", {}).get("weight") for each in children if each is not None]
-    operands = dict.fromkeys(tensors.layout(each) for each in (*values, *inner) if is_a(each, torch.Tensor))
+            weights += [vars(each).get("_parameters", {}).get("weight") for each in children if each is not None]
+    operands = dict.fromkeys(tensors.layout(each) for each in values + weights if is_a(each, torch.Tensor))
     numbers = dict.fromkeys(each for each in values if type(each) is int and each > 1)
     return [each for each in operands if each[0]][:_MOST_OPERANDS], list(numbers)[:_MOST_OPERANDS]
 
 
 def _results(operands: list[Shape], numbers: list[int]) -> Iterator[Shape]:
-    """The likeliest come first."""
+    """The shapes that the usual operators would make of these operands. The likeliest come first."""
     pairs = list(itertools.product(operands, repeat=2))
     for first, second in pairs:  # A product of matrices, a linear layer, or the distances between two sets.
         if len(second) > 1 and first[-1] in second[-2:]:

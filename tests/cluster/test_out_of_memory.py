@@ -278,7 +278,7 @@ def test_lightnings_batch_size_finder_is_left_alone(launch, tmp_path):
 )
 def test_an_errors_text_gives_the_figures(text, cause, words):
     result = explain(RuntimeError(text), {}, {})
-    assert (result.cause, words in result.message) == (cause, True), result.message
+    assert (result.diagnosis.cause, words in result.message) == (cause, True), result.message
     assert ("Fix" in result.message) == (cause != "unknown")
 
 

@@ -10,8 +10,6 @@ import torch
 from leakcb.model.gauges import Memory, Readings
 from leakcb.probes.limits import Room
 
-STEADY_SHAPES = "Keep tensor shapes steady, by padding or bucketing the inputs."
-
 
 class Device(abc.ABC):
     """One device. A module of this package names its subclass `DEVICE`."""
@@ -46,6 +44,6 @@ class Device(abc.ABC):
     def empty_cache(self) -> None:
         """Give the allocator's unused memory back to the driver."""
 
-    def fragmentation_fix(self) -> str:
-        """What to do when enough memory was free, but in pieces."""
-        return STEADY_SHAPES
+    def could_use_expandable_segments(self) -> bool:
+        """Whether its allocator has this remedy for fragmentation, and does not use it yet."""
+        return False

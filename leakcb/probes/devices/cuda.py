@@ -49,12 +49,9 @@ class Cuda(CachingDevice):
             self._room = super().room()
         return self._room
 
-    def fragmentation_fix(self) -> str:
+    def could_use_expandable_segments(self) -> bool:
         expandable = any(segment.get("is_expandable") for segment in torch_private.cuda_segments())
-        if expandable or torch_private.cuda_allocator() != "native":
-            return super().fragmentation_fix()
-        # Every release reads this name, and some ignore PYTORCH_ALLOC_CONF.
-        return "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or keep tensor shapes steady."
+        return not expandable and torch_private.cuda_allocator() == "native"
 
 
 DEVICE = Cuda

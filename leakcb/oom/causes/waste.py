@@ -1,0 +1,111 @@
+"""The causes in which the step holds memory that it does not need: a variable, or a graph that no backward uses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from leakcb.code.liveness import Need
+from leakcb.heap import tree
+from leakcb.heap.inventory import Held, ModuleEntry
+from leakcb.model.sizes import format_bytes
+from leakcb.oom import attributes
+from leakcb.oom.diagnosis import MAIN_SHARE, NOTABLE_SHARE, Diagnosis
+from leakcb.oom.failure_state import FailureState
+from leakcb.oom.repairs import kept
+from leakcb.oom.repairs.wording import Fix, Repair
+from leakcb.oom.sums import size_of, sizes_by
+
+# The code is searched for the uses of the attributes that hold this many of the largest storages.
+_MOST_SEARCHED = 200
+# A module stands for an untrained graph if it has saved this share of it.
+_NEARLY_ALL = 0.9
+
+
+def unused_variable(failure: FailureState) -> Diagnosis | None:
+    unused = failure.idle + _in_unread_attributes(failure)
+    size = size_of(unused)
+    figures = failure.figures
+    if size < max(NOTABLE_SHARE * failure.room, failure.asked - figures.unreserved):
+        return None
+    if figures.total and figures.allocated - size + failure.still_needed > failure.room:
+        return None  # The step would not fit without it either.
+    if failure.calls.expects_backward is False and failure.activations > size:
+        return None  # A graph that is not needed either has taken more.
+    sizes = sizes_by(unused, kept.variable_of)
+    names = [name for name, own in sizes.most_common(3) if own >= NOTABLE_SHARE * size]
+    if not names:
+        return None  # No few variables have it, so there is none to name.
+    named_size = sum(sizes[name] for name in names)
+    listed = " and ".join(f"`{name}`" for name in names)
+    verb = "holds" if len(names) == 1 else "hold"
+    headline = f"{listed} {verb} {format_bytes(named_size)} that this step does not use"
+    largest = next(each for each in unused if kept.variable_of(each) == names[0])
+    return Diagnosis("unused_tensor", headline, kept.for_unused(failure, largest, names, named_size))
+
+
+def _in_unread_attributes(failure: FailureState) -> list[Held]:
+    names = {each.trail.attribute for each in failure.held[:_MOST_SEARCHED] if each.kind == tree.TENSORS}
+    unread = {name for name in names if name and attributes.need(name, failure.calls) is not Need.NOW}
+    return [each for each in failure.in_use(tree.TENSORS, tree.GRAPH) if each.trail.attribute in unread]
+
+
+def needless_graph(failure: FailureState) -> Diagnosis | None:
+    calls = failure.calls
+    least = NOTABLE_SHARE * failure.room
+    # Without the graph, one tensor that is too large would still be.
+    would_fit = 2 * failure.asked <= failure.room - failure.state.present
+    size = failure.activations + size_of(failure.in_use(tree.GRAPH))
+    if calls.expects_backward is False and size >= least and would_fit:
+        doing = "evaluation" if calls.in_eval_mode or calls.in_evaluation else "this pass"
+        headline = f"{doing} builds a graph that no backward will use, and it holds {format_bytes(size)}"
+        return Diagnosis("needless_graph", headline, kept.for_graph(failure, size))
+
+    least = max(least, MAIN_SHARE * failure.activations)
+    untrained = [each for each in failure.graphs.unused if each.device == failure.memory and each.module]
+    size = size_of(untrained)
+    if size >= least:
+        name = _untrained_module(failure, untrained)
+        headline = f"`{name}` is in no optimizer, yet builds a graph that holds {format_bytes(size)}"
+        return Diagnosis("needless_graph", headline, [Repair(Fix.FREEZE_MODULE, name, size)])
+    return _cut_off_result(failure, least) if would_fit else None
+
+
+def _untrained_module(failure: FailureState, saved: Sequence[Held]) -> str:
+    """The outermost module around most of these that has no trained parameter, short of a repeated layer.
+
+    Freezing an inner one would free nothing, since its input would still ask for a gradient.
+    """
+    weights = (each for each in failure.inventory.held.values() if id(each.tensor) in failure.graphs.trained)
+    trained = {module for each in weights for module in _modules_around(each)}
+    candidates = _modules_around(max(saved, key=lambda each: each.size))
+    name = candidates[0].path
+    for module in candidates:
+        inside = size_of(each for each in saved if module in _modules_around(each))
+        is_list = tree.class_name(module.module) in ("ModuleList", "ModuleDict")
+        if tree.EVERY in module.path or is_list or inside < _NEARLY_ALL * size_of(saved):
+            break
+        name = module.path
+        if module not in trained:
+            break
+    return name
+
+
+def _modules_around(held: Held) -> list[ModuleEntry]:
+    return held.module.lineage() if held.module else []
+
+
+def _cut_off_result(failure: FailureState, least: float) -> Diagnosis | None:
+    """A result that the code only passes to the likes of `argmax` or `item`."""
+    cut_off = failure.graphs.cut_off
+    sizes = sizes_by((each for each in cut_off if each.device == failure.memory), cut_off.__getitem__)
+    if not sizes:
+        return None
+    name, size = sizes.most_common(1)[0]
+    running = failure.survey.running
+    graph = f"a graph of {format_bytes(size)} that no backward will reach"
+    if size >= least and name:
+        return Diagnosis("needless_graph", f"`{name}` keeps {graph}", [Repair(Fix.NO_GRAD_FOR_VARIABLE, name, size)])
+    if size >= least and running:
+        headline = f"this pass of `{running.lineage()[0].path}` builds {graph}"
+        return Diagnosis("needless_graph", headline, kept.for_graph(failure, size))
+    return None
