@@ -66,7 +66,8 @@ class Launcher:
     def start(self, function, *arguments, **environment):
         self._count += 1
         result = self._folder / f"process{self._count}.json"
-        module = f"cluster.{function.__module__.rpartition('.')[2]}"
+        file = Path(sys.modules[function.__module__].__file__)
+        module = f"{file.parent.name}.{file.stem}"
         command = [HERE / "call.py", result, module, function.__name__, json.dumps(arguments)]
         output = result.with_suffix(".out")
         process = forks.Process(IMPORTED, command, self._folder, output, {**ENVIRONMENT, **environment})

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -124,3 +125,8 @@ def main():
 
 if __name__ == "__main__":
     main()
+
+
+def limit_address_space(headroom):
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGESIZE")
+    resource.setrlimit(resource.RLIMIT_AS, (size + headroom, resource.RLIM_INFINITY))

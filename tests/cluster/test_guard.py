@@ -9,8 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from cluster.loops import MANY, MIB, Net, connect, sgd, used_bytes
-from cluster.test_out_of_memory import limit_address_space
+from cluster.loops import MANY, MIB, Net, connect, limit_address_space, sgd, used_bytes
 from cluster.trainers import Module, hugging_face, lightning, loader
 from torch.utils.data import DataLoader, Dataset
 

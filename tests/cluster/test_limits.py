@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cluster.loops import MANY, MIB, STOP, Net, digest, records, trained, until, used_bytes
-from cluster.test_out_of_memory import limit_address_space
+from cluster.loops import MANY, MIB, STOP, Net, digest, limit_address_space, records, trained, until, used_bytes
 from cluster.trainers import Module, hugging_face, lightning, loader
 
 from leakcb import LeakCallback, LeakError, LeakMonitor

@@ -4,15 +4,13 @@ import contextlib
 import gc
 import os
 import re
-import resource
 import sys
 import weakref
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from cluster.loops import MIB, Net, records, trained
+from cluster.loops import MIB, Net, limit_address_space, records, trained
 from cluster.trainers import Module, allocate_too_much, hugging_face, lightning, loader, pl
 from lightning.pytorch.tuner import Tuner
 
@@ -22,11 +20,6 @@ from leakcb.oom.explanation import explain
 from leakcb.oom.failure_state import Past
 
 CUDA = "CUDA out of memory. Tried to allocate 512.00 MiB. GPU 1 has a total capacity of 79.15 GiB"
-
-
-def limit_address_space(headroom):
-    size = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGESIZE")
-    resource.setrlimit(resource.RLIMIT_AS, (size + headroom, resource.RLIM_INFINITY))
 
 
 def explanations(outcome):
