@@ -65,6 +65,8 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "oom": {
         "verdict": str,
         "message": str,
+        "headline": (str, None),
+        "rows": ([{"label": str, "text": str}], None),
         "cause": (str, None),
         "memory": (str, None),
         "asked": (int, None),

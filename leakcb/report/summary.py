@@ -7,6 +7,7 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from leakcb.model.findings import Location, count, describe_unexplained, format_duration, message, place, row
 from leakcb.model.sizes import format_bytes
@@ -48,7 +49,7 @@ def summary(run: RunData) -> str:
         if len(run.attempts) > 1:
             heading += f": {verdict(attempt)}"
         blocks.append("\n  ".join([heading, *facts(attempt)]))
-        parts = deaths(attempt)
+        parts = [death.text for death in deaths(attempt)]
         parts += [_finding(group, attempt) for _, group in own_groups(attempt, run)[:MAX_FINDINGS]]
         if len(attempt.groups) > MAX_FINDINGS:
             parts.append(more_findings(attempt))
@@ -155,7 +156,15 @@ def _ending(state: str, ranks: list[Rank]) -> str:
     return text
 
 
-def deaths(attempt: Attempt) -> list[str]:
+class Death(NamedTuple):
+    """The explanation as text, and in fields if the record has them."""
+
+    text: str
+    headline: str = ""
+    rows: list[Entry] | None = None
+
+
+def deaths(attempt: Attempt) -> list[Death]:
     """One explanation for each kind of death, from the first rank that died of it."""
     alike: dict[tuple[object, ...], list[Rank]] = {}
     for rank in attempt.ranks_with("oom"):
@@ -163,12 +172,15 @@ def deaths(attempt: Attempt) -> list[str]:
         alike.setdefault(("oom", entry["cause"] or entry["verdict"]), []).append(rank)
     for rank in attempt.ranks_with("killed"):
         alike.setdefault(("killed", rank.killed["signal"], bool(rank.killed["location"])), []).append(rank)
-    texts = []
+    found = []
     for (kind, *_), ranks in alike.items():
-        last = ranks[0].last
-        text = last["oom"]["message"] if kind == "oom" else _killed(last["killed"])
-        texts.append(_rank_prefix(ranks, attempt) + text)
-    return texts[:MAX_FINDINGS]
+        prefix = _rank_prefix(ranks, attempt)
+        entry = ranks[0].last[str(kind)]
+        if kind == "oom":
+            found.append(Death(prefix + entry["message"], prefix + (entry["headline"] or ""), entry["rows"]))
+        else:
+            found.append(Death(prefix + _killed(entry)))
+    return found[:MAX_FINDINGS]
 
 
 def _finding(group: Group, attempt: Attempt) -> str:

@@ -150,6 +150,16 @@ def test_a_verdict_that_may_have_missed_a_leak_does_not_look_clean(tmp_path, ent
     assert ("class", "card growing") in parsed.attributes
 
 
+@pytest.mark.parametrize("has_rows", [True, False])
+def test_an_explanation_is_laid_out_from_its_rows_or_else_shown_whole(tmp_path, has_rows):
+    fields = {"headline": "out of memory: too big", "rows": [{"label": "Fix", "text": "Use <less>."}]}
+    message = "out of memory: too big\n  Fix      Use <less>."
+    write(tmp_path, entry("oom", 3, verdict="step_too_big", message=message, **(fields if has_rows else {})))
+    shown = Page(tmp_path)
+    assert ("<dt>Fix</dt><dd>Use &lt;less&gt;.</dd>" in shown.source) == has_rows
+    assert (message in shown.text) != has_rows
+
+
 def test_the_page_draws_where_the_memory_was_and_the_true_peak(tmp_path):
     parts = [
         {"name": "optimizer state", "kind": "optimizer state", "bytes": 3 * GIB},
