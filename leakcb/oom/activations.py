@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 
@@ -20,6 +21,9 @@ from leakcb.heap.inventory import ACTIVATIONS, Held, Inventory, ModuleEntry, Tra
 # Of the graphs that one list keeps, this many are followed, and stand for the rest.
 _GRAPHS_PER_HOLDER = 12
 _NO_MODULE = "outside any module"
+
+Head = tuple[torch.Tensor, Trail]
+"""A tensor that has a graph, and how it was reached."""
 
 
 @dataclass
@@ -49,50 +53,65 @@ class Attributor:
     """`running` is the innermost module that was being called."""
 
     def __init__(self, inventory: Inventory, running: ModuleEntry | None, *, after_error: bool) -> None:
-        self._inventory, self._running = inventory, running
+        self._inventory = inventory
+        self._running = running
         self._follower = graphs.Follower(after_error=after_error)
         self.graphs = Graphs()
 
-    def add_step(self, heads: Sequence[tuple[torch.Tensor, Trail]], cut_off: Mapping[int, str]) -> None:
+    def add_step(self, heads: Sequence[Head], cut_off: Mapping[int, str]) -> None:
         """The running step's graph, whose memory goes by module. `cut_off` names, by id, the heads with no backward."""
         operations: list[Operation] = []
         only_for: dict[int, str] = {}
         # The others come first, so that what is left for a head without a backward serves it alone.
         for head, _ in sorted(heads, key=lambda each: id(each[0]) in cut_off):
-            operations += (found := self._follow(head))
-            if id(head) in cut_off:
-                only_for.update({each.number: cut_off[id(head)] for each in found})
+            for operation in self._follow(head):
+                operations.append(operation)
+                if id(head) in cut_off:
+                    only_for[operation.number] = cut_off[id(head)]
         operations.sort(key=lambda each: each.number)
         needed = self._needed(operations)
         uses = Counter(id(leaf) for operation in operations for leaf in operation.leaves)
-        self.graphs.passes = statistics.median_low(uses.values()) if uses else 0
-        for operation, module in zip(operations, self._modules(operations), strict=True):
-            for tensor in operation.saved:
-                for held, new in self._inventory.count(tensor, heads[0][1]._replace(path="", depth=0), ACTIVATIONS):
-                    held.saved_by = held.saved_by or operation.name
-                    if new or (held.kind == tree.TENSORS and (held.has_graph or held.trail.library)):
-                        held.kind, held.module = ACTIVATIONS, module
-                        held.holder = module.layer.path if module else _NO_MODULE
-                        if not needed[operation.number]:
-                            self.graphs.unused.append(held)
-                        if operation.number in only_for:
-                            self.graphs.cut_off[held] = only_for[operation.number]
+        self.graphs.passes = statistics.median_low(uses.values() or [0])
 
-    def add_kept(self, heads: Sequence[tuple[torch.Tensor, Trail]]) -> None:
+        unnamed = heads[0][1]._replace(path="", depth=0)
+        for operation, module in zip(operations, self._modules(operations), strict=True):
+            for held, is_new in self._count_saved(operation, unnamed, ACTIVATIONS):
+                held.saved_by = held.saved_by or operation.name
+                is_computed = held.kind == tree.TENSORS and (held.has_graph or held.trail.library)
+                if not is_new and not is_computed:
+                    continue  # A weight or an input keeps its own name.
+                held.kind = ACTIVATIONS
+                held.module = module
+                held.holder = module.layer.path if module else _NO_MODULE
+                if not needed[operation.number]:
+                    self.graphs.unused.append(held)
+                if operation.number in only_for:
+                    self.graphs.cut_off[held] = only_for[operation.number]
+
+    def add_kept(self, heads: Sequence[Head]) -> None:
         """Graphs that a list, an attribute or an idle variable keeps, whose memory goes to that holder."""
-        groups: dict[str, list[tuple[torch.Tensor, Trail]]] = {}
+        groups: dict[str, list[Head]] = {}
         for head, trail in heads:
             groups.setdefault(trail.path, []).append((head, trail))
         for group in groups.values():
-            count, followed = round(sum(trail.weight for _, trail in group)), group[-_GRAPHS_PER_HOLDER:]
-            # What the graphs share goes to the first one, so only the others are scaled up.
-            weight = (count - 1) / max(1, len(followed) - 1)
-            for index, (head, trail) in enumerate(followed):
-                for tensor in (tensor for operation in self._follow(head) for tensor in operation.saved):
-                    for held, new in self._inventory.count(tensor, trail._replace(weight=1), tree.GRAPH):
-                        held.size = round(held.size * weight) if new and index else held.size
-                        if new:
-                            self.graphs.kept[held.holder] = count
+            count = round(sum(trail.weight for _, trail in group))
+            first, *others = group[-_GRAPHS_PER_HOLDER:]
+            # What the graphs share goes to the first one, so only the others stand for those that are not followed.
+            self._add_kept_graph(first, count, weight=1)
+            for other in others:
+                self._add_kept_graph(other, count, weight=(count - 1) / len(others))
+
+    def _add_kept_graph(self, head: Head, count: int, weight: float) -> None:
+        tensor, trail = head
+        for operation in self._follow(tensor):
+            for held, is_new in self._count_saved(operation, trail._replace(weight=1), tree.GRAPH):
+                if is_new:
+                    held.size = round(held.size * weight)
+                    self.graphs.kept[held.holder] = count
+
+    def _count_saved(self, operation: Operation, trail: Trail, kind: str) -> Iterator[tuple[Held, bool]]:
+        for tensor in operation.saved:
+            yield from self._inventory.count(tensor, trail, kind)
 
     def _follow(self, head: torch.Tensor) -> list[Operation]:
         operations, complete = self._follower.follow(head)
@@ -107,37 +126,39 @@ class Attributor:
 
     def _modules(self, operations: list[Operation]) -> list[ModuleEntry | None]:
         owners = [self._owner(each) for each in operations]
-        following, after = [], self._running
-        for owner in reversed(owners):
-            following.append(after := owner or after)
-        modules, before = [], None
-        for owner, after in zip(owners, reversed(following), strict=True):
-            before = owner or before
-            modules.append(owner or _containing(before, after))
-        return modules
+        # For each operation, the nearest owner at or before it, and at or after it.
+        before = accumulate(owners, _latest)
+        after = list(accumulate([self._running, *reversed(owners)], _latest))[1:]
+        around = zip(owners, before, reversed(after), strict=True)
+        return [owner or _containing(earlier, later) for owner, earlier, later in around]
 
     def _needed(self, operations: list[Operation]) -> dict[int, bool]:
         """By number, whether a gradient that someone wants passes through the operation."""
         inventory = self._inventory
         groups = (group for each in inventory.optimizers for group in vars(each).get("param_groups", ()))
-        trained = self.graphs.trained = {id(parameter) for group in groups for parameter in group["params"]}
+        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        self.graphs.trained = trained
+        tables = (vars(each.module).get("_parameters", {}) for each in inventory.modules.values())
         # An optimizer may work on copies of the parameters, as with float32 masters, and then tells nothing.
-        known = any(id(p) in trained for each in inventory.modules.values() for p in _parameters(each.module))
+        is_known = any(id(parameter) in trained for table in tables for parameter in list(table.values()))
         needed: dict[int, bool] = {}
         for operation in operations:
-            wanted = any(id(leaf) in trained or type(leaf) is not torch.nn.Parameter for leaf in operation.leaves)
-            needed[operation.number] = not known or wanted or any(needed.get(each, True) for each in operation.inputs)
+            is_wanted = any(id(leaf) in trained or type(leaf) is not torch.nn.Parameter for leaf in operation.leaves)
+            follows_needed = any(needed.get(each, True) for each in operation.inputs)
+            needed[operation.number] = not is_known or is_wanted or follows_needed
         return needed
 
 
-def _parameters(module: torch.nn.Module) -> list[object]:
-    return list(vars(module).get("_parameters", {}).values())
+def _latest(earlier: ModuleEntry | None, later: ModuleEntry | None) -> ModuleEntry | None:
+    return later or earlier
 
 
 def _containing(before: ModuleEntry | None, after: ModuleEntry | None) -> ModuleEntry | None:
     """Two like layers count as one, so what lies between them belongs to the earlier."""
-    if before is None or after is None:
-        # What follows a model's last layer is its output and the loss.
-        return before.lineage()[0] if before else after
-    shared = [mine for mine, other in zip(before.lineage(), after.lineage(), strict=False) if mine.path == other.path]
-    return shared[-1] if shared and before.lineage()[0] is after.lineage()[0] else before.lineage()[0]
+    if before is None:
+        return after
+    model = before.lineage()[0]
+    if after is None or after.lineage()[0] is not model:
+        return model  # What follows a model's last layer is its output and the loss.
+    pairs = zip(before.lineage(), after.lineage(), strict=False)
+    return [mine for mine, other in pairs if mine.path == other.path][-1]

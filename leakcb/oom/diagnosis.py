@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from leakcb.leaks.verdict import Verdict
+from leakcb.model.findings import row
 from leakcb.oom.repairs.wording import Repair
 
 # A cause counts from the first share of the memory. One holder is the whole cause from the second.
@@ -33,4 +34,4 @@ class Diagnosis(NamedTuple):
         return rows + [("" if index else "Fix", str(repair)) for index, repair in enumerate(self.repairs)]
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *(f"  {label:8} {text}" for label, text in self.rows)])
+        return self.headline + "".join(row(label, text) for label, text in self.rows)

@@ -43,55 +43,66 @@ class _Storage(NamedTuple):
     kind: str
 
 
-class _Stock(NamedTuple):
+class _Contents(NamedTuple):
     """The storages and the modules at one moment, as names and numbers."""
 
     storages: dict[int, _Storage]
     modules: dict[int, str]
     optimizer: str
     cut_short: bool
+    readings: Readings
+
+    def on(self, memory: Memory) -> dict[int, _Storage]:
+        return {key: each for key, each in self.storages.items() if each.device == memory}
 
 
 def measure(fn: Callable[[], object]) -> Peak:
     recording = Recording()
-    before, gauges = _take_stock(fn, recording), _read_devices()
+    before = _contents(fn, recording)
     with recording.running():
         fn()
-    after, now = _take_stock(fn, None), _read_devices()
-    busy = {
-        memory: now[memory].get(memory.turnover, 0) - gauges.get(memory, {}).get(memory.turnover, 0) for memory in now
+    after = _contents(fn, None)
+
+    allocated_by_device = {
+        gauge.memory: value - before.readings.get(gauge, 0)
+        for gauge, value in after.readings.items()
+        if gauge.quantity is Memory.turnover
     }
-    reported = any(event[3] for event in recording.events)
-    memory = max(busy, key=busy.__getitem__) if reported and busy else HOST
-    earlier = {key: each for key, each in before.storages.items() if each.device == memory}
+    memory = HOST
+    if allocated_by_device and any(on_device for *_, on_device in recording.events):
+        memory = max(allocated_by_device, key=allocated_by_device.__getitem__)
+    earlier = before.on(memory)
     sizes = {key: each.size for key, each in earlier.items()}
     replay = Timeline(recording, sizes, on_device=memory.is_device)
-    start = round(gauges.get(memory, {}).get(memory.allocated, 0)) if memory.is_device else sum(sizes.values())
+    start = round(before.readings.get(memory.allocated, 0)) if memory.is_device else sum(sizes.values())
+    total = start + replay.rise
+
     rows: Counter[tuple[str, str]] = Counter()
     for key, each in earlier.items():
-        rows[each.holder, each.kind] += each.size * replay.was_alive_at_peak(key)
+        if replay.was_alive_at_peak(key):
+            rows[each.holder, each.kind] += each.size
     namer = _Namer(before, after, memory)
     for allocation in replay.at_peak():
         rows[namer.name(allocation)] += allocation.size
-    total = start + replay.rise
-    _reconcile(rows, total)
+    _make_add_up(rows, total)
     line = replay.peak_line
     return Peak(
-        str(memory),
-        total,
-        source.location(*line.line, hint=not line.sure) if line else None,
-        tuple(PeakRow(*key, size) for key, size in rows.most_common() if size),
-        tuple(_notes(before, after, replay, memory, busy)),
+        device=str(memory),
+        total_bytes=total,
+        location=source.location(*line.line, hint=not line.sure) if line else None,
+        rows=tuple(PeakRow(holder, kind, size) for (holder, kind), size in rows.most_common() if size),
+        notes=tuple(_notes(before, after, replay, memory, allocated_by_device)),
     )
 
 
 class _Namer:
     """Says whose an allocation is, from when it was made and when it was freed."""
 
-    def __init__(self, before: _Stock, after: _Stock, memory: Memory) -> None:
-        self._modules, self._optimizer = {**after.modules, **before.modules}, after.optimizer or before.optimizer
+    def __init__(self, before: _Contents, after: _Contents, memory: Memory) -> None:
+        self._modules = after.modules | before.modules
+        self._optimizer = after.optimizer or before.optimizer
         self._on_device = memory.is_device
-        here = {key: each for key, each in after.storages.items() if each.device == memory}
+        here = after.on(memory)
         self._weights = {each.size: each.holder for each in here.values() if each.kind == tree.PARAMETERS}
         self._new: dict[int, list[_Storage]] = {}
         for key, each in here.items():
@@ -99,44 +110,62 @@ class _Namer:
                 self._new.setdefault(each.size, []).append(each)
 
     def name(self, allocation: Allocation) -> tuple[str, str]:
-        phase, module, outlives = allocation.phase, allocation.module, allocation.freed_in != allocation.phase
+        """Its holder and its kind."""
+        module = allocation.module
         while module and module.outer and module.identity not in self._modules:
             module = module.outer  # It was made for this call alone, as a loss or a compiled graph may be.
         if module:
             return self._modules.get(module.identity, module.name), ACTIVATIONS
-        if phase == timeline.BACKWARD:
-            owners = (holder for size, holder in self._weights.items() if self._fits(size, allocation))
-            owner = next(owners, None) if outlives else None
-            return (owner, tree.GRADIENTS) if owner else ("backward", TEMPORARIES)
-        if phase == timeline.UPDATE and allocation.freed_in != timeline.BACKWARD:
-            return (self._optimizer, tree.OPTIMIZER) if outlives else (f"{self._optimizer}.step()", TEMPORARIES)
-        if not allocation.freed_in:
-            kept = (each for size, each in self._new.items() if each and self._fits(size, allocation))
-            if alike := next(kept, None):
-                return alike.pop()[2:]
-        file, line = allocation.line.line if allocation.line else ("", 0)
-        holder = f"{os.path.basename(file)}:{line}" if line else "outside any module"
-        return holder, ACTIVATIONS if allocation.freed_in == timeline.BACKWARD else tree.TENSORS
+
+        outlives_its_phase = allocation.freed_in != allocation.phase
+        if allocation.phase == timeline.BACKWARD:
+            if outlives_its_phase:
+                for size, holder in self._weights.items():
+                    if self._fits(size, allocation):
+                        return holder, tree.GRADIENTS
+            return "backward", TEMPORARIES
+        if allocation.phase == timeline.UPDATE and allocation.freed_in != timeline.BACKWARD:
+            if outlives_its_phase:
+                return self._optimizer, tree.OPTIMIZER
+            return f"{self._optimizer}.step()", TEMPORARIES
+
+        if not allocation.freed_in:  # A variable has it after the call.
+            for size, alike in self._new.items():
+                if alike and self._fits(size, allocation):
+                    storage = alike.pop()
+                    return storage.holder, storage.kind
+        kind = ACTIVATIONS if allocation.freed_in == timeline.BACKWARD else tree.TENSORS
+        if allocation.line is None:
+            return "outside any module", kind
+        file, number = allocation.line.line
+        return f"{os.path.basename(file)}:{number}", kind
 
     def _fits(self, size: int, allocation: Allocation) -> bool:
         return timeline.fits(size, allocation.size, on_device=self._on_device)
 
 
-def _take_stock(fn: object, recording: Recording | None) -> _Stock:
+def _contents(fn: object, recording: Recording | None) -> _Contents:
+    """A `recording` is made to watch for the freeing of each storage."""
     with paused():
         inventory = Survey(Calls(None), {}, None, _SURVEY_SECONDS, in_depth=recording is not None).inventory
-        owner = getattr(fn, "__self__", None) if type(fn) is types.MethodType else None
-        name = "fn" if owner is None else tree.class_name(owner)
-        inventory.add([Root(name, fn if owner is None else owner, tag=Variable(name))])
+        name = "fn"
+        if type(fn) is types.MethodType:
+            fn = fn.__self__
+            name = tree.class_name(fn)
+        inventory.add([Root(name, fn, tag=Variable(name))])
         if recording:
             recording.watch(_storages(inventory))
-        held = {key: each for key, each in inventory.held.items() if each.kind != tree.ARRAYS}
-        states = (each.holder for each in held.values() if each.kind == tree.OPTIMIZER)
-        return _Stock(
-            {key: _Storage(each.device, each.size, each.holder, each.kind) for key, each in held.items()},
-            {key: _group(entry) for key, entry in inventory.modules.items()},
-            next(states, "optimizer"),
-            inventory.cut_short,
+        storages = {
+            key: _Storage(each.device, each.size, each.holder, each.kind)
+            for key, each in inventory.held.items()
+            if each.kind != tree.ARRAYS
+        }
+        return _Contents(
+            storages,
+            modules={key: _group(entry) for key, entry in inventory.modules.items()},
+            optimizer=next((each.holder for each in storages.values() if each.kind == tree.OPTIMIZER), "optimizer"),
+            cut_short=inventory.cut_short,
+            readings=_read_devices(),
         )
 
 
@@ -150,34 +179,43 @@ def _storages(inventory: Inventory) -> Iterator[tuple[int, torch.UntypedStorage]
 def _group(entry: ModuleEntry) -> str:
     """Like layers go together, each divided into its own parts and no further."""
     lineage = entry.lineage()
-    repeated = next((index for index, each in enumerate(lineage) if tree.EVERY in each.path), None)
-    return lineage[: _LEVELS if repeated is None else repeated + 2][-1].path
+    for index, each in enumerate(lineage):
+        if tree.EVERY in each.path:
+            return lineage[: index + 2][-1].path
+    return lineage[:_LEVELS][-1].path
 
 
-def _read_devices() -> dict[Memory, Readings]:
+def _read_devices() -> Readings:
     try:
-        return {device.memory: device.read() for device in Cuda.in_use()}
+        return {gauge: value for device in Cuda.in_use() for gauge, value in device.read().items()}
     except MissingReading:
         return {}
 
 
-def _reconcile(rows: Counter[tuple[str, str]], total: int) -> None:
-    """A device also has workspaces and rounding. Sampled lists are estimates, and may come to too much."""
-    rows[_NOWHERE, tree.TENSORS] += max(0, total - sum(rows.values()))
-    for key, size in sorted(rows.items(), key=lambda item: (item[0][1] != tree.TENSORS, -item[1])):
-        if (excess := sum(rows.values()) - total) <= 0:
-            break
-        rows[key] -= min(size, excess)
+def _make_add_up(rows: Counter[tuple[str, str]], total: int) -> None:
+    """No row has a device's workspaces and rounding, and the estimate of a sampled list may be too large."""
+    excess = rows.total() - total
+    if excess < 0:
+        rows[_NOWHERE, tree.TENSORS] -= excess
+        return
+    plain_tensors_first = sorted(rows.most_common(), key=lambda row: row[0][1] != tree.TENSORS)
+    for key, size in plain_tensors_first:
+        cut = min(size, excess)
+        rows[key] -= cut
+        excess -= cut
 
 
-def _notes(before: _Stock, after: _Stock, replay: Timeline, memory: Memory, busy: dict[Memory, float]) -> Iterator[str]:
+def _notes(
+    before: _Contents, after: _Contents, replay: Timeline, memory: Memory, allocated_by_device: dict[Memory, float]
+) -> Iterator[str]:
     if replay.has_compiled_code:
         yield _COMPILED
     if before.cut_short:
         yield "The search of the variables was cut short, so some holders are missing."
-    if memory.is_device and sum(map(bool, busy.values())) > 1:
+    if memory.is_device and sum(map(bool, allocated_by_device.values())) > 1:
         yield "The call used several devices, which the profiler does not tell apart; all it allocated is counted here."
     unseen = {each.device for each in after.storages.values() if Memory(each.device).kind in ("mps", "xpu")}
-    unseen |= set(busy) if torch_private.cuda_allocator() != "native" else set()
+    if torch_private.cuda_allocator() != "native":
+        unseen.update(gauge.memory for gauge in after.readings)
     if memory == HOST and unseen:
         yield f"The allocator of {', '.join(sorted(unseen))} reports to no profiler, so this is the host's peak."

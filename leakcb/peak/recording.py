@@ -32,11 +32,11 @@ _set_compiler = torch_private.frame_compiler_switch()
 
 
 class InModule(NamedTuple):
-    """The innermost running module is now this one, or with an `identity` of 0, none."""
+    """The innermost running module is now this one."""
 
     identity: int
-    name: str = ""
-    outer: InModule | None = None
+    name: str
+    outer: InModule | None
 
 
 class OnLine(NamedTuple):
@@ -52,16 +52,21 @@ class Freed(NamedTuple):
     key: int
 
 
+Mark = InModule | OnLine | Freed | None
+"""None means that no module is running now."""
+
+
 class Recording:
     """Each of `marks` has an event in the profile, whose name is `MARK` and its index."""
 
     def __init__(self) -> None:
-        self.marks: list[InModule | OnLine | Freed] = []
+        self.marks: list[Mark] = []
         self.events: list[torch_private.ProfileEvent] = []
         self.met_compiled_code = False
-        self._running: list[InModule] = []
+        self._module: InModule | None = None
         self._line: Line = ("", 0)
-        self._tracing = self._open = False
+        self._tracing = False
+        self._open = False
         self._hooks: list[RemovableHandle] = []
         self._watches: list[weakref.ref[Any]] = []
 
@@ -86,7 +91,8 @@ class Recording:
             # Code that was compiled beside a global hook would be compiled again once the hook is gone.
             stack.callback(torch_private.around_compilations(self._unhook, self._hook))
             if frames.Tracer.is_possible() and all(map(torch_private.never_compile, frames.TRACER_CODE)):
-                tracer, self._tracing = frames.Tracer(self, _TRACING_SECONDS, _set_compiler), True
+                tracer = frames.Tracer(self, _TRACING_SECONDS, _set_compiler)
+                self._tracing = True
                 stack.callback(tracer.stop)
                 tracer.start()
             yield
@@ -104,7 +110,7 @@ class Recording:
         return False
 
     def on_variables(self, call: frames.Call) -> None:
-        """It asks for none."""
+        """Never called, since `wants` is always false."""
 
     def on_stop(self) -> None:
         self._tracing = False
@@ -121,6 +127,7 @@ class Recording:
             self._hooks.pop().remove()
 
     def _before_module(self, module: torch.nn.Module, _: object) -> None:
+        """The hooks switch `torch.compile` off while they run, or it would compile the functions that they call."""
         if not is_compiling():
             compiler = _set_compiler(None)
             try:
@@ -137,16 +144,16 @@ class Recording:
                 _set_compiler(compiler)
 
     def _enter(self, module: torch.nn.Module) -> None:
-        self._running.append(InModule(id(module), tree.class_name(module), next(reversed(self._running), None)))
-        self._mark(self._running[-1])
+        self._module = InModule(id(module), tree.class_name(module), outer=self._module)
+        self._mark(self._module)
         if not self._tracing:
             own = [line for line in frames.running_lines() if user_code.is_user_file(line[0])]
             self._line = own[-1] if own else self._line
             self._mark(OnLine(self._line, sure=False))
 
     def _leave(self) -> None:
-        del self._running[-1:]
-        self._mark(self._running[-1] if self._running else InModule(0))
+        self._module = self._module and self._module.outer
+        self._mark(self._module)
 
     def _on_free(self, key: int, _: object) -> None:
         compiler = _set_compiler(None)
@@ -155,13 +162,14 @@ class Recording:
         finally:
             _set_compiler(compiler)
 
-    def _mark(self, mark: InModule | OnLine | Freed) -> None:
+    def _mark(self, mark: Mark) -> None:
         if self._open:
             self.marks.append(mark)
             torch_private.mark_profile(f"{MARK}{len(self.marks) - 1}")
 
     def _close(self) -> None:
-        self._open, self._watches = False, []
+        self._open = False
+        self._watches = []
 
 
 torch_private.never_compile(Recording._on_free.__code__)

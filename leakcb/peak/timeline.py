@@ -11,9 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from leakcb.model.sizes import MIB
-from leakcb.peak.recording import MARK, Freed, InModule, OnLine, Recording
+from leakcb.peak.recording import MARK, InModule, Mark, OnLine, Recording
 
-FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
+FORWARD = "forward"
+BACKWARD = "backward"
+UPDATE = "update"
 _PHASES = {"autograd::engine::evaluate_function": BACKWARD, "Optimizer.step#": UPDATE}
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 # CUDA's allocator rounds a request up to this, and leaves a large block whole if less than a MiB would remain.
@@ -35,7 +37,10 @@ class Allocation:
 
 def fits(size: int, block: int, *, on_device: bool) -> bool:
     """Whether a storage of this size could be in that block."""
-    return size <= block <= size + ((MIB if size > MIB else 0) + _BLOCK - 1 if on_device else 0)
+    if not on_device:
+        return size == block
+    left_whole = MIB if size > MIB else 0
+    return size <= block < size + left_whole + _BLOCK
 
 
 class Timeline:
@@ -43,22 +48,29 @@ class Timeline:
 
     def __init__(self, recording: Recording, earlier: Mapping[int, int], *, on_device: bool) -> None:
         self.allocations: list[Allocation] = []
-        self.rise, self.peak_at = 0, -1
-        """How far the peak lay above the start, and its position."""
+        self.rise = 0
+        """How far the peak lay above the start."""
+        self.peak_at = -1
         self.has_compiled_code = recording.met_compiled_code
         self.peak_line: OnLine | None = None
-        self._earlier, self._on_device = earlier, on_device
+        self._earlier = earlier
+        self._on_device = on_device
         self._freed_earlier: dict[int, int] = {}
         self._alive: dict[int, list[Allocation]] = {}
-        self._level = self._just_freed = 0
+        self._level = 0
+        self._just_freed = 0
+        """The size of an earlier storage whose freeing has been counted, and which the profiler may report too."""
         self._module: InModule | None = None
         self._line: OnLine | None = None
         self._phases: list[tuple[int, str]] = []
         for index, (name, handle, on_host, on_gpu) in enumerate(recording.events):
-            if size := on_gpu if on_device else on_host:
-                self._allocate(size, index) if size > 0 else self._free(-size, index)
+            size = on_gpu if on_device else on_host
+            if size > 0:
+                self._allocate(size, index)
+            elif size < 0:
+                self._free(-size, index)
             elif name.startswith(MARK):
-                self._note(recording.marks[int(name[len(MARK) :])], index)
+                self._note(recording.marks[int(name.removeprefix(MARK))], index)
             elif name or handle:
                 self._range(name, handle)
 
@@ -73,39 +85,44 @@ class Timeline:
         return self._phases[-1][1] if self._phases else FORWARD
 
     def _range(self, name: str, handle: int) -> None:
-        if not name:
-            if self._phases and self._phases[-1][0] == handle:
-                self._phases.pop()
-        elif phase := next((phase for prefix, phase in _PHASES.items() if name.startswith(prefix)), None):
-            self._phases.append((handle, phase))
-        else:
-            self.has_compiled_code |= name.startswith(_COMPILED)
+        """The start of one of the profiler's ranges, or without a name, its end."""
+        if not name and self._phases and self._phases[-1][0] == handle:
+            self._phases.pop()
+        self._phases += [(handle, phase) for prefix, phase in _PHASES.items() if name.startswith(prefix)]
+        self.has_compiled_code |= name.startswith(_COMPILED)
 
-    def _note(self, mark: InModule | OnLine | Freed, index: int) -> None:
-        if isinstance(mark, InModule):
-            self._module = mark if mark.identity else None
+    def _note(self, mark: Mark, index: int) -> None:
+        if mark is None or isinstance(mark, InModule):
+            self._module = mark
         elif isinstance(mark, OnLine):
             self._line = mark if mark.line[1] else self._line
         elif size := self._earlier.get(mark.key):
-            self._freed_earlier[mark.key], self._just_freed = index, size
+            self._freed_earlier[mark.key] = index
+            self._just_freed = size
             self._level -= size
 
     def _allocate(self, size: int, index: int) -> None:
-        self.allocations.append(allocation := Allocation(size, index, self._phase, self._module, self._line))
+        allocation = Allocation(size, made=index, phase=self._phase, module=self._module, line=self._line)
+        self.allocations.append(allocation)
         self._alive.setdefault(size, []).append(allocation)
-        self._level, self._just_freed = self._level + size, 0
+        self._level += size
+        self._just_freed = 0
         if self._level > self.rise:
-            self.rise, self.peak_at, self.peak_line = self._level, index, self._line
+            self.rise = self._level
+            self.peak_at = index
+            self.peak_line = self._line
 
     def _free(self, size: int, index: int) -> None:
-        just_freed, self._just_freed = self._just_freed, 0
+        just_freed = self._just_freed
+        self._just_freed = 0
         if just_freed and fits(just_freed, size, on_device=self._on_device):
             self._level -= size - just_freed
         elif alike := self._alive.get(size):
             # What an operator has just made outlives the operand of the same size, which is freed right after.
             newest_is_result = len(alike) > 1 and alike[-1] is self.allocations[-1] and self._phase != UPDATE
             allocation = alike.pop(-2 if newest_is_result else -1)
-            allocation.freed, allocation.freed_in = index, self._phase
+            allocation.freed = index
+            allocation.freed_in = self._phase
             self._level -= size
         elif self._on_device:  # It was there before, in no variable that was found.
             self._level -= size
