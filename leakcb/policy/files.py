@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import chardet
 import yaml
 
 from leakcb.policy.containers import MAX_DEPTH
@@ -16,6 +17,10 @@ MAX_BYTES = 64 * 1024
 MAX_VALUES = 2000
 # Interpolations that refer to each other multiply, as aliases do.
 MAX_INTERPOLATIONS = 16
+# A few accented letters fit many code pages, so the choice is limited to the encodings that the manual names.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+# Web pages and word processors put in no-break spaces and curly quotes, and characters that cannot be seen.
+_PLAIN_CHARACTERS = str.maketrans("\xa0\u202f\u2018\u2019\u201c\u201d", "  ''\"\"", "\u200b\ufeff")
 
 
 class _Loader(yaml.SafeLoader):
@@ -32,7 +37,8 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         # PyYAML would silently keep the last of two equal keys.
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        for key, _ in pairs:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
@@ -50,7 +56,10 @@ def read_yaml(path: Path) -> Any:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"the file is over the limit of {MAX_BYTES // 1024} KiB")
-    text = _tidy(_decode(data))
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError("the file is not YAML text, but binary data; save it as plain text, in UTF-8")
+    text = _tidy(data.decode(encoding, errors="replace"))
     try:
         _check_limits(text)
         return yaml.load(text, _Loader)
@@ -60,17 +69,9 @@ def read_yaml(path: Path) -> Any:
         raise ValueError(f"the file is not YAML text ({str(error).splitlines()[0]})") from None
 
 
-def _decode(data: bytes) -> str:
-    try:
-        # JSON's rule tells UTF-8, -16 and -32 apart, with or without a BOM, and holds for YAML too.
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
 def _tidy(text: str) -> str:
     """Undo what pasting from a web page, or an editor's Tab key, does to YAML. Lines keep their numbers."""
-    text = text.translate(str.maketrans("\xa0\u202f\u2018\u2019\u201c\u201d", "  ''\"\"", "\u200b\ufeff"))
+    text = text.translate(_PLAIN_CHARACTERS)
     text = re.sub(r"(?m)^```.*", "", text)
     # Beside lines indented with spaces, a tab's width would be a guess.
     if not re.search(r"(?m)^ +[^\s#]", text):
@@ -80,28 +81,28 @@ def _tidy(text: str) -> str:
 
 def _check_limits(text: str) -> None:
     """Measure the document as if its aliases were expanded, without building it."""
-    values = interpolations = 0
-    anchors: dict[str | None, tuple[int, int]] = {}
-    opened: list[tuple[str | None, int, int]] = []
+    total = Counter[str]()
+    size_by_anchor: dict[str | None, Counter[str]] = {}
+    # For each collection that is still open: its anchor, and the total before it began.
+    opened = []
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = 1, event.value.count("${")
-            values, interpolations = values + 1, interpolations + event.value.count("${")
+            size_by_anchor[event.anchor] = Counter(values=1, interpolations=event.value.count("${"))
+            total += size_by_anchor[event.anchor]
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values, interpolations))
+            opened.append((event.anchor, total.copy()))
+            total["values"] += 1
             # Until it closes, an alias to this collection lies inside it, and so never ends.
-            anchors[event.anchor] = MAX_VALUES, 0
-            values += 1
+            size_by_anchor[event.anchor] = Counter(values=MAX_VALUES)
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values_before, interpolations_before = opened.pop()
-            anchors[anchor] = values - values_before, interpolations - interpolations_before
+            anchor, before = opened.pop()
+            size_by_anchor[anchor] = total - before
         elif isinstance(event, yaml.AliasEvent):
-            more_values, more_interpolations = anchors.get(event.anchor, (0, 0))
-            values, interpolations = values + more_values, interpolations + more_interpolations
+            total.update(size_by_anchor.get(event.anchor))
         for count, limit, what in (
             (len(opened), MAX_DEPTH, "levels of nesting"),
-            (values, MAX_VALUES, "values, with aliases expanded"),
-            (interpolations, MAX_INTERPOLATIONS, "interpolations"),
+            (total["values"], MAX_VALUES, "values, with aliases expanded"),
+            (total["interpolations"], MAX_INTERPOLATIONS, "interpolations"),
         ):
             if count > limit:
                 raise ValueError(f"the file is over the limit of {limit:,} {what}")

@@ -20,9 +20,9 @@ from leakcb.policy.values import canonical, choose, show, suggest, within
 PolicySource = str | Mapping[Any, Any] | os.PathLike[str] | None
 
 _KEYS = tuple(vars(PolicyConfig()))
-_PARSERS: dict[str, Callable[[Any], object]] = {
-    "pressure_at": values.parse_share,
-    "oom_soon_at": lambda value: 0.0 if value is None else values.parse_share(value),
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "pressure_at": lambda value: values.parse_share(value, default=Policy.pressure_at),
+    "oom_soon_at": lambda value: values.parse_share(value, default=Policy.oom_soon_at),
     "memory_limit": values.parse_limits,
     "ignore": values.parse_holders,
 }
@@ -49,8 +49,10 @@ def load_policy(policy: PolicySource | Policy = "warn", **overrides: Any) -> Pol
 
 
 def _preset(name: str) -> Policy:
-    # `warn` is the schema's defaults and no more, which spares most runs the import of a YAML parser.
-    return _apply(Policy({}), PolicyConfig()) if name in ("warn", SCHEMA) else _from_file(preset_path(name))
+    if name == "warn":
+        # It is the schema's defaults and no more, which spares most runs the import of a YAML parser.
+        return _apply(Policy({}), PolicyConfig())
+    return _from_file(preset_path(name))
 
 
 def _find(policy: str | os.PathLike[str]) -> Path:
@@ -78,21 +80,23 @@ def _from_file(path: Path) -> Policy:
     from leakcb.policy.files import read_yaml
 
     settings = interpolated(read_yaml(path))
+    defaults = settings.pop("defaults", None) if isinstance(settings, dict) else None
     with within("defaults"):
-        base = _base(settings.pop("defaults", None) if isinstance(settings, dict) else None)
+        base = "warn" if defaults is None else _base(defaults)
     return _apply(_preset(base), settings)
 
 
 def _base(defaults: Any) -> str:
     """The preset that a file extends, so that a file in a Hydra group means the same when loaded by its path."""
-    names = defaults if isinstance(defaults, list) else [] if defaults is None else [defaults]
+    names = defaults if isinstance(defaults, list) else [defaults]
     if names[-1:] == ["_self_"]:
         names = names[:-1]
     if len(names) > 1:
         raise ValueError(f"{show(defaults)} needs Hydra to compose it; name one preset, like [abort, _self_]")
     if not names or names == [SCHEMA]:
         return "warn"
-    return choose(str(names[0]).removeprefix(f"/{GROUP}/").removesuffix("@_here_"), PRESETS, "a preset")
+    name = str(names[0]).removeprefix(f"/{GROUP}/").removesuffix("@_here_")
+    return choose(name, PRESETS, "a preset")
 
 
 def _apply(policy: Policy, settings: Any) -> Policy:
@@ -111,15 +115,15 @@ def _apply(policy: Policy, settings: Any) -> Policy:
         seen.add(key)
         with within(str(written)):
             if key in _PARSERS:
-                change: dict[str, Any] = {key: _PARSERS[key](value)}
+                policy = replace(policy, **{key: _PARSERS[key](value)})
             else:
                 trigger = key.removeprefix("on_")
-                change = {"actions": {**policy.actions, trigger: values.parse_actions(value, trigger)}}
-        policy = replace(policy, **change)
+                policy = replace(policy, actions={**policy.actions, trigger: values.parse_actions(value, trigger)})
     return policy
 
 
 def _advice(key: str, value: Any) -> str:
     if isinstance(value, dict) and any(canonical(inner) in _KEYS for inner in value):
+        # The user has passed a whole config, of which the policy is one part.
         return f"give what is under {key!r} as the policy, with its keys at the top"
     return suggest(f"on_{key}" if f"on_{key}" in _KEYS else key, _KEYS)

@@ -11,5 +11,7 @@ SCHEMA = "_schema"
 def preset_path(name: str) -> Path:
     package = Path(__file__).resolve().parents[1]
     # A wheel has the presets inside the package, a checkout beside it.
-    installed = package / "configs" / GROUP
-    return (installed if installed.is_dir() else package.parent / "configs" / GROUP) / f"{name}.yaml"
+    folder = package / "configs" / GROUP
+    if not folder.is_dir():
+        folder = package.parent / "configs" / GROUP
+    return folder / f"{name}.yaml"

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from leakcb.model.findings import Event, Finding
-from leakcb.policy.actions.base import ONLY_STOPS, Alarm, BuiltIn, Occasion
-from leakcb.policy.schema import BUILT_INS, Action, Policy
+from leakcb.policy.actions.base import ONLY_STOPS, ActionContext, Alarm, BuiltIn
+from leakcb.policy.actions.empty_cache import EmptyCache
+from leakcb.policy.actions.snapshot import Snapshot
+from leakcb.policy.actions.warn import Warn
+from leakcb.policy.schema import ActionSpec, Policy
 from leakcb.probes.sampler import Sampler
 from leakcb.record.journal import Journal
 from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import InternalErrors
 
-_CLASSES: dict[str, type[BuiltIn]] = {
-    name: importlib.import_module(f"leakcb.policy.actions.{name}").Action for name in BUILT_INS
-}
+_CLASSES: dict[str, type[BuiltIn]] = {"warn": Warn, "empty_cache": EmptyCache, "snapshot": Snapshot}
 
 
 @dataclass(frozen=True)
@@ -38,41 +38,44 @@ class ActionRunner:
     def __init__(
         self, policy: Policy, journal: Journal, sampler: Sampler, clock: Clock, errors: InternalErrors
     ) -> None:
-        self._policy, self._journal, self._errors = policy, journal, errors
+        self._policy = policy
+        self._journal = journal
+        self._errors = errors
         self._built_ins = {name: cls(policy, journal, sampler, errors.speaker, clock) for name, cls in _CLASSES.items()}
-        self._waiting: list[tuple[Action, Occasion]] = []
+        self._waiting: list[tuple[ActionSpec, ActionContext]] = []
 
     def run(
         self, alarms: Sequence[Alarm], step: int, standing: list[Finding], seeds: Callable[[], Mapping[str, object]]
     ) -> StopRequest | None:
-        done: list[BuiltIn] = []
+        """Act on the alarms of one step. An alarm without findings of its own is given the `standing` ones."""
+        done: set[str | None] = set()
         stops: list[Event] = []
         for index, alarm in enumerate(alarms):
             event = Event(alarm.trigger, step, alarm.findings or tuple(standing), self._journal.log_dir)
-            occasion, waits = Occasion(alarm, event, tuple(alarms[:index]), seeds), False
+            context = ActionContext(alarm, event, earlier=tuple(alarms[:index]), seeds=seeds)
+            is_after_checkpoint = False
             for action in self._policy.actions_for(alarm.trigger):
-                built_in = None if action.function else self._built_ins[action.name]
-                if alarm.repeated and not (built_in and built_in.repeats):
+                if self._skips(action, alarm, done):
                     continue
-                if built_in and action.name in alarm.skips:
-                    continue
-                if built_in and (built_in.saves or built_in.stops):
+                done.add(action.built_in)
+                if action.built_in in ("checkpoint", "abort"):
                     stops.append(event)
-                    waits |= built_in.saves
-                elif built_in and built_in in done and not built_in.for_each_alarm:
-                    continue
-                elif waits:
-                    self._waiting.append((action, occasion))
+                    is_after_checkpoint |= action.built_in == "checkpoint"
+                elif is_after_checkpoint:
+                    self._waiting.append((action, context))
                 else:
-                    self._run(action, occasion)
-                done += [built_in] if built_in else []
+                    self._run(action, context)
         if not stops:
             return None
-        about = " ".join(sorted({f"{each.trigger} {[f.holder for f in each.findings[:1]]}" for each in stops}))
-        saves, aborts = any(each.saves for each in done), any(each.stops for each in done)
-        # One rank's request to save must not stand in for another's to stop.
-        about += f" {aborts}"
-        request = StopRequest(saves, aborts, stops[-1].trigger, about, tuple(standing or stops[-1].findings))
+        reasons = {f"{event.trigger} {[finding.holder for finding in event.findings[:1]]}" for event in stops}
+        request = StopRequest(
+            checkpoint="checkpoint" in done,
+            abort="abort" in done,
+            trigger=stops[-1].trigger,
+            # One rank's request to save must not stand in for another's to stop.
+            about=f"{sorted(reasons)} {'abort' in done}",
+            findings=tuple(standing or stops[-1].findings),
+        )
         if any(alarm.skips == ONLY_STOPS for alarm in alarms):
             return replace(request, why_unsaved="the run was saved earlier and has no room left to do that again")
         return request
@@ -80,14 +83,28 @@ class ActionRunner:
     def resume(self) -> None:
         """Call once the checkpoint is saved, or will not be."""
         while self._waiting:
-            self._run(*self._waiting.pop(0))
+            action, context = self._waiting.pop(0)
+            self._run(action, context)
 
-    def _run(self, action: Action, occasion: Occasion) -> None:
-        event = occasion.event
+    def _skips(self, action: ActionSpec, alarm: Alarm, done: set[str | None]) -> bool:
+        """`done` has the names of the built-in actions that have had their turn at this step."""
+        if action.built_in in alarm.skips:
+            return True
+        if action.built_in not in self._built_ins:
+            return alarm.repeated
+        built_in = self._built_ins[action.name]
+        if alarm.repeated and not built_in.repeats:
+            return True
+        return action.name in done and not built_in.for_each_alarm
+
+    def _run(self, action: ActionSpec, context: ActionContext) -> None:
+        event = context.event
         with self._errors.contained(f"the action {action.name}"):
+            result: str | None = ""
             if action.function:
                 action.function(event)
-            result = "" if action.function else self._built_ins[action.name].run(occasion, action.options)
+            else:
+                result = self._built_ins[action.name].run(context, action.options)
             if result:
                 self._errors.speaker.inform(result, action.name + event.trigger)
             if result is not None:

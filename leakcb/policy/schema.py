@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 TRIGGERS = ("growing", "leak", "pressure", "oom_soon", "oom")
 
-# The built-in actions, each with the defaults of its options. Each has a module of its name in `policy.actions`.
+# The built-in actions, each with the defaults of its options. `policy/runner.py` carries them out.
 BUILT_INS: dict[str, dict[str, Any]] = {
     "warn": {},
     "empty_cache": {"cooldown": 60.0},
@@ -41,12 +41,17 @@ class PolicyConfig:
 
 
 @dataclass(frozen=True)
-class Action:
-    """A built-in, by `name` and with all its `options`, or the user's `function`, whose name is for messages only."""
+class ActionSpec:
+    """An action as a policy lists it: a built-in with all its `options`, or the user's `function`."""
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
     function: Callable[[Event], object] | None = None
+
+    @property
+    def built_in(self) -> str | None:
+        """None for the user's function, which may have any name."""
+        return None if self.function else self.name
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Policy:
     `memory_limit` is in bytes, by `host`, a kind of device (`cuda`) or one device (`cuda:0`); the rest is detected.
     """
 
-    actions: dict[str, tuple[Action, ...]]
+    actions: dict[str, tuple[ActionSpec, ...]]
     pressure_at: float = PolicyConfig.pressure_at
     memory_limit: dict[str, int] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
@@ -69,10 +74,12 @@ class Policy:
         return any(self.lists(trigger, "warn") for trigger in self.actions)
 
     def lists(self, trigger: str, built_in: str) -> bool:
-        return any(action.name == built_in and not action.function for action in self.actions.get(trigger, ()))
+        return any(action.built_in == built_in for action in self.actions.get(trigger, ()))
 
-    def actions_for(self, trigger: str) -> tuple[Action, ...]:
-        """That a finding is `resolved` is no trigger, but is printed if findings are."""
-        if trigger == "resolved":
-            return (Action("warn"),) if self.lists("growing", "warn") or self.lists("leak", "warn") else ()
-        return self.actions[trigger]
+    def actions_for(self, trigger: str) -> tuple[ActionSpec, ...]:
+        if trigger != "resolved":
+            return self.actions[trigger]
+        # A policy has no key for a finding that is resolved. That is printed whenever findings are.
+        if self.lists("growing", "warn") or self.lists("leak", "warn"):
+            return (ActionSpec("warn"),)
+        return ()

@@ -8,13 +8,14 @@ import inspect
 import math
 import re
 import reprlib
-from collections.abc import Callable, Collection, Iterator
+import unicodedata
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from leakcb.model.gauges import DEVICE_KINDS
 from leakcb.model.sizes import MIB, parse_bytes
-from leakcb.policy.schema import BUILT_INS, Action, PolicyConfig
+from leakcb.policy.schema import BUILT_INS, ActionSpec
 
 _MEMORIES = ("host", "cpu", *sorted(DEVICE_KINDS))
 _SECONDS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}
@@ -39,7 +40,8 @@ def canonical(name: object) -> str:
 
 def suggest(name: object, choices: Collection[str]) -> str:
     nearest = difflib.get_close_matches(canonical(name), choices, n=1, cutoff=0.5)
-    return (f"did you mean {nearest[0]!r}? The" if nearest else "the") + f" choices are {', '.join(choices)}"
+    opening = f"did you mean {nearest[0]!r}? The" if nearest else "the"
+    return f"{opening} choices are {', '.join(choices)}"
 
 
 def choose(name: object, choices: Collection[str], what: str) -> str:
@@ -48,35 +50,37 @@ def choose(name: object, choices: Collection[str], what: str) -> str:
     return canonical(name)
 
 
-def parse_actions(value: Any, trigger: str) -> tuple[Action, ...]:
+def parse_actions(value: Any, trigger: str) -> tuple[ActionSpec, ...]:
     if value is False or (isinstance(value, str) and canonical(value) in ("none", "off")):
         return ()
     if isinstance(value, dict) and "_target_" not in value:
         value = [{name: options} for name, options in value.items()]
     actions = tuple(map(_action, _items(value)))
     for action in actions:
-        if trigger == "oom" and action.function is None and action.name in ("checkpoint", "abort"):
+        if trigger == "oom" and action.built_in in ("checkpoint", "abort"):
             raise ValueError(
                 f"{action.name!r} cannot run while an out-of-memory error is passing through; put it under on_oom_soon"
             )
     return actions
 
 
-def parse_share(value: Any) -> float:
+def parse_share(value: Any, default: float) -> float:
     if value is None:
-        return float(PolicyConfig.pressure_at)
+        return default
     text = str(value).strip()
-    share = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
+    is_percentage = text.endswith("%")
+    share = _number(text[:-1]) / 100 if is_percentage else _number(text)
     if 0 < share <= 1:
         return share
-    if 1 < share <= 100 and not text.endswith("%"):
+    if 1 < share <= 100 and not is_percentage:
         raise ValueError(f"{show(value)} is more than the whole limit; did you mean {share:g}%?")
     raise ValueError(f"{show(value)} is not a share of the limit, above 0 and up to 100%; write it like 90% or 0.9")
 
 
 def parse_limits(value: Any) -> dict[str, int]:
     limits: dict[str, int | None] = {}
-    for key, size in value.items() if isinstance(value, dict) else [("host", value)]:
+    sizes = value if isinstance(value, dict) else {"host": value}
+    for key, size in sizes.items():
         memory = _memory(key)
         if memory in limits:
             raise ValueError(f"{show(key)} gives the limit of {memory} twice")
@@ -89,17 +93,20 @@ def parse_holders(value: Any) -> tuple[str, ...]:
     for holder in holders:
         if not isinstance(holder, str) or not holder.strip():
             raise ValueError(f"{show(holder)} is not a holder's name; write it like replay or agent.replay")
-    return tuple(holder.strip() for holder in holders)
+    # An accent may have been saved as a character of its own, but in Python's names it is part of its letter.
+    return tuple(unicodedata.normalize("NFC", holder.strip()) for holder in holders)
 
 
 def _items(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [part for part in value.split(",") if part.strip()]
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _number(value: object) -> float:
-    """NaN, which fails every range check, for what is no number."""
+    """What is not a number gives NaN, which fails every range check."""
     try:
         return float(str(value))
     except ValueError:
@@ -108,7 +115,8 @@ def _number(value: object) -> float:
 
 def _memory(key: object) -> str:
     kind, colon, index = str(key).partition(":")
-    kind, index = choose(kind, _MEMORIES, "a kind of memory"), index.strip()
+    kind = choose(kind, _MEMORIES, "a kind of memory")
+    index = index.strip()
     if kind in DEVICE_KINDS and kind != "mps" and index.isdecimal():
         return f"{kind}:{int(index)}"
     if colon and index != "0":
@@ -126,7 +134,7 @@ def _limit(value: Any) -> int | None:
     return size
 
 
-def _action(item: Any) -> Action:
+def _action(item: Any) -> ActionSpec:
     if isinstance(item, dict) and "_target_" in item:
         return _own_action(_instantiate(item), str(item["_target_"]))
     if callable(item):
@@ -142,7 +150,7 @@ def _action(item: Any) -> Action:
     ((name, options),) = item.items()
     name = choose(name, BUILT_INS, "an action")
     with within(name):
-        return Action(name, _options({} if options is None else options, BUILT_INS[name]))
+        return ActionSpec(name, _options({} if options is None else options, BUILT_INS[name]))
 
 
 def _options(given: Any, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -154,8 +162,10 @@ def _options(given: Any, defaults: dict[str, Any]) -> dict[str, Any]:
     options = dict(defaults)
     for option, value in given.items():
         option = choose(option, defaults, "an option")
+        # An option is a time if its default is a float, and a count if that is an int.
+        parse = _seconds if isinstance(defaults[option], float) else _count
         with within(option):
-            options[option] = _OPTIONS[type(defaults[option])](value)
+            options[option] = parse(value)
     return options
 
 
@@ -174,10 +184,6 @@ def _count(value: Any) -> int:
     return int(count)
 
 
-# An option is a time if its default is a float, and a count if that is an int.
-_OPTIONS: dict[type, Callable[[Any], float]] = {float: _seconds, int: _count}
-
-
 def _instantiate(config: dict[str, Any]) -> Any:
     from hydra.utils import instantiate
 
@@ -185,22 +191,24 @@ def _instantiate(config: dict[str, Any]) -> Any:
         return instantiate(config, _convert_=config.get("_convert_", "all"))
     except Exception as error:
         cause = error.__cause__ or error
-        called = isinstance(cause, TypeError) and not config.get("_partial_")
-        hint = "; a function needs `_partial_: true`" if called else ""
+        # Without `_partial_`, Hydra calls a function at once, and without its event.
+        was_called = isinstance(cause, TypeError) and not config.get("_partial_")
+        hint = "; a function needs `_partial_: true`" if was_called else ""
         raise ValueError(f"_target_ {show(config['_target_'])} cannot be built: {cause}{hint}") from error
 
 
-def _own_action(function: Any, name: str) -> Action:
+def _own_action(function: Any, name: str) -> ActionSpec:
     if not callable(function):
         raise ValueError(f"{name} gave {show(function)}, which is not callable; a function needs `_partial_: true`")
     if inspect.iscoroutinefunction(function):
         raise ValueError(f"{name} is async, and nothing would await it; give a plain function")
+    action = ActionSpec(name, function=function)
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # Some functions written in C have none.
-        return Action(name, {}, function)
+        return action
     try:
         signature.bind(None)
     except TypeError as error:
         raise ValueError(f"{name} cannot be called with one Event: {error}") from None
-    return Action(name, {}, function)
+    return action

@@ -30,6 +30,7 @@ MEANING = load_policy(
 )
 SAVED = {
     **{name: TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
+    "separate accents": TEXT.replace("é", "e\u0301").encode(),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "tabs": TEXT.replace("    ", "\t").encode(),
@@ -55,6 +56,18 @@ def save(tmp_path):
 def test_a_file_means_the_same_however_it_was_saved(save, how):
     path = save(SAVED[how])
     assert load_policy(path) == load_policy(str(path)) == MEANING
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["ignore: {}", "ignore: [{0}]  # {0}\r\n"])
+def test_a_short_file_keeps_its_few_accented_letters(save, encoding, text):
+    for name in ("café", "größe", "año", "œuvre", "€5", "µs", "…"):
+        assert load_policy(save(text.format(name).encode(encoding))).ignore == (name,)
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "gbk"])
+def test_a_comment_in_another_code_page_does_no_harm(save, encoding):
+    assert load_policy(save("# память\non_leak: abort\n".encode(encoding))) == load_policy(on_leak="abort")
 
 
 @pytest.mark.parametrize("content", [b"", b"\n", b"# nothing yet\n", b"---\n", b"\xef\xbb\xbf", b"\xff\xfe"])

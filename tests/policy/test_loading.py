@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from leakcb.policy.loading import load_policy
 from leakcb.policy.presets import PRESETS, preset_path
-from leakcb.policy.schema import TRIGGERS, Action
+from leakcb.policy.schema import TRIGGERS, ActionSpec
 
 GIB = 1 << 30
 WARN = {"growing": ["warn"], "leak": ["warn"], "pressure": [], "oom_soon": ["warn"], "oom": ["warn"]}
@@ -96,7 +96,7 @@ def test_keywords_replace_their_key_and_leave_the_rest():
     ],
 )
 def test_spellings_of_a_list_of_actions(value):
-    assert load_policy(on_leak=value).actions["leak"] == (Action("warn"), Action("abort"))
+    assert load_policy(on_leak=value).actions["leak"] == (ActionSpec("warn"), ActionSpec("abort"))
 
 
 @pytest.mark.parametrize("value", [[], None, False, "", "none", "Off"])
@@ -242,4 +242,4 @@ def test_the_policy_in_the_reference_loads(tmp_path):
     (tmp_path / "leaks.yaml").write_text(re.search(r"```yaml\n(.*?)```", reference, re.DOTALL)[1])
     policy = load_policy(tmp_path / "leaks.yaml")
     assert names(policy)["leak"] == ["warn", "snapshot", "abort"]
-    assert policy.actions["pressure"] == (Action("empty_cache", {"cooldown": 30}),)
+    assert policy.actions["pressure"] == (ActionSpec("empty_cache", {"cooldown": 30}),)

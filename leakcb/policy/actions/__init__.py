@@ -1,1 +1,1 @@
-"""The built-in actions. Each module has a class named `Action`, and a line in `policy.schema.BUILT_INS`."""
+"""The built-in actions that run at once. `checkpoint` and `abort` are requests, which the engine carries out."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,9 @@ from leakcb.support.clock import Clock
 from leakcb.support.internal_errors import Speaker
 
 # Values for `Alarm.skips`.
-ONLY_WARNS, ONLY_SAVES, ONLY_STOPS = ("checkpoint", "abort"), ("abort",), ("checkpoint",)
+ONLY_WARNS = ("checkpoint", "abort")
+ONLY_SAVES = ("abort",)
+ONLY_STOPS = ("checkpoint",)
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,13 @@ class Alarm:
     memory: Memory = HOST
     message: str = ""
     repeated: bool = False
-    """Whether it is pressure that goes on."""
+    """True for pressure that has raised an alarm before, and goes on."""
     skips: tuple[str, ...] = ()
     """The built-in actions that do not run, since its evidence is too weak or it is too late for them."""
 
 
 @dataclass(frozen=True)
-class Occasion:
+class ActionContext:
     """One alarm, as an action gets it."""
 
     alarm: Alarm
@@ -45,7 +48,7 @@ class Occasion:
 
 
 @dataclass(eq=False)
-class BuiltIn:
+class BuiltIn(ABC):
     """One instance serves a whole run."""
 
     policy: Policy
@@ -55,12 +58,10 @@ class BuiltIn:
     clock: Clock
 
     for_each_alarm = False
-    """Otherwise it runs once, however many triggers fire at one step."""
+    """Whether it runs for each of the alarms at one step, and not only for the first."""
     repeats = False
     """Whether it runs again while pressure goes on."""
-    saves = stops = False
-    """Whether the engine must carry it out, at a step that all ranks agree on."""
 
-    def run(self, occasion: Occasion, options: Mapping[str, Any]) -> str | None:
+    @abstractmethod
+    def run(self, context: ActionContext, options: Mapping[str, Any]) -> str | None:
         """Return what was done, for the console and the record; None if nothing was."""
-        return None

@@ -10,7 +10,7 @@ from typing import Any
 from leakcb.model.findings import format_duration, place
 from leakcb.model.gauges import HOST
 from leakcb.model.sizes import format_bytes
-from leakcb.policy.actions.base import BuiltIn, Occasion
+from leakcb.policy.actions.base import ActionContext, BuiltIn
 from leakcb.probes import malloc
 
 # Regaining less than this share of the limit does not help.
@@ -18,13 +18,14 @@ _USEFUL_SHARE = 0.01
 _LONGEST_BACKOFF = 64
 
 
-class Action(BuiltIn):
+class EmptyCache(BuiltIn):
     """Each time that it does not help, it waits twice as long for the next try."""
 
     repeats = True
-    _next_time, _backoff = -math.inf, 1
+    _next_time = -math.inf
+    _backoff = 1
 
-    def run(self, occasion: Occasion, options: Mapping[str, Any]) -> str | None:
+    def run(self, context: ActionContext, options: Mapping[str, Any]) -> str | None:
         if self.clock.now() < self._next_time:
             return None
         before = self.sampler.read()
@@ -33,15 +34,23 @@ class Action(BuiltIn):
             device.empty_cache()
         malloc.trim_heap()
         after = self.sampler.read()
-        amounts, helped = [], False
-        for memory in (each for each in (HOST, *self.sampler.devices) if each.used in after):
+        amounts = []
+        helped = False
+        for memory in [HOST, *self.sampler.devices]:
+            if memory.used not in after:
+                continue
             held = memory.reserved if memory.reserved in after else memory.used
             amounts.append(f"{format_bytes(max(0, before[held] - after[held]))} {place(memory)}")
             # A device's cache refills at the next step, so only what the allocator could not reuse is a gain.
             gain = before[memory.used] - after[memory.used]
             helped |= gain >= _USEFUL_SHARE * after.get(memory.limit, before[memory.used])
-        self._backoff = 1 if helped else min(_LONGEST_BACKOFF, 2 * self._backoff)
-        pause = options["cooldown"] if helped else max(1.0, options["cooldown"]) * self._backoff
+        text = f"empty_cache regained {', '.join(amounts)}"
+        pause = options["cooldown"]
+        if helped:
+            self._backoff = 1
+        else:
+            self._backoff = min(_LONGEST_BACKOFF, 2 * self._backoff)
+            pause = max(1.0, pause) * self._backoff
+            text += f"; the rest is in use, so the next try waits {format_duration(pause)}"
         self._next_time = self.clock.now() + pause
-        rest = "" if helped else f"; the rest is in use, so the next try waits {format_duration(pause)}"
-        return f"empty_cache regained {', '.join(amounts)}{rest}"
+        return text

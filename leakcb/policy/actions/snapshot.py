@@ -10,7 +10,7 @@ from typing import Any
 
 from leakcb.heap.census import take_census
 from leakcb.model.folders import AnyPath
-from leakcb.policy.actions.base import BuiltIn, Occasion
+from leakcb.policy.actions.base import ActionContext, BuiltIn
 from leakcb.record import writer
 from leakcb.support import torch_private
 
@@ -18,13 +18,14 @@ FORMAT = 1
 _MAX_ROWS = 500
 
 
-class Action(BuiltIn):
+class Snapshot(BuiltIn):
     """Numbers one rank's snapshots, and keeps only a few of them."""
 
     _count = 0
 
-    def run(self, occasion: Occasion, options: Mapping[str, Any]) -> str | None:
-        event, keep, census = occasion.event, options["keep"], take_census(occasion.seeds())
+    def run(self, context: ActionContext, options: Mapping[str, Any]) -> str | None:
+        event = context.event
+        census = take_census(context.seeds())
         content = {
             "format": FORMAT,
             "trigger": event.trigger,
@@ -36,12 +37,14 @@ class Action(BuiltIn):
             "notes": census.notes,
         }
         files = {".json": json.dumps(content, indent=1).encode()}
-        if any(each.kind == "cuda" for each in self.sampler.devices) and (allocator := torch_private.cuda_snapshot()):
-            files[".pickle"] = pickle.dumps(allocator, protocol=4)  # the viewer reads no later protocol
+        uses_cuda = any(memory.kind == "cuda" for memory in self.sampler.devices)
+        allocator = uses_cuda and torch_private.cuda_snapshot()
+        if allocator:
+            files[".pickle"] = pickle.dumps(allocator, protocol=4)  # PyTorch's viewer reads no later protocol.
         self._count += 1
         stem = f"{self._count:04}-step{event.step}-{event.trigger}"
         written: list[AnyPath] = []
-        self.journal.save(lambda folder: written.append(_write(folder / "snapshots", stem, files, keep)))
+        self.journal.save(lambda folder: written.append(_write(folder / "snapshots", stem, files, options["keep"])))
         self.journal.flush_in_step()
         if self.journal.is_remote:
             return f"sending the snapshot {stem}.json to {self.journal.log_dir}"
@@ -52,9 +55,10 @@ def _write(folder: AnyPath, stem: str, files: dict[str, bytes], keep: int) -> An
     folder.mkdir(exist_ok=True)
     for suffix, data in files.items():
         writer.replace(folder / f"{stem}{suffix}", data)
-    # The first shows how it began, and the latest how it ended.
-    all_ = sorted(path.name.removesuffix(".json") for path in folder.rglob("[0-9]*-step*.json"))
-    for old in all_[keep > 1 : len(all_) - max(1, keep - 1)]:
+    stems = sorted(path.name.removesuffix(".json") for path in folder.rglob("[0-9]*-step*.json"))
+    # The first shows how the trouble began, and the latest how it ended.
+    unwanted = stems[1 : 1 - keep] if keep > 1 else stems[:-1]
+    for old in unwanted:
         for suffix in (".json", ".pickle"):
             (folder / f"{old}{suffix}").unlink(missing_ok=True)
     return folder / f"{stem}.json"
