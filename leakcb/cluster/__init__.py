@@ -1,1 +1,1 @@
-"""Private. How the ranks of a job agree, without a collective call."""
+"""How the ranks of a job agree on a step to stop at, and share findings, without a collective call."""

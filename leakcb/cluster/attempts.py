@@ -28,7 +28,9 @@ class AttemptStore:
     """One rank's access to the current attempt's keys. Every method waits for the store, so use it on a thread."""
 
     def __init__(self, store: Callable[[], Any], rank: int, ranks: int) -> None:
-        self._store, self._rank, self._ranks = store, rank, ranks
+        self._store = store
+        self._rank = rank
+        self._ranks = ranks
         self._prefix = ""
         """What this attempt's keys begin with."""
         self._all_joined = False
@@ -47,11 +49,13 @@ class AttemptStore:
         """Answer the ranks that are still deciding whether to join."""
         if not self._all_joined:
             self._all_joined = self.count("joined") >= self._ranks
-            before, self._questions = self._questions, self.count("questions")
-            if self._questions != before:
+            questions = self.count("questions")
+            if questions != self._questions:
+                self._questions = questions
                 self.add("answers")
 
     def _is_current(self, seconds: float, pause: float) -> bool:
+        """Whether the keys under the present prefix are this attempt's."""
         if self.count("stale") or self.add(f"rank/{self._rank}") > 1:
             return False
         now = time.time()
@@ -59,7 +63,8 @@ class AttemptStore:
         if first_used == now or first_used >= _started:
             return True
         # Either the hosts' clocks differ, or these are the keys of an attempt that this rank never joined.
-        answers, deadline = self.count("answers"), time.monotonic() + seconds
+        answers = self.count("answers")
+        deadline = time.monotonic() + seconds
         self.add("questions")
         while self.count("answers") == answers:
             all_left = 0 < self.count("joined") <= self.count("left")
@@ -76,7 +81,8 @@ class AttemptStore:
         return int(self.get(name) or 0)
 
     def get(self, name: str) -> str | None:
-        store, key = self._store(), f"{self._prefix}/{name}"
+        store = self._store()
+        key = f"{self._prefix}/{name}"
         return store.get(key).decode() if store.check([key]) else None
 
     def set(self, name: str, value: str) -> None:

@@ -27,8 +27,10 @@ class Relay:
 
     def __reduce__(self) -> tuple[Callable[..., Relay], tuple[object, ...]]:
         """Only the copy that goes to a spawned process reports back."""
-        spawning = multiprocessing.context.get_spawning_popen() is not None
-        return Relay, ((self._pid, self._folder),) if spawning else ()
+        if multiprocessing.context.get_spawning_popen() is None:
+            return Relay, ()
+        parent = (self._pid, self._folder)
+        return Relay, (parent,)
 
     def send(self, rank: int, findings: list[Finding]) -> None:
         if findings and self._folder and os.getpid() != self._pid:

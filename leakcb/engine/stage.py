@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from leakcb.cluster.channel import Channel, is_connected
+from leakcb.cluster.channel import Channel
+from leakcb.cluster.process_group import is_connected
 from leakcb.engine import excepthook, saving, sweep
 from leakcb.engine.census_requests import CensusRequests
 from leakcb.engine.coordinated_stop import CoordinatedStop
@@ -218,13 +219,13 @@ class Stage:
             self._run.tracker.unit = self.loop.unit
             self._run.journal.note("unit", at.axis, name=self.loop.unit)
         with main_thread.held():
-            alarms = self._observer.observe(at, channel.neighbours if channel else (0.0, 0.0))
+            alarms = self._observer.observe(at, channel.host.neighbours if channel else (0.0, 0.0))
         if not self._run_is_counted:
             alarms = [*(alarms or ()), *self._count_run()]
         if alarms is None:
             return
         if channel:
-            channel.own = self._observer.host_use()
+            channel.host.own = self._observer.host_use()
             if self._observer.is_urgent:
                 channel.exchange()
         self._reporter.sample(forced=any(not alarm.repeated for alarm in alarms))

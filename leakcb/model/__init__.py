@@ -1,1 +1,1 @@
-"""Private. Plain data: findings, evidence, gauges, positions and sizes. Imports no torch."""
+"""The plain data that the other packages exchange, and its printed form. Imports no torch."""

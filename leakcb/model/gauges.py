@@ -9,10 +9,15 @@ DEVICE_KINDS = ("cuda", "xpu", "mps")
 
 
 class Quantity:
-    """Something that can be read from a memory. `drawn` ones get a curve; all but `count`s are in bytes."""
+    """Something that can be read from a memory. It is in bytes unless it is a `count`, and has a curve if `drawn`.
+
+    It is a descriptor: `Memory.used` is the quantity itself, and `HOST.used` is that quantity's `Gauge` for the host.
+    """
 
     def __init__(self, *, drawn: bool = False, count: bool = False, name: str = "") -> None:
-        self.drawn, self.count, self.name = drawn, count, name
+        self.drawn = drawn
+        self.count = count
+        self.name = name
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = self.name or name
@@ -105,8 +110,13 @@ class Memory(str):
     @property
     def live(self) -> tuple[Gauge, Gauge]:
         """The gauges that show bytes being kept, the more exact first."""
-        return self.allocated if self.is_device else self.live_heap, self.used
+        exact = self.allocated if self.is_device else self.live_heap
+        return exact, self.used
 
 
-HOST, WORKERS, HANDLES, SHARED_MEMORY, MPS = map(Memory, ("host", "workers", "handles", "shm", "mps"))
+HOST = Memory("host")
+WORKERS = Memory("workers")
+HANDLES = Memory("handles")
+SHARED_MEMORY = Memory("shm")
+MPS = Memory("mps")
 Readings = dict[Gauge, float]

@@ -29,8 +29,9 @@ class Position:
 
     def change_since(self, before: Position, gauge: Gauge) -> float:
         """0 unless both positions have the reading."""
-        known = gauge in before.readings and gauge in self.readings
-        return self.readings[gauge] - before.readings[gauge] if known else 0.0
+        if gauge not in before.readings or gauge not in self.readings:
+            return 0.0
+        return self.readings[gauge] - before.readings[gauge]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ _PASSWORD = re.compile(r"(://[^\s:/]*:)(\S+)@")
 _TOKEN = re.compile(r"(https?://)[^\s:/]+@")
 # A signed URL has its signature in the query.
 _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\";,)]+")
-_MOST_SOURCE_CHARS, _MOST_DIGITS = 200, 5
+_MOST_SOURCE_CHARS = 200
+# A number with more digits than this may be an account or a key.
+_MOST_DIGITS = 5
 
 
 def without_credentials(text: str) -> str:
@@ -33,7 +35,7 @@ def password_in(url: str) -> str | None:
 
 
 def all_without_credentials(value: Any) -> Any:
-    """The same for each text in what is to be written as JSON."""
+    """Masks the credentials in each text of a value that is to be written as JSON."""
     if isinstance(value, str):
         return without_credentials(value)
     if isinstance(value, dict):
@@ -52,7 +54,8 @@ def statement(line: str) -> str:
         tokens.extend(tokenize.generate_tokens(io.StringIO(line[: 2 * _MOST_SOURCE_CHARS]).readline))
     has_several = any(token.exact_type == tokenize.SEMI for token in tokens)
     for token in reversed(tokens):
-        start, end = token.start[1], token.end[1]
+        _, start = token.start
+        _, end = token.end
         if token.type == tokenize.COMMENT:
             line = line[:start].rstrip()
         elif has_several and _may_be_secret(token):

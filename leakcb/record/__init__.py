@@ -1,1 +1,1 @@
-"""Private. The run record and TensorBoard's events, written and read."""
+"""The files of a run: its record and its TensorBoard events. Writes both, and reads the record. Imports no torch."""

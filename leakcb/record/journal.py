@@ -45,7 +45,11 @@ class Journal:
         *,
         writes: bool = True,
     ) -> None:
-        self.log_dir, self.rank, self.ranks, self._clock, self._writes = log_dir, rank, ranks, clock, writes
+        self.log_dir = log_dir
+        self.rank = rank
+        self.ranks = ranks
+        self._clock = clock
+        self._writes = writes
         self.is_remote = isinstance(log_dir, folders.RemotePath)
         self.step = 0
         """Where the last stage's curves ended."""
@@ -54,15 +58,20 @@ class Journal:
         self.curve: list[lines.Entry] = []
         """A thinned copy of the points, for snapshots."""
         self.recorded: dict[int, Finding] = {}
-        """The last word on each finding, by its number."""
-        header = {"format": lines.FORMAT, "run": run, "rank": rank, "ranks": ranks}
-        header = _entry("start", **header, host=socket.gethostname(), pid=os.getpid())
-        self._files, self._writer = rank_files(log_dir, header, tensorboard.opening(time.time())), writer.Writer(errors)
+        """The latest state of each finding, by its number."""
+        header = _entry(
+            "start", format=lines.FORMAT, run=run, rank=rank, ranks=ranks, host=socket.gethostname(), pid=os.getpid()
+        )
+        self._files = rank_files(log_dir, header, tensorboard.opening(time.time()))
+        self._writer = writer.Writer(errors)
         self._entries: list[lines.Entry] = []
         # Events are encoded on the writer's thread.
         self._events: list[Callable[[], Event]] = []
         self._unwritten: deque[tuple[list[lines.Entry], list[Callable[[], Event]]]] = deque(maxlen=_MOST_UNWRITTEN)
-        self._flushed_at, self._next_epoch, self._points = clock.now(), 0, 0
+        self._flushed_at = clock.now()
+        self._flush_seconds = _UPLOAD_SECONDS if self.is_remote else _FLUSH_SECONDS
+        self._next_epoch = 0
+        self._points = 0
 
     @property
     def seconds_per_point(self) -> float:
@@ -91,9 +100,13 @@ class Journal:
         self.note("sample", step, phase=phase, values={str(gauge): round(readings[gauge]) for gauge in kept})
         if draw:
             self._events.append(functools.partial(tensorboard.scalar_event, readings, time.time(), step))
-            self.drawn_steps, self._points = ((self.drawn_steps or (step,))[0], step), self._points + 1
-            self.curve = [*(self.curve if len(self.curve) < _CURVE_POINTS else self.curve[::2]), self._entries[-1]]
-        if self._clock.now() - self._flushed_at >= (_UPLOAD_SECONDS if self.is_remote else _FLUSH_SECONDS):
+            first_step = self.drawn_steps[0] if self.drawn_steps else step
+            self.drawn_steps = (first_step, step)
+            self._points += 1
+            if len(self.curve) >= _CURVE_POINTS:
+                self.curve = self.curve[::2]
+            self.curve.append(self._entries[-1])
+        if self._clock.now() - self._flushed_at >= self._flush_seconds:
             self.flush()
 
     def epoch(self, step: int, count: int) -> None:
@@ -119,14 +132,16 @@ class Journal:
             if folders.absolute(folder) != self.log_dir:
                 draw()
         elif folder.rstrip("/") != str(self.log_dir):
-            self._writer.submit(draw)  # TensorBoard's writer blocks its caller when the store is slow
+            self._writer.submit(draw)  # TensorBoard's writer blocks its caller when the store is slow.
 
     def save(self, job: Callable[[folders.AnyPath], object]) -> None:
         """Run `job` with this rank's folder, on the writer's thread."""
         self._writer.submit(lambda: job(self._files.open()))
 
     def flush(self, *, wait: bool = False) -> None:
-        batch, self._entries, self._events = (self._entries, self._events), [], []
+        batch = (self._entries, self._events)
+        self._entries = []
+        self._events = []
         self._flushed_at = self._clock.now()
         if any(batch) and self._writes:
             self._unwritten.append(batch)

@@ -28,22 +28,27 @@ def add(path: Path, entries: Iterable[Entry]) -> None:
 
 
 def thinned(lines: bytes) -> bytes:
-    return encode(compact([json.loads(line) for line in lines.splitlines()]))
+    entries = list(map(json.loads, lines.splitlines()))
+    return encode(_compact(entries))
 
 
-def compact(entries: list[Entry]) -> list[Entry]:
-    """Thin each type of entry evenly over time. The last word on each of the latest findings always stays."""
+def _compact(entries: list[Entry]) -> list[Entry]:
+    """Thin each type of entry evenly over time. The last entry of each of the latest findings always stays."""
     by_type: dict[str, list[int]] = {}
     for index, entry in enumerate(entries):
         by_type.setdefault(entry["type"], []).append(index)
-    kept = set(list({entries[index]["id"]: index for index in by_type.get("finding", [])}.values())[-_OTHERS:])
+    last_of_each_finding = {entries[index]["id"]: index for index in by_type.get("finding", [])}
+    kept = set(list(last_of_each_finding.values())[-_OTHERS:])
     for kind, indices in by_type.items():
-        start, end = entries[indices[0]]["time"], entries[indices[-1]]["time"]
         most = _KEPT.get(kind, _OTHERS)
-        if len(indices) > most:
-            width = max(end - start, 1e-6) / most
-            indices = [indices[0], *{(entries[i]["time"] - start) // width: i for i in indices}.values()]
-        kept.update(indices)
+        if len(indices) <= most:
+            kept.update(indices)
+            continue
+        start = entries[indices[0]]["time"]
+        end = entries[indices[-1]]["time"]
+        bucket_seconds = max(end - start, 1e-6) / most
+        last_in_bucket = {(entries[index]["time"] - start) // bucket_seconds: index for index in indices}
+        kept.update([indices[0], *last_in_bucket.values()])
     return [entries[index] for index in sorted(kept)]
 
 

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from leakcb.model.folders import RemotePath
 from leakcb.record import lines, writer
 
 PendingWrite = tuple[list[lines.Entry], bytes]
 """Entries for the record, and encoded events."""
-P = TypeVar("P", Path, RemotePath)
 
 
 class LocalFiles:
     """Appends to files in a folder that no other attempt has."""
 
-    def __init__(self, log_dir: Path, header: lines.Entry, first_events: bytes = b"") -> None:
-        self._log_dir, self._header, self._first_events = log_dir, header, first_events
+    def __init__(self, log_dir: Path, header: lines.Entry, first_events: bytes) -> None:
+        self._log_dir = log_dir
+        self._header = header
+        self._first_events = first_events
         self._events_name = _events_name()
         self._folder: Path | None = None
         self._made_log_dir = False
@@ -31,22 +30,23 @@ class LocalFiles:
     def open(self) -> Path:
         """Claim the folder, once. A folder that someone deletes is not made again."""
         if self._folder is None:
-            self._made_log_dir = not self._log_dir.exists()
-            self._log_dir.mkdir(parents=True, exist_ok=True)
-            for attempt, folder in _candidates(self._log_dir, self._header["rank"]):
-                try:
-                    folder.mkdir()
-                except FileExistsError:
-                    continue
-                self._folder, self._header["attempt"] = folder, attempt
-                break
-        assert self._folder is not None
+            self._folder = self._claim()
         # The disk may have been full at first, or someone may have deleted a file since.
-        for name, start in ((lines.FILE_NAME, lines.encode([self._header])), (self._events_name, self._first_events)):
-            path = self._folder / name
-            if start and (not path.exists() or (path.is_file() and not path.stat().st_size)):
-                writer.append(path, start)
+        _begin_if_empty(self._folder / lines.FILE_NAME, lines.encode([self._header]))
+        if self._first_events:
+            _begin_if_empty(self._folder / self._events_name, self._first_events)
         return self._folder
+
+    def _claim(self) -> Path:
+        self._made_log_dir = not self._log_dir.exists()
+        self._log_dir.mkdir(parents=True, exist_ok=True)
+        self._header["attempt"] = 1
+        while True:
+            folder = self._log_dir / _folder_name(self._header)
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            self._header["attempt"] += 1
 
     def write(self, batches: Iterator[PendingWrite]) -> None:
         for entries, events in batches:
@@ -58,7 +58,7 @@ class LocalFiles:
     def discard(self) -> None:
         if self._folder is not None:
             shutil.rmtree(self._folder)
-            with contextlib.suppress(OSError):  # it is not empty
+            with contextlib.suppress(OSError):  # Another rank still has its folder there.
                 if self._made_log_dir:
                     self._log_dir.rmdir()
 
@@ -69,22 +69,25 @@ class RemoteFiles:
     What a failed request did not deliver therefore goes with the next one.
     """
 
-    def __init__(self, log_dir: RemotePath, header: lines.Entry, first_events: bytes = b"") -> None:
-        self._log_dir, self._header = log_dir, header
+    def __init__(self, log_dir: RemotePath, header: lines.Entry, first_events: bytes) -> None:
+        self._log_dir = log_dir
+        self._header = header
         self._events_name = _events_name()
         self._folder: RemotePath | None = None
-        self._entries, self._events = b"", first_events
-        self._entries_sent, self._events_sent = True, not first_events
+        self._entries = b""
+        self._events = first_events
+        self._entries_sent = True
+        self._events_sent = not first_events
 
     def open(self) -> RemotePath:
         """Claim the folder, once. A store has no empty folders, so it is the record that claims it."""
-        if self._folder is None:
-            for attempt, folder in _candidates(self._log_dir, self._header["rank"]):
-                self._header["attempt"] = attempt
-                if (folder / lines.FILE_NAME).create(lines.encode([self._header])):
-                    self._folder = folder
-                    break
-        assert self._folder is not None
+        attempt = 0
+        while self._folder is None:
+            attempt += 1
+            self._header["attempt"] = attempt
+            folder = self._log_dir / _folder_name(self._header)
+            if (folder / lines.FILE_NAME).create(lines.encode([self._header])):
+                self._folder = folder
         return self._folder
 
     def write(self, batches: Iterator[PendingWrite]) -> None:
@@ -104,8 +107,9 @@ class RemoteFiles:
             self._events_sent = True
 
     def discard(self) -> None:
-        for name in (lines.FILE_NAME, self._events_name) if self._folder else ():
-            (self.open() / name).unlink(missing_ok=True)
+        if self._folder is not None:
+            for name in (lines.FILE_NAME, self._events_name):
+                (self._folder / name).unlink(missing_ok=True)
 
 
 def rank_files(log_dir: Path | RemotePath, header: lines.Entry, first_events: bytes = b"") -> LocalFiles | RemoteFiles:
@@ -115,9 +119,14 @@ def rank_files(log_dir: Path | RemotePath, header: lines.Entry, first_events: by
     return RemoteFiles(log_dir, header, first_events)
 
 
-def _candidates(log_dir: P, rank: int) -> Iterator[tuple[int, P]]:
-    for attempt in itertools.count(1):
-        yield attempt, log_dir / (f"rank{rank}" + f"-attempt{attempt}" * (attempt > 1))
+def _folder_name(header: lines.Entry) -> str:
+    suffix = f"-attempt{header['attempt']}" if header["attempt"] > 1 else ""
+    return f"rank{header['rank']}{suffix}"
+
+
+def _begin_if_empty(path: Path, data: bytes) -> None:
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        writer.append(path, data)
 
 
 def _events_name() -> str:

@@ -37,6 +37,7 @@ def scalars(readings: Readings) -> dict[str, float]:
 
 
 def opening(time: float) -> bytes:
+    """The events that a file begins with: its version, and the layout of the Custom Scalars tab."""
     charts = [
         layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))
         for title, pattern in _CHARTS.items()
@@ -55,7 +56,8 @@ def scalar_event(readings: Readings, time: float, step: int) -> Event:
 
 def text_event(text: str, time: float, step: int) -> Event:
     # TensorBoard renders Markdown; a fence longer than any in the text keeps names and source as they are.
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    longest = max(re.findall("``+", text), default="``")
+    fence = longest + "`"
     return _string("memory/findings", "text", f"{fence}\n{text}\n{fence}".encode(errors="replace"), time, step)
 
 

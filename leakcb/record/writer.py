@@ -25,8 +25,8 @@ class Writer:
     def __init__(self, errors: InternalErrors) -> None:
         self._errors = errors
         self._jobs: deque[Callable[[], object]] = deque()
-        # Re-entrant, since a collection on any thread may finalise the monitor.
-        # A bare lock, as a Condition runs Python code to let go, which can fail for lack of memory.
+        # The lock is re-entrant, since a garbage collection on any thread may finalise the monitor. It is not a
+        # Condition, since releasing one runs Python code, which can fail for lack of memory.
         self._lock = threading.RLock()
         self._stalled = False
         self._worker: int | None = None
@@ -42,17 +42,20 @@ class Writer:
         self._report()
 
     def wait(self) -> None:
-        """Until all is written. A folder that has stalled is waited for only once."""
+        """Wait until all is written. A folder that has stalled is waited for only once."""
         if self._worker == threading.get_ident():
             return
         self._start()
         deadline = time.monotonic() + (0 if self._stalled else PATIENCE_SECONDS)
-        while (busy := bool(self._jobs) or self._worker is not None) and time.monotonic() < deadline:
+        while self._is_busy() and time.monotonic() < deadline:
             time.sleep(0.001)
-        self._stalled = busy
+        self._stalled = self._is_busy()
         if self._stalled:
             self._failure = _STALLED
         self._report()
+
+    def _is_busy(self) -> bool:
+        return bool(self._jobs) or self._worker is not None
 
     def _start(self) -> None:
         """A thread can die of lack of memory before its first line, so only one that has begun counts."""
@@ -61,7 +64,7 @@ class Writer:
                 return
         try:
             threads.start(self._drain)
-        except (RuntimeError, MemoryError):  # at interpreter exit, or with no room for a stack
+        except (RuntimeError, MemoryError):  # The interpreter is exiting, or there is no room for a stack.
             self._drain()
 
     def _report(self) -> None:
@@ -69,7 +72,8 @@ class Writer:
             self._errors.report("files", self._failure)
 
     def _drain(self) -> None:
-        start, me = time.thread_time(), threading.get_ident()
+        start = time.thread_time()
+        me = threading.get_ident()
         try:
             while job := self._next_job(me):
                 try:

@@ -1,4 +1,8 @@
-"""Runs a function once the user has imported a module, so that leakcb never imports a framework itself."""
+"""Runs a function once the user has imported a module, so that leakcb never imports a framework itself.
+
+`leakcb run` loads this before the job's first line. A library for the purpose would import many modules ahead of the
+job, such as `random` and `csv`, and those would then hide the job's own modules of the same names.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,8 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self.hooks or name in self._finding:
             return None
-        self._finding.add(name)  # another finder may ask all the rest too
+        # The loop below asks this finder too, and so may another finder that wraps loaders.
+        self._finding.add(name)
         try:
             specs = (each.find_spec(name, path, target) for each in sys.meta_path if hasattr(each, "find_spec"))
             spec = next(filter(None, specs), None)
