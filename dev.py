@@ -33,8 +33,8 @@ VERDICT_MARKS = ["--marks", "caught", "cause", "holder", "no_false_leak"]
 PROJECT = (ROOT / "pyproject.toml").read_text()
 FLOORS = [f"{name}=={version}" for name, version in re.findall(r'"([\w-]+)>=([\d.]+)"', PROJECT)]
 VERSIONS = {
-    # Lightning takes any release of its older namespace, which the tests use too.
-    "oldest": ("python3.10", [*FLOORS, "pytorch-lightning==2.3"]),
+    # Lightning 2.3 needs pkg_resources, and would take any release of its older namespace, which the tests use too.
+    "oldest": ("python3.10", [*FLOORS, "pytorch-lightning==2.3", "setuptools<81"]),
     "3.12": ("python3.12", []),
     "3.13": ("python3.13", []),
     "newest": ("python3.14", []),

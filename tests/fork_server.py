@@ -80,8 +80,13 @@ def run(arguments, folder, environment, output):
     exec(code, vars(main))
 
 
-# A job exits as any Python does, but without the second that collecting the frameworks' objects takes.
-atexit.register(gc.freeze)
+@atexit.register
+def skip_last_collection():
+    """Collecting the frameworks' objects takes a second. Triton would report those that are left as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 request, file = {"modules": []}, int(sys.argv[1])
 while "modules" in request:
     preload(request["modules"])

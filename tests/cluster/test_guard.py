@@ -101,7 +101,8 @@ def fill_a_buffer():
     with LeakMonitor("guard", memory_limit=used_bytes() + ROOM * MIB) as monitor:
         buffer = collections.deque(maxlen=187)
         for _ in range(250):
-            buffer.append(mib(2))
+            # Not a tensor: glibc may fail to reuse a freed block for an aligned one, and the heap then does grow on.
+            buffer.append(b"1" * (2 * MIB))
             monitor.step()
     return len(buffer)
 

@@ -10,11 +10,15 @@ WITHOUT_STEPS = """
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     import torch
     logging.basicConfig(filename="said")
-    rows, results, count = np.zeros((0, 256)), [], 0
+    def resize(size):  # From Python 3.14, NumPy resizes only an array that is in a function's variable.
+        rows = table.pop()
+        rows.resize((size, 256))
+        table.append(rows)
+    table, results, count = [np.zeros((0, 256))], [], 0
     while "memory is growing" not in open("said").read():
         count += 1
         results.append(torch.ones(50_000))
-        rows.resize((count % 500 + 1, 256))
+        resize(count % 500 + 1)
         item = set()
         alive = weakref.ref(item)
         time.sleep(0.01)

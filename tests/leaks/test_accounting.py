@@ -182,6 +182,7 @@ def test_assert_no_leak_warns_of_growth_that_it_cannot_explain(malloc):
         assert_no_leak(lambda: malloc(10))
 
 
+@pytest.mark.own_process
 def test_an_array_made_in_advance_is_in_the_census_and_is_named_if_it_will_not_fit(tmp_path):
     frames = np.zeros((8192, 128 * 1024), np.uint8)
     assert [(row.kind, row.bytes) for row in census().rows if "frames" in row.holder] == [("arrays", 1024 * MIB)]
