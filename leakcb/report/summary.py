@@ -34,6 +34,7 @@ _CAVEATS = {
     "running": " so far",
     "unknown": " so far",
     "oom": ", but the run ran out of memory",
+    "error": ", but an error ended the run",
     "killed": ", but the run was killed",
 }
 

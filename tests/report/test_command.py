@@ -70,6 +70,7 @@ def test_the_json_shape_is_public(report, tmp_path):
     ("entries", "code", "headline"),
     [
         ([end()], 0, "no leak"),
+        ([end(9, "error")], 0, "no leak, but an error ended the run"),
         ([finding(5, "growing"), end()], 0, "no leak; 1 finding growing"),
         ([finding(5), finding(50, "resolved"), end()], 0, "no standing leak; 1 finding resolved"),
         ([finding(5), finding(50, "resolved", number=2), end()], 1, "1 leak; 1 other finding resolved"),
