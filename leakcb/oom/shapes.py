@@ -137,8 +137,6 @@ def _results(operands: list[Shape], numbers: list[int]) -> Iterator[Shape]:
     for first, second in pairs:
         if len(second) > 1 and first[-1] == second[-1]:  # Each row against each, by broadcasting.
             yield (*first[:-1], *second[-2:])
-        if len(second) == 2:  # An embedding.
-            yield (*first, second[1])
         if len(first) == len(second) > 2 and first[1] in second[:2]:  # A convolution, at a stride of 1 or 2.
             channels = second[0] if first[1] == second[1] else second[1]
             for scale in (1, 0.5, 2):
@@ -148,6 +146,3 @@ def _results(operands: list[Shape], numbers: list[int]) -> Iterator[Shape]:
             for heads in numbers:
                 yield (shape[0], heads, shape[1], shape[1])
                 yield (shape[1], heads, shape[0], shape[0])
-        if len(shape) > 3:  # Upsampling.
-            for scale in (2, 4, *numbers):
-                yield (*shape[:2], *(side * scale for side in shape[2:]))

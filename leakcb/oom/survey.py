@@ -16,17 +16,23 @@ import torch
 from leakcb.code.liveness import Need
 from leakcb.heap import graphs, tensors, tree
 from leakcb.heap.inventory import ACTIVATIONS, TEMPORARIES, Inventory, ModuleEntry, Root, Trail
-from leakcb.heap.objects import Kind, Reader, is_a, of_class
+from leakcb.heap.objects import Kind, is_a, of_class
 from leakcb.oom import result_use
-from leakcb.oom.activations import Attributor
+from leakcb.oom.activations import Attributor, Head
 from leakcb.oom.calls import Calls, is_trainers, is_users, module_of, variable
+from leakcb.oom.sums import size_of
 from leakcb.support import frames, user_code
 from leakcb.support.frames import Call
 
-_TRAINERS_OWN = "the Trainer's "
-_BARREN = (Kind.ATOM, Kind.BUFFER, Kind.STOP, Kind.CLASS, Kind.FUNCTION)
-# So many idle variables are searched for the memory of another, each for this long, and count with this part of it.
-_MOST_COMPARED, _SECONDS_TO_COMPARE, _SHARED_PART = 24, 0.02, 0.1
+# Nobody would delete a variable of these kinds to free memory, so the code is not read for its uses.
+_NOT_WORTH_DELETING = (Kind.ATOM, Kind.BUFFER, Kind.STOP, Kind.CLASS, Kind.FUNCTION)
+# At most this many idle variables are searched, each for this long, for the memory that another holds.
+_MOST_COMPARED = 24
+_SECONDS_TO_COMPARE = 0.02
+# One counts as sharing that memory from this part of it.
+_SHARED_PART = 0.1
+# These start a program, and their variables are none of its step's.
+_RUNNERS = ("runpy", "IPython.", "_pytest.", "pluggy.")
 # The source is read for the uses of so many variables with a graph.
 _MOST_READ = 24
 
@@ -52,62 +58,74 @@ class Survey:
     def __init__(
         self, calls: Calls, seeds: Mapping[str, object], error: BaseException | None, seconds: float, *, in_depth: bool
     ) -> None:
-        self.calls, self._in_depth = calls, in_depth
-        self._reader = Reader()
-        own = list(self._users_roots())
+        self.calls = calls
+        self._in_depth = in_depth
         self.inventory = inventory = Inventory(seconds, [error, error.__traceback__] if error else ())
+        own = list(self._users_roots())
         inventory.aliases = {id(root.value): root.name for root in reversed(own) if root.name != "self"}
-        idle = [root for root in own if root.tag.idle]
-        self._idle = idle
-        if not seeds and (trainer := calls.trainer) is not None:
-            seeds = {"model": inventory.reader.variables(trainer).get("model"), "trainer": trainer}
+        if not seeds and calls.trainer is not None:
+            seeds = {"model": inventory.reader.variables(calls.trainer).get("model"), "trainer": calls.trainer}
         given = [Root(name, value, tag=Variable(name)) for name, value in seeds.items()]
-        live = [root for root in (*given, *own) if not root.tag.idle and root.name not in ("self", "trainer")]
-        for root in _outermost_modules(live):
-            inventory.add([root], libraries=False)
-        inventory.add(live, libraries=False)
-        inventory.add([root for root in own if root.name == "self"], libraries=False)
-        trainers = [root for root in (*given, *own) if root.name == "trainer" and not root.tag.idle]
-        inventory.add(trainers, libraries=False)
-        inventory.add([])
-        for root in self._libraries_roots():  # An outer call has the better name for what it passed inwards.
-            inventory.add([root])
+        self._add_in_use([root for root in given + own if not root.tag.idle])
+
         forwards = (inventory.modules.get(id(variable(call, "self"))) for call in reversed(calls.forwards))
         self.running: ModuleEntry | None = next(filter(None, forwards), None)
+        """The innermost module that was being called."""
         attributor = Attributor(inventory, self.running, after_error=error is not None)
         self.graphs = attributor.graphs
-        heads, seen = self._heads(0), len(inventory.tensors)
+        heads = self._heads()
         if step := [head for head in heads if _is_steps(head[1])]:
             attributor.add_step(step[::-1], self._cut_off(step))
         attributor.add_kept([head for head in heads if not _is_steps(head[1])])
-        in_use = len(inventory.optimizers)
-        for root in _outermost_modules(idle):
-            inventory.add([root], libraries=False)
-        inventory.add(idle)
-        del inventory.optimizers[in_use:]  # An optimizer that an earlier stage has left needs no more state.
-        attributor.add_kept(self._heads(seen))
+
+        self._idle = [root for root in own if root.tag.idle]
+        optimizers_in_use = len(inventory.optimizers)
+        self._add_modules_first(self._idle)
+        inventory.add([])
+        del inventory.optimizers[optimizers_in_use:]  # One that an earlier stage has left needs no more state.
+        attributor.add_kept(self._heads()[len(heads) :])
         self._name_the_unnamed()
 
     def sharing(self, root: Root) -> list[Root]:
         """The other idle variables that keep the memory of this one alive."""
-        own = {key for key, held in self.inventory.held.items() if held.trail.root is root}
+        own = [held for held in self.inventory.held.values() if held.trail.root is root]
         found = []
         for other in self._idle[:_MOST_COMPARED]:
             if other is not root:
-                reached = Inventory(_SECONDS_TO_COMPARE)
-                reached.add([other])
-                heads = (head for head, _ in reached.tensors[:1] if tensors.has_graph(head))
-                leaves = (each for head in heads for each in graphs.leaves_of(head))
-                keys = {*reached.held, *(held.key for leaf in leaves for held in self.inventory.of(leaf))}
-                shared = sum(self.inventory.held[key].size for key in keys & own)
-                if shared > _SHARED_PART * sum(self.inventory.held[key].size for key in own):
+                keys = self._reached_from(other)
+                if size_of(held for held in own if held.key in keys) > _SHARED_PART * size_of(own):
                     found.append(other)
         return found
 
-    def _heads(self, start: int) -> list[tuple[torch.Tensor, Trail]]:
-        return [each for each in self.inventory.tensors[start:] if self._in_depth and tensors.has_graph(each[0])]
+    def _reached_from(self, root: Root) -> set[int]:
+        """The keys of the storages that one variable keeps, with the weights that its graph leads to."""
+        reached = Inventory(_SECONDS_TO_COMPARE)
+        reached.add([root])
+        keys = set(reached.held)
+        for head, _ in reached.tensors[:1]:
+            if tensors.has_graph(head):
+                keys.update(held.key for leaf in graphs.leaves_of(head) for held in self.inventory.of(leaf))
+        return keys
 
-    def _cut_off(self, heads: list[tuple[torch.Tensor, Trail]]) -> dict[int, str]:
+    def _add_in_use(self, roots: list[Root]) -> None:
+        """`self` and the Trainer lead to everything by poor names, so they come after the other variables."""
+        last = ("self", "trainer")
+        self._add_modules_first([root for root in roots if root.name not in last])
+        for name in last:
+            self.inventory.add([root for root in roots if root.name == name], libraries=False)
+        self.inventory.add([])  # This goes through the libraries' objects, which were put off until now.
+        for root in self._libraries_roots():  # An outer call has the better name for what it passed inwards.
+            self.inventory.add([root])
+
+    def _add_modules_first(self, roots: list[Root]) -> None:
+        for root in _outermost_modules(roots):
+            self.inventory.add([root], libraries=False)
+        self.inventory.add(roots, libraries=False)
+
+    def _heads(self) -> list[Head]:
+        return [each for each in self.inventory.tensors if self._in_depth and tensors.has_graph(each[0])]
+
+    def _cut_off(self, heads: list[Head]) -> dict[int, str]:
         calls, found = self.calls, {}
         start = calls.depth_of(calls.forwards[0]) if calls.forwards else len(calls.all)
         inside = {id(call) for call in calls.all[start:]}
@@ -122,62 +140,64 @@ class Survey:
     def _name_the_unnamed(self) -> None:
         """What the step has made and nothing has saved goes by its module, unless the user has a name for it."""
         for held in self.inventory.held.values():
-            if held.kind == tree.TENSORS and held.holder == TEMPORARIES:
-                held.kind = ACTIVATIONS if held.has_graph and self.running else TEMPORARIES
-                if self.running and held.has_graph:
-                    held.holder, held.module = self.running.layer.path, self.running
+            if held.kind != tree.TENSORS or held.holder != TEMPORARIES:
+                continue
+            held.kind = TEMPORARIES
+            if self.running and held.has_graph:
+                held.kind = ACTIVATIONS
+                held.module = self.running
+                held.holder = self.running.layer.path
 
     def _users_roots(self) -> Iterator[Root]:
-        calls, spaces = self.calls, set()
-        for index, call in enumerate(calls.all):
+        """The variables of the running calls, then the globals of the other modules, then those of other threads."""
+        seen_globals = set()
+        for index, call in enumerate(self.calls.all):
             if not is_users(call):
                 continue
-            whole = self._in_depth and index >= calls.step_start
-            if id(call.namespace) not in spaces:
-                spaces.add(id(call.namespace))
+            if id(call.namespace) not in seen_globals:
+                seen_globals.add(id(call.namespace))
                 yield from self._globals(call)
+            whole = self._in_depth and index >= self.calls.step_start
             for name, value in call.variables:
-                shared = name in call.code.co_freevars or name == "self" or self._is_barren(value)
-                yield Root(name, value, tag=self._variable(name, call, whole=whole, shared=shared))
+                shared = name in call.code.co_freevars or name == "self"
+                yield self._root(name, value, call, whole=whole, shared=shared)
         for module in user_code.loaded_modules()[1]:
-            space = user_code.namespace(sys.modules.get(module))
-            prefix = "" if module == "__main__" else f"{module.rpartition('.')[2]}."
-            for name, value in _named(space) if id(space) not in spaces else ():
-                yield Root(prefix + name, value, tag=Variable(name))
-        for call in (call for thread in frames.other_threads_calls() for call in thread):
-            yield from (Root(name, value, tag=Variable(name)) for name, value in call.variables)
+            namespace = user_code.namespace(sys.modules.get(module))
+            if id(namespace) not in seen_globals:
+                prefix = "" if module == "__main__" else f"{module.rpartition('.')[2]}."
+                yield from (Root(prefix + name, value, tag=Variable(name)) for name, value in _named(namespace))
+        for thread in frames.other_threads_calls():
+            yield from (Root(name, value, tag=Variable(name)) for call in thread for name, value in call.variables)
 
     def _globals(self, call: Call) -> Iterator[Root]:
         """Only a script's or a cell's own code shows when a global is needed; any function may read it at any time."""
         named, is_top = _named(call.namespace), call.code.co_name.startswith(("<module", "<cell"))
         mentioned = _names_in_functions([value for _, value in named]) if is_top else set()
         for name, value in named:
-            shared = not is_top or name in mentioned or self._is_barren(value)
-            yield Root(name, value, tag=self._variable(name, call, whole=False, shared=shared))
+            yield self._root(name, value, call, whole=False, shared=not is_top or name in mentioned)
 
-    def _is_barren(self, value: object) -> bool:
-        """Whether it is of a kind that nobody would delete to free memory, so that its uses need not be read."""
-        return self._reader.shape(value).kind in _BARREN
-
-    def _variable(self, name: str, call: Call, *, whole: bool, shared: bool) -> Variable:
-        if not self._in_depth or shared:
-            return Variable(name, call, in_step=whole and name != "self")
+    def _root(self, name: str, value: object, call: Call, *, whole: bool, shared: bool) -> Root:
+        """`whole` is whether the call lies wholly in the step, and `shared` whether other code can read the name."""
+        if not self._in_depth or shared or self.inventory.reader.shape(value).kind in _NOT_WORTH_DELETING:
+            return Root(name, value, tag=Variable(name, call, in_step=whole and name != "self"))
         stopped = self.calls.stopped(call)
         innermost = not whole and self.calls.all[self.calls.step_start - 1] is call
         # A variable that an inner function's own loop has left from its last round is not this step's.
         in_step = whole or (innermost and stopped.is_from_this_round(name))
-        return Variable(name, call, stopped.need(name), in_step)
+        return Root(name, value, tag=Variable(name, call, stopped.need(name), in_step))
 
     def _libraries_roots(self) -> Iterator[Root]:
         for index, call in enumerate(self.calls.all):
-            if not is_users(call) and not module_of(call).startswith(("runpy", "IPython.", "_pytest.", "pluggy.")):
-                in_step = index >= self.calls.step_start
-                for name, value in call.variables:
-                    label = f"{_TRAINERS_OWN}{name}" if is_trainers(call) else TEMPORARIES
-                    if name == "self" and is_trainers(call):
-                        yield Root("the Trainer", value, tag=Variable(name))
-                    else:
-                        yield Root(label, value, True, Variable(name, call, in_step=in_step or is_trainers(call)))
+            if is_users(call) or module_of(call).startswith(_RUNNERS):
+                continue
+            in_trainer = is_trainers(call)
+            in_step = in_trainer or index >= self.calls.step_start
+            for name, value in call.variables:
+                if in_trainer and name == "self":
+                    yield Root("the Trainer", value, tag=Variable(name))
+                else:
+                    label = f"the Trainer's {name}" if in_trainer else TEMPORARIES
+                    yield Root(label, value, library=True, tag=Variable(name, call, in_step=in_step))
 
 
 def _is_steps(trail: Trail) -> bool:

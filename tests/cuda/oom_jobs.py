@@ -377,6 +377,24 @@ def more_chunks_than_samples(monitor, repaired):
         model(rand(1 if repaired else 2, 100_000, 64))
 
 
+@case("large_tensor", "(1, 512, 3000, 3000)", "chunks", "scaled_dot_product_attention", "smaller batch")
+def a_convolution_of_one_large_image(monitor, repaired):
+    model, image = nn.Conv2d(3, 512, 1, device="cuda"), rand(1, 3, 3000, 3000)
+    with torch.no_grad():
+        for part in image.chunk(5 if repaired else 1, dim=2):
+            model(part)
+
+
+@case("large_tensor", "`samples`", "Keep samples on the host", "checkpoint")
+def a_whole_data_set_on_the_device(monitor, repaired):
+    samples = None if repaired else rand(3_800_000, 1024)
+    model = mlp(1024, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in monitor.watch(range(2)):
+        batch = rand(40_000, 1024) if repaired else samples[:40_000].clone()
+        update(optimizer, model(batch).mean())
+
+
 @case("large_tensor", "500000", "chunk", "scaled_dot_product_attention")
 def half_a_million_classes(monitor, repaired):
     head = nn.Linear(128, 500_000, device="cuda")

@@ -1,0 +1,40 @@
+"""A repair is data, and every one of them can be put into words."""
+
+import pytest
+
+from leakcb.leaks import wording
+from leakcb.model.advice import Advice
+from leakcb.model.gauges import HOST, Memory
+from leakcb.model.sizes import GIB
+from leakcb.oom.calls import PLAIN, TRANSFORMERS
+from leakcb.oom.model_state import ModelState
+from leakcb.oom.repairs.state import for_state
+from leakcb.oom.repairs.wording import Fix, Repair
+
+ADVICE = Advice(wording.UNTIL_CLEARED)
+
+
+def test_every_fix_is_one_whole_sentence():
+    for fix in set(Fix) - {Fix.OF_FINDING}:
+        text = str(Repair(fix, "model", GIB, "fused=True", cap=(2048,)))
+        assert text.endswith(".") and "{" not in text and "  " not in text
+
+
+def test_a_findings_fix_comes_without_the_way_to_silence_it():
+    assert ADVICE.fix.endswith("add it to `ignore`.")
+    assert str(Repair(Fix.OF_FINDING, advice=ADVICE)) == "Clear it more often, or keep less of each item."
+
+
+@pytest.mark.parametrize(("framework", "setting"), [(PLAIN, "fused=True"), (TRANSFORMERS, 'optim="adamw_torch_fused"')])
+def test_a_repair_has_the_users_setting_and_what_it_saves(framework, setting):
+    state = ModelState(3 * GIB, 3 * GIB, optimizer=6 * GIB, scratch=3 * GIB, optimizer_name="AdamW")
+    first, _ = for_state(state, 14 * GIB, framework, Memory("cuda:0"))
+    assert first == Repair(Fix.OPTIMIZER_WITHOUT_SCRATCH, saves=3 * GIB, setting=setting)
+
+
+@pytest.mark.parametrize(
+    ("memory", "ending"), [(HOST, "."), (Memory("cuda:0"), ', or spread it with device_map="auto".')]
+)
+def test_more_devices_are_offered_only_on_a_device(memory, ending):
+    (repair,) = for_state(ModelState(parameters=20 * GIB), 14 * GIB, PLAIN, memory)
+    assert str(repair) == "Quantize the model to 8 or 4 bits" + ending
