@@ -47,9 +47,6 @@ class RemotePath:
     def is_file(self) -> bool:
         return self._kind() == "file"
 
-    def is_dir(self) -> bool:
-        return self._kind() == "directory"
-
     def rglob(self, pattern: str) -> list[RemotePath]:
         """The files at any depth whose paths end in `pattern`, in order."""
         with self._connected() as (system, path):

@@ -15,7 +15,8 @@ from leakcb.record import lines
 from leakcb.record.entries import RecordError, printable
 from leakcb.report import summary
 from leakcb.report.command import print_safely
-from leakcb.report.reading import Rank, RunData, read_run
+from leakcb.report.reading import read_run
+from leakcb.report.runs import Rank, RunData
 
 _TIMEOUT_SECONDS = 20.0
 # A job looks into an object store only twice a minute.

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from leakcb.record.entries import is_number, printable, read_entries
 from leakcb.record.lines import Entry
-from leakcb.report.reading import Attempt, FindingHistory, Rank
+from leakcb.report.runs import Attempt, FindingHistory, Rank
 from leakcb.report.summary import MAX_FINDINGS
 from leakcb.report.sweeps import SweepRecord
 

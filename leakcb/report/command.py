@@ -12,7 +12,8 @@ from typing import Any
 
 from leakcb.model.secrets import without_credentials
 from leakcb.record.entries import RecordError, printable
-from leakcb.report.reading import Attempt, Group, RunData, numbers, read_run
+from leakcb.report.reading import read_run
+from leakcb.report.runs import Attempt, Group, RunData, numbers
 from leakcb.report.summary import summary
 
 JSON_FORMAT = 1

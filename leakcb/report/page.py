@@ -11,7 +11,7 @@ from leakcb.model import findings
 from leakcb.model.sizes import format_bytes
 from leakcb.record.lines import Entry
 from leakcb.report import charts, drawing, summary, sweeps
-from leakcb.report.reading import Attempt, Rank, RunData
+from leakcb.report.runs import Attempt, Rank, RunData
 
 _MAX_PARTS = 24
 # The CSS class for each kind of part of a full memory. Every other kind has the class `variables`.

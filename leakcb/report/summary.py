@@ -13,14 +13,15 @@ from leakcb.model.findings import Location, count, describe_unexplained, format_
 from leakcb.model.sizes import format_bytes
 from leakcb.record.entries import printable
 from leakcb.record.lines import Entry
-from leakcb.report.reading import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
+from leakcb.report.runs import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
 from leakcb.report.sweeps import SweepRecord, own_groups, sweeps
 
 # These keep the summary to about a screen; the JSON form has everything.
 MAX_ATTEMPTS = 5
 MAX_FINDINGS = 10
 _MAX_SPANS = 6
-_MAX_UNREADABLE = _MAX_MISSING = 3
+_MAX_UNREADABLE = 3
+_MAX_MISSING = 3
 _ENDINGS = {
     "finished": "finished at {step}",
     "aborted": "aborted by the policy at {step}",
@@ -176,11 +177,11 @@ def deaths(attempt: Attempt) -> list[Death]:
     found = []
     for (kind, *_), ranks in alike.items():
         prefix = _rank_prefix(ranks, attempt)
-        entry = ranks[0].last[str(kind)]
         if kind == "oom":
+            entry = ranks[0].last["oom"]
             found.append(Death(prefix + entry["message"], prefix + (entry["headline"] or ""), entry["rows"]))
         else:
-            found.append(Death(prefix + _killed(entry)))
+            found.append(Death(prefix + _killed(ranks[0].killed)))
     return found[:MAX_FINDINGS]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from leakcb.model.findings import weight_order
-from leakcb.report.reading import Attempt, Group, Rank, RunData
+from leakcb.report.runs import Attempt, Group, Rank, RunData
 
 # Fewer runs than this make no useful curve, so they are shown only if they have a finding.
 _LEAST_RUNS = 3
