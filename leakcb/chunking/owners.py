@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from leakcb.heap.roots import find_roots
-from leakcb.heap.search import instances
+from leakcb.heap.tracked import instances
 
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 # An optimizer's state is two containers deep, and L-BFGS keeps lists in there.

@@ -10,7 +10,7 @@ from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.detection.growth import Growth
 from leakcb.engine.finding_tracker import adds_to
 from leakcb.leaks import thresholds, wording
-from leakcb.leaks.unexplained.detector import key_of
+from leakcb.leaks.unexplained.residual import key_of
 from leakcb.leaks.verdict import Suspect, Verdict, blamed
 from leakcb.model.advice import Advice
 from leakcb.model.evidence import Evidence

@@ -30,24 +30,26 @@ def measured(measure: Callable[[Any], int], found: Iterable[Any]) -> Any:
 def by_class(found: Any) -> Iterator[tuple[type, Any]]:
     """Each class, with the indices of its instances."""
     classes = as_array(map(type, found), len(found))
-    order = np.argsort(ids := ids_of(classes))
-    for indices in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1) if len(found) else ():
+    ids = ids_of(classes)
+    order = np.argsort(ids)
+    starts = np.flatnonzero(np.diff(ids[order], prepend=0))
+    for indices in np.split(order, starts)[1:]:
         yield classes[indices[0]], indices
 
 
 def referents(owners: Any, most: int) -> tuple[Any, Any, bool]:
     """What the owners refer to, the index of the owner of each, and whether that is all. It stops beyond `most`."""
     listed: list[Any] = []
-    starts = iter(range(0, len(owners), _BATCH))
-    for start in starts:
-        batch = [_SEPARATOR] * (2 * len(part := owners[start : start + _BATCH].tolist()))
+    done = 0
+    while done < len(owners) and len(listed) - done <= most:
+        part = owners[done : done + _BATCH].tolist()
+        batch = [_SEPARATOR] * (2 * len(part))
         batch[::2] = part
         listed += gc.get_referents(*batch)
-        if len(listed) > most + start + _BATCH:
-            break
+        done += len(part)
     found = as_array(listed, len(listed))
-    marks = ids_of(found) == id(_MARK)
-    return found[~marks], np.cumsum(marks)[~marks], next(starts, None) is None
+    is_mark = ids_of(found) == id(_MARK)
+    return found[~is_mark], np.cumsum(is_mark)[~is_mark], done == len(owners)
 
 
 def look_up(ordered: Any, ids: Any) -> tuple[Any, Any]:
@@ -61,6 +63,7 @@ def fair_part(counts: Any, allowed: int) -> int:
     if counts.sum() <= allowed:
         return allowed
     ordered = np.sort(counts)
+    # If all before it get what they ask for, each one's part is an equal share of what is then left.
     parts = (allowed - (np.cumsum(ordered) - ordered)) // np.arange(len(ordered), 0, -1)
     return int(parts[np.argmax(parts < ordered)])
 
@@ -69,7 +72,9 @@ class IdSet:
     """Ids in two sorted arrays, so that adding a few does not copy all the others."""
 
     def __init__(self, ids: Iterable[int]) -> None:
-        self._most, self._recent = np.sort(np.array([0, *ids], np.intp)), np.zeros(1, np.intp)
+        # No object has the id 0, which only keeps the arrays from being empty.
+        self._most = np.sort(np.array([0, *ids], np.intp))
+        self._recent = np.zeros(1, np.intp)
 
     def add_new(self, ids: Any) -> Any:
         """Return the indices, in order, at which an id occurs for the first time."""
@@ -78,7 +83,8 @@ class IdSet:
         order = np.argsort(ids)
         starts = np.flatnonzero(np.diff(ids[order], prepend=0))
         first = np.minimum.reduceat(order, starts)
-        new = first[~(look_up(self._most, ids[first])[1] | look_up(self._recent, ids[first])[1])]
+        is_known = look_up(self._most, ids[first])[1] | look_up(self._recent, ids[first])[1]
+        new = first[~is_known]
         # A stable sort merges two sorted runs in one pass.
         self._recent = np.sort(np.concatenate([self._recent, ids[new]]), kind="stable")
         if len(self._recent) > _BATCH:

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
-from leakcb.heap import graphs, search, tensors, tree
+from leakcb.heap import graphs, tracked, tree
 from leakcb.heap.objects import is_a
-from leakcb.heap.roots import Name, find_roots
+from leakcb.heap.roots import Name, Roots, find_roots
 from leakcb.heap.tree import Node, Path
 from leakcb.heap.walk import Walk, paused
 from leakcb.model.tables import Table, holders_table
 from leakcb.support import torch_private
 
 # A record lists only the largest holders, and skips the paths below this share of all tensor memory.
-_RECORDED_ROWS, _MIN_RECORDED_SHARE = 12, 1 / 2000
+_RECORDED_ROWS = 12
+_MIN_RECORDED_SHARE = 1 / 2000
 # A census that the user asked for counts a few thousand elements exactly; one taken during a run must be brief.
 _THOROUGH: dict[str, Any] = {"samples": 5000, "effort": 80_000, "seconds": 0.5}
 _QUICK: dict[str, Any] = {"seconds": 0.2}
 # The graphs share out a number of nodes that stays within `graphs.MAX_TOUCHED`.
-_GRAPH_NODES, _MIN_NODES_PER_GRAPH, _MAX_GRAPHS = 1200, 40, 50
-_GRAPHS_PER_PATH = 64
+_GRAPH_NODES = 1200
+_MIN_NODES_PER_GRAPH = 40
+_MAX_HOLDERS_OF_GRAPHS = 50
 _MAX_LOOSE = 30_000
 _NOWHERE = "(no variable found)"
 
@@ -81,8 +84,7 @@ def take_census(
     seeds: Mapping[str, object] | None = None, error: BaseException | None = None, *, thorough: bool = True
 ) -> Census:
     with paused():
-        roots = find_roots(seeds, error)
-        walk = _CensusWalk(roots, **(_THOROUGH if thorough else _QUICK))
+        walk = Walk(find_roots(seeds, error), **(_THOROUGH if thorough else _QUICK))
         notes = []
         if walk.sampled_tensors:
             notes.append("Large containers were sampled, so their sizes are estimates.")
@@ -98,6 +100,14 @@ def take_census(
         return Census(summed(_rows(walk)), tuple(notes))
 
 
+def sizes_with_graphs(roots: Roots) -> Node:
+    """The tree of a thorough walk, with what its graphs have saved. Use under `paused()`."""
+    walk = Walk(roots, **_THOROUGH)
+    _add_graphs(walk)
+    walk.top.sum_up()
+    return walk.top
+
+
 def largest_holders(walk: Walk, in_graphs: list[tuple[str, str, float]]) -> list[dict[str, object]]:
     """`in_graphs` has the holder, device and bytes of graphs that are known to grow; a walk does not follow those."""
     rows = [Row(holder, device, tree.GRAPH, 0, round(size)) for holder, device, size in in_graphs]
@@ -105,36 +115,42 @@ def largest_holders(walk: Walk, in_graphs: list[tuple[str, str, float]]) -> list
     return [asdict(row) for row in summed(rows)[:_RECORDED_ROWS]]
 
 
-class _CensusWalk(Walk):
-    """Keeps several of each path's graphs, since one alone does not show what they share."""
-
-    def _count_tensor(self, tensor: torch.Tensor, node: Node, role: str) -> None:
-        super()._count_tensor(tensor, node, role)
-        if node.graph is tensor and len(node.graphs) < _GRAPHS_PER_PATH:
-            node.graphs += (tensor,)
+def summed(rows: Iterable[Row]) -> tuple[Row, ...]:
+    """One row for each holder, device and kind, the largest first."""
+    counts: Counter[tuple[str, str, str]] = Counter()
+    sizes = counts.copy()
+    for row in rows:
+        key = (row.holder, row.device, row.kind)
+        counts[key] += row.tensors
+        sizes[key] += row.bytes
+    merged = (Row(*key, counts[key], size) for key, size in sizes.items() if size or counts[key])
+    return tuple(sorted(merged, key=lambda row: -abs(row.bytes)))
 
 
 def _add_graphs(walk: Walk) -> tuple[bool, bool]:
     """Return whether each graph that was begun was followed to its end, and whether some stand for others."""
     holders = [node for _, node in walk.top.descendants() if node.graphs]
-    complete, sampled, follower = len(holders) <= _MAX_GRAPHS, False, graphs.Follower()
-    for node in holders[:_MAX_GRAPHS]:
-        left = max(_MIN_NODES_PER_GRAPH, _GRAPH_NODES // len(holders))
-        first, rest, done, most = Node(), Node(), 0, 0
+    complete = len(holders) <= _MAX_HOLDERS_OF_GRAPHS
+    sampled = False
+    follower = graphs.Follower()
+    for node in holders[:_MAX_HOLDERS_OF_GRAPHS]:
+        nodes_left = max(_MIN_NODES_PER_GRAPH, _GRAPH_NODES // len(holders))
+        # What the graphs share is counted with the first, so only the others stand for those not followed.
+        first, rest = Node(), Node()
+        lengths: list[int] = []
         for head in node.graphs:
-            if done > 1 and left < most:
+            if nodes_left < max(lengths[1:], default=nodes_left):  # Another graph like these would not fit.
                 break
-            operations, whole = follower.follow(head, max(left, _MIN_NODES_PER_GRAPH))
-            for tensor in (tensor for operation in operations for tensor in operation.saved):
-                for block in tensors.blocks(tensor):
-                    walk.count_block(block, rest if done else first, tree.GRAPH)
-            left, most = left - len(operations), max(most, len(operations) if done else 0)
-            done, complete = done + 1, complete and whole
-        # What the graphs share has been counted with the first, so only the others stand for those not followed.
+            operations, is_whole = follower.follow(head, max(nodes_left, _MIN_NODES_PER_GRAPH))
+            saved = (tensor for operation in operations for tensor in operation.saved)
+            walk.count_storages(saved, rest if lengths else first, tree.GRAPH)
+            lengths.append(len(operations))
+            nodes_left -= len(operations)
+            complete &= is_whole
         count = node.own[tree.GRAPHS]
         node.absorb(first, 1)
-        node.absorb(rest, (count - 1) / max(1, done - 1))
-        sampled |= done < round(count)
+        node.absorb(rest, (count - 1) / max(1, len(lengths) - 1))
+        sampled |= len(lengths) < round(count)
     return complete, sampled
 
 
@@ -143,33 +159,35 @@ def _add_loose(walk: Walk, *, in_graphs: bool) -> None:
 
     Without `in_graphs`, those that a graph may have saved are left out, since an estimate has them already.
     """
-    node = walk.top.children[Name(_NOWHERE)] = Node()
-    for tensor in search.instances(search.newest_objects(), torch.Tensor)[-_MAX_LOOSE:]:
-        if not walk.reached(tensor) and (in_graphs or torch_private.tensor_use_count(tensor) == 1):
-            for block in tensors.blocks(tensor):
-                walk.count_block(block, node, tree.TENSORS)
+    newest = tracked.instances(tracked.newest_objects(), torch.Tensor)[-_MAX_LOOSE:]
+    loose = [tensor for tensor in newest if not walk.reached(tensor)]
+    if not in_graphs:
+        loose = [tensor for tensor in loose if torch_private.tensor_use_count(tensor) == 1]
+    walk.count_storages(loose, walk.top.child(Name(_NOWHERE)), tree.TENSORS)
 
 
 def _rows(walk: Walk, least: float = 0) -> Iterator[Row]:
-    pending: list[tuple[Path, list[Node]]] = [((name,), [root]) for name, root in walk.top.children.items()]
-    for path, nodes in pending:
-        node = nodes[-1]
-        for key, size in node.own.items():
-            if type(key) is tuple and len(key) == 2 and size:
-                # A model's and an optimizer's own tensors go under its name, not one by one.
-                whole = torch.optim.Optimizer if key[1] == tree.OPTIMIZER else torch.nn.Module
-                cuts = (i + 1 for i, each in enumerate(nodes) if key[1] in tree.STATE and is_a(each.example, whole))
-                cut = next(cuts, len(nodes))
-                count = node.own[(*key, tree.TENSORS)]
-                yield Row(tree.render(path[:cut], nodes[:cut]), key[0], key[1], round(count), round(size))
-        large = (item for item in node.children.items() if not least or tree.data_bytes(item[1].total) >= least)
-        pending += [((*path, label), [*nodes, child]) for label, child in large]
+    """Below the variables, it skips the paths that have fewer than `least` bytes of data."""
+    pending: deque[Path] = deque((name,) for name in walk.top.children)
+    while pending:
+        path = pending.popleft()
+        nodes = walk.top.along(path)
+        own = nodes[-1].own
+        for device, role in filter(tree.is_data_key, own):
+            if size := own[device, role]:
+                length = _holder_length(nodes, role)
+                holder = tree.render(path[:length], nodes[:length])
+                yield Row(holder, device, role, round(own[device, role, tree.TENSORS]), round(size))
+        for label, child in nodes[-1].children.items():
+            if tree.data_bytes(child.total) >= least:
+                pending.append((*path, label))
 
 
-def summed(rows: Iterable[Row]) -> tuple[Row, ...]:
-    sums: dict[tuple[str, str, str], tuple[int, int]] = {}
-    for row in rows:
-        count, size = sums.get(key := (row.holder, row.device, row.kind), (0, 0))
-        sums[key] = (count + row.tensors, size + row.bytes)
-    merged = (Row(*key, *amounts) for key, amounts in sums.items() if any(amounts))
-    return tuple(sorted(merged, key=lambda row: -abs(row.bytes)))
+def _holder_length(nodes: list[Node], role: str) -> int:
+    """A model's and an optimizer's own tensors go under its name, not one by one, so their path ends there."""
+    if role in tree.STATE:
+        owner = torch.optim.Optimizer if role == tree.OPTIMIZER else torch.nn.Module
+        for length, node in enumerate(nodes, 1):
+            if is_a(node.example, owner):
+                return length
+    return len(nodes)

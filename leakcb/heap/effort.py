@@ -1,17 +1,38 @@
-"""How a walk shares its effort among the branches of the heap, and where it is told to look closely."""
+"""What a pass over the heap may cost, and where a walk is told to look closely."""
 
 from __future__ import annotations
 
-import heapq
-import itertools
-from collections import deque
+import math
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
-Task = tuple[Any, ...]
-"""Its last item is a list of one number, its breadth: the product of the numbers of siblings along its path."""
-SAMPLES, DENSE_SAMPLES = 32, 2048
-"""The elements that are read of a large container, and of one in focus."""
+from leakcb.heap.objects import Reader
+from leakcb.support import pause, user_code
+
+SAMPLES = 32
+"""The elements that a walk reads of a large container."""
+DENSE_SAMPLES = 2048
+"""The elements that it reads of a container in focus."""
+
+
+class Traversal:
+    """What a walk and a search for paths have in common. `effort` is the number of objects that it may still visit."""
+
+    def __init__(self, effort: int, seconds: float = math.inf) -> None:
+        self.reader = Reader()
+        self.effort = effort
+        self.deadline = time.thread_time() + seconds
+        self.cut_short = False
+        # Modules' globals lead everywhere, so they count as visited from the start.
+        self.visited: dict[int, tuple[Any, Any]] = dict.fromkeys(user_code.loaded_modules()[0], (None, None))
+        """By id: the object, which is kept so that its id cannot be reused, and its node in a walk."""
+
+    def reached(self, obj: object) -> bool:
+        return id(obj) in self.visited
+
+    def has_time(self, extra_seconds: float = 0) -> bool:
+        return time.thread_time() <= min(self.deadline + extra_seconds, pause.deadline())
 
 
 @dataclass
@@ -34,30 +55,3 @@ class Focus:
         self.dense |= other.dense
         for key, members in other.members.items():
             self.members.setdefault(key, set()).update(members)
-
-
-def breadth(task: Task) -> float:
-    return task[-1][0]  # type: ignore[no-any-return]
-
-
-class Frontier(deque[Task]):
-    """The objects still to be visited: nearest first, which gives the shortest names, until effort runs short."""
-
-    _fair: list[tuple[float, int, Task]] | None = None
-
-    def share_out(self) -> None:
-        """From now on, take the narrowest branch first, so that one huge structure cannot use up all the effort."""
-        if self._fair is None:
-            self._fair, self._arrivals = [], itertools.count()
-
-    def take(self) -> Task | None:
-        if self._fair is None:
-            return self.popleft() if self else None
-        while self:
-            task = self.popleft()
-            heapq.heappush(self._fair, (breadth(task), next(self._arrivals), task))
-        return heapq.heappop(self._fair)[-1] if self._fair else None
-
-    @property
-    def is_empty(self) -> bool:
-        return not self and not self._fair

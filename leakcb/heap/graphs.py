@@ -26,7 +26,9 @@ _MORE_AFTER_AN_ERROR = 2400
 # Walks leave this part of the budget to `mark`, which needs one node at a time.
 _KEPT_FOR_MARKS = 400
 # A walk touches so many nodes to tell whether a graph is old, to follow it back, and to check one step of it.
-_FIRST_NODES, _CHAIN_NODES, _STEP_NODES = 48, 160, 24
+_FIRST_NODES = 48
+_CHAIN_NODES = 160
+_STEP_NODES = 24
 # A path between two arguments of a call is looked for among so many nodes.
 _ANCESTRY_NODES = 400
 # A leaf's gradient accumulator has a sequence number of at least this.
@@ -69,7 +71,9 @@ class _GraphWalk:
         self._seen: dict[int, Any] = {}
         self._order = itertools.count()
         self._floor = -1
-        self._oldest: tuple[int, Any] = (_ACCUMULATOR, None)
+        """Nodes up to this number are not followed."""
+        self._oldest_number = _ACCUMULATOR
+        self._oldest: Any = None
         if self._allowance > 0:
             self._push(head or _head(tensor))
 
@@ -77,10 +81,10 @@ class _GraphWalk:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if (oldest := self._oldest[1]) is not None:
+        if self._oldest is not None:
             # The same graph, walked again, touches the same nodes.
-            earlier = oldest.metadata.pop("leakcb", None)
-            oldest.metadata["leakcb"] = _Lease(max(len(self._seen), earlier.nodes if earlier else 0))
+            earlier = self._oldest.metadata.pop("leakcb", None)
+            self._oldest.metadata["leakcb"] = _Lease(max(len(self._seen), earlier.nodes if earlier else 0))
 
     def nodes(self, most: int) -> Iterator[tuple[int, Any]]:
         """Go on until `most` nodes have been touched in all."""
@@ -92,7 +96,7 @@ class _GraphWalk:
 
     def side_branch(self, older_than: int) -> Iterator[Any]:
         """Leave the chain for the oldest step's own graph."""
-        self._floor = self._oldest[0]
+        self._floor = self._oldest_number
         self._heap = sorted(entry for entry in self._heap if self._floor < entry[0] < older_than)
         return (node for _, node in self.nodes(len(self._seen) + _STEP_NODES))
 
@@ -105,8 +109,9 @@ class _GraphWalk:
             return
         self._seen[id(node)] = node
         number = torch_private.sequence_number(node)
-        if number < self._oldest[0]:
-            self._oldest = (number, node)
+        if number < self._oldest_number:
+            self._oldest_number = number
+            self._oldest = node
         if self._floor < number < _ACCUMULATOR:
             heapq.heappush(self._heap, (number, next(self._order), node))
 
@@ -135,7 +140,7 @@ def reach(tensor: torch.Tensor, nodes_per_step: float) -> GraphDepth:
         steps = len({(now - number) // nodes_per_step for number, _ in visited})
         before = int(now - 2 * nodes_per_step)
         old = [node for number, node in visited if number < before] + list(walk.side_branch(before))
-        saved = [entries for node in old if (entries := torch_private.saved_tensors(node))]
+        saved = list(filter(None, map(torch_private.saved_tensors, old)))
         freed = sum(all(entry is None for entry in entries) for entries in saved)
         return GraphDepth(steps, len(visited), spent=freed > len(saved) / 2)
 
@@ -166,27 +171,26 @@ def ancestry(graphed: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
 
 def is_spent(tensor: torch.Tensor) -> bool:
     """Whether backward has freed what the newest nodes of the graph saved."""
-    with _GraphWalk(tensor, _STEP_NODES) as walk:
-        saved = [entry for _, node in walk.nodes(_STEP_NODES) for entry in torch_private.saved_tensors(node) or ()]
+    saved = _saved_by_newest_nodes(tensor)
     return bool(saved) and all(entry is None for entry in saved)
 
 
 def saves_itself(tensor: torch.Tensor) -> bool:
     """Whether a pack hook has left the tensor itself in its own node, alone or in a tuple."""
+    saved = _saved_by_newest_nodes(tensor)
+    in_tuples = [each for entry in saved if type(entry) is tuple for each in entry]
+    return any(each is tensor for each in saved + in_tuples)
+
+
+def _saved_by_newest_nodes(tensor: torch.Tensor) -> list[Any]:
     with _GraphWalk(tensor, _STEP_NODES) as walk:
-        saved = [entry for _, node in walk.nodes(_STEP_NODES) for entry in torch_private.saved_tensors(node) or ()]
-    return any(each is tensor for entry in saved for each in (entry if type(entry) is tuple else (entry,)))
+        return [entry for _, node in walk.nodes(_STEP_NODES) for entry in torch_private.saved_tensors(node) or ()]
 
 
-def held_by(tensor: torch.Tensor, most: int) -> tuple[list[torch.Tensor], bool]:
-    """The tensors that the graph keeps, and whether that is all of them."""
-    operations, complete = Follower().follow(tensor, most)
-    return [each for operation in operations for each in operation.saved], complete
-
-
-def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+def leaves_of(tensor: torch.Tensor, most: int = MAX_TOUCHED) -> list[torch.Tensor]:
     """The parameters that a graph keeps alive, even after backward, as far as the budget shows."""
-    return [leaf for operation in Follower().follow(tensor)[0] for leaf in operation.leaves]
+    operations, _ = Follower().follow(tensor, most)
+    return [leaf for operation in operations for leaf in operation.leaves]
 
 
 class Operation(NamedTuple):
@@ -222,13 +226,21 @@ class Follower:
     def _operation(self, number: int, node: Any) -> Operation:
         entries = torch_private.saved_tensors(node) or []
         # A custom function may keep tensors on its ctx.
-        saved = [each for each in (*entries, *dict.values(self._reader.variables(node))) if is_a(each, torch.Tensor)]
-        parents = [(torch_private.sequence_number(each), each) for each, _ in node.next_functions if each is not None]
+        on_ctx = dict.values(self._reader.variables(node))
+        leaves, inputs = [], []
+        for parent, _ in node.next_functions:
+            if parent is None:
+                continue
+            parents_number = torch_private.sequence_number(parent)
+            if parents_number < _ACCUMULATOR:
+                inputs.append(parents_number)
+            elif hasattr(parent, "variable"):
+                leaves.append(parent.variable)
         return Operation(
-            number,
-            type(node).__name__,
-            saved,
-            [each.variable for order, each in parents if order >= _ACCUMULATOR and hasattr(each, "variable")],
-            [order for order, _ in parents if order < _ACCUMULATOR],
-            any(each is not None and not is_a(each, torch.Tensor) for each in entries),
+            number=number,
+            name=type(node).__name__,
+            saved=[each for each in (*entries, *on_ctx) if is_a(each, torch.Tensor)],
+            leaves=leaves,
+            inputs=inputs,
+            packed=any(each is not None and not is_a(each, torch.Tensor) for each in entries),
         )

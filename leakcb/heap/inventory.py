@@ -1,13 +1,13 @@
-"""Lists the storages that some variables keep, one by one, with their shapes and the user's names for them.
+"""A walk that lists storages one by one, with their shapes and the user's names for them.
 
-A `Walk` adds up memory by path, to compare one moment with another. An inventory describes a single moment.
+A plain `Walk` adds up memory by path, to compare one moment with another. An inventory describes a single moment.
 """
 
 from __future__ import annotations
 
+import math
 import re
 import types
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,14 +15,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from leakcb.heap import objects, tensors, tree, vocabulary
-from leakcb.heap.objects import Kind, is_a
-from leakcb.heap.traversal import MAX_NAMED_ELEMENTS, Traversal, grouped_elements, is_boundary
+from leakcb.heap import objects, references, tensors, tree, vocabulary
+from leakcb.heap.frontier import Frontier, Visit
+from leakcb.heap.objects import ClassLayout, Edge, Kind, is_a
+from leakcb.heap.roots import Roots
+from leakcb.heap.walk import Walk
 
-ACTIVATIONS, TEMPORARIES = "activations", "temporaries"
+ACTIVATIONS = "activations"
+TEMPORARIES = "temporaries"
 # Of the containers at one path, about this many elements in all stand for the rest.
 _MOST_ELEMENTS = 8192
-_EFFORT = 150_000
+_LEAST_ELEMENTS = 8
+_EFFORT = 200_000
 _MAX_DEPTH = 24
 _LAST_ATTRIBUTE = re.compile(r"\._*([A-Za-z]\w*)((?:\[[^.]*\])*)$")
 
@@ -64,7 +68,10 @@ class ModuleEntry:
 
     def lineage(self) -> list[ModuleEntry]:
         """From the outermost module down to this one."""
-        return [*(self.parent.lineage() if self.parent else ()), self]
+        entries = [self]
+        while parent := entries[-1].parent:
+            entries.append(parent)
+        return entries[::-1]
 
     @property
     def layer(self) -> ModuleEntry:
@@ -93,11 +100,17 @@ class Held:
     """The name of the first operation that saved it for backward."""
 
 
-class Inventory(Traversal):
-    """Use under `paused()`, and drop it afterwards. A storage goes to the first variable that reaches it."""
+class Inventory(Walk):
+    """Use under `paused()`, and drop it afterwards. A storage goes to the first variable that reaches it.
+
+    The note of each visit is its `Trail`.
+    """
+
+    # The entries of a state dict would otherwise be as many holders.
+    _named_keys = references.MAX_NAMED_ELEMENTS
 
     def __init__(self, seconds: float, skipped: Iterable[object] = ()) -> None:
-        super().__init__(_EFFORT, seconds)
+        super().__init__(Roots(), effort=_EFFORT, seconds=seconds)
         self.visited.update({id(each): (each, None) for each in skipped})
         self.held: dict[int, Held] = {}
         self.modules: dict[int, ModuleEntry] = {}
@@ -105,14 +118,23 @@ class Inventory(Traversal):
         self.tensors: list[tuple[torch.Tensor, Trail]] = []
         self.aliases: dict[int, str] = {}
         """The user's names for modules and optimizers that may first be met inside something else."""
-        self._postponed: deque[tuple[Any, Trail]] = deque()
+        self._max_depth = _MAX_DEPTH
+        self._enters_libraries = True
+        self._postponed: list[tuple[Visit, str, Any]] = []
 
     def add(self, roots: Iterable[Root], *, libraries: bool = True) -> None:
         """Without `libraries`, their objects wait for a later call, since they lead everywhere by poor names."""
-        queue = deque((root.value, Trail(root.name, root, library=root.library)) for root in roots)
-        self._drain(queue, libraries=libraries)
+        self._enters_libraries = libraries
+        queue = Frontier()
+        for root in roots:
+            if visit := super()._follow(queue, Visit(self.top), root.name, root.value):
+                visit.note = Trail(root.name, root, library=root.library)
+        self._sample_all(self._drain(queue, 0), crowded=False)
         if libraries:
-            self._drain(self._postponed, libraries=True)
+            for reference in self._postponed:
+                self._follow(queue, *reference)
+            self._postponed.clear()
+            self._sample_all(self._drain(queue, 0), crowded=False)
 
     def on(self, device: str) -> list[Held]:
         return [each for each in self.held.values() if each.device == device and each.size]
@@ -123,136 +145,152 @@ class Inventory(Traversal):
     def count(self, tensor: torch.Tensor, trail: Trail, kind: str) -> Iterator[tuple[Held, bool]]:
         """Enter a tensor's storages, and give each with whether it is new."""
         for block in tensors.blocks(tensor):
-            if known := self.held.get(block.key):
-                yield known, False
-                continue
-            share = 1 if trail.weight == 1 else max(1.0, trail.weight / block.sharers)
-            shape, item_size = tensors.layout(tensors.graph_owner(tensor))
-            held = Held(block.key, block.device, round(block.size * share), shape, item_size, _name(trail), kind, trail)
-            held.has_graph, held.tensor = tensors.has_graph(tensor), tensor
-            self.held[block.key] = held
-            yield held, True
+            is_new = block.key not in self.held
+            if is_new:
+                held = self._hold(block, tensors.layout(tensors.graph_owner(tensor)), trail, kind)
+                held.has_graph = tensors.has_graph(tensor)
+                held.tensor = tensor
+            yield self.held[block.key], is_new
 
-    def _drain(self, queue: deque[tuple[Any, Trail]], *, libraries: bool) -> None:
-        while queue:
-            obj, trail = queue.popleft()
-            if self.cut_short and trail.depth > 1:  # The variables' own tensors are counted whatever the time.
-                continue
-            shape = self.reader.shape(obj)
-            if id(obj) in self.visited or is_boundary(obj, shape) or shape.cls is types.FrameType:
-                continue
-            is_optimizer = not shape.module and is_a(obj, torch.optim.Optimizer)
-            foreign = shape.kind is Kind.INSTANCE and not (shape.user or shape.module or is_optimizer)
-            if foreign and trail.depth and not libraries:
-                self._postponed.append((obj, trail))
-                continue
-            self.effort -= 1
-            self.cut_short |= self.effort <= 0 or (not self.effort % 256 and not self.within_limits())
-            self.visited[id(obj)] = (obj, None)
-            if shape.module:
-                trail = self._enter_module(obj, trail)
-            elif is_optimizer:
-                self.optimizers.append(obj)
-                name = self.aliases.get(id(obj), "optimizer" if trail.library else trail.path)
-                trail = trail._replace(path=name, role=tree.OPTIMIZER, library=False)
-            elif shape.kind is Kind.TENSOR:
-                self._enter_tensor(obj, trail)
-            elif shape.kind is Kind.ARRAY:
-                self._enter_array(obj, trail)
-            elif shape.user and trail.library:
-                trail = trail._replace(path=tree.class_name(obj), library=False)
-            if trail.depth < (1 if self.cut_short else _MAX_DEPTH):
-                queue += self._onwards(obj, shape, trail, foreign=foreign)
+    def _may_go_on(self, floor: float = 0) -> bool:
+        """Once the time or the effort is used up, only the variables and what they hold directly are listed."""
+        if not super()._may_go_on():
+            self.cut_short = True
+            self._max_depth = 1
+        return True
 
-    def _onwards(
-        self, obj: Any, shape: objects.ClassLayout, trail: Trail, *, foreign: bool
-    ) -> Iterator[tuple[Any, Trail]]:
-        if shape.module:  # Its `forward` names the fields of a batch.
-            vocabulary.learn_class(shape.cls)
-        edges, weight = self.edges(obj, shape) if shape.kind is not Kind.CONTAINER or shape.dict_slot else [], 1.0
-        siblings = trail.siblings
-        if shape.kind is Kind.CONTAINER:
-            size = objects.length(obj, shape)
-            if size > MAX_NAMED_ELEMENTS or (items := grouped_elements(obj, shape, size)) is None:
-                most = max(8, _MOST_ELEMENTS // trail.siblings)
-                items = [(tree.EVERY, value) for _, value in objects.elements(obj, shape, most)]
-                weight, siblings = size / max(1, len(items)), siblings * max(1, len(items))
-            edges = items + edges
-        for label, value in edges:
-            inner = self.reader.shape(value)
-            if inner.kind in (Kind.ATOM, Kind.BUFFER) or id(value) in self.visited:
-                continue
-            if inner.kind is Kind.CONTAINER and not inner.dict_slot and not inner.container.__len__(value):
-                continue
-            label = vocabulary.public(label, [obj])
-            path, role, library, attribute = trail.path + label, trail.role, trail.library, trail.attribute
-            if label.startswith((".<closure>.", ".<locals>.", ".<default>.")):
-                path = label.rpartition(".")[2]
-            elif label == ".grad" and shape.kind is Kind.TENSOR:
-                path, role = trail.path, tree.GRADIENTS
-            elif role == tree.OPTIMIZER:
-                path = trail.path
-            elif shape.module and label[1:-1].isdigit():
-                path = trail.path + tree.EVERY
-            elif label.startswith("."):
-                is_inside = foreign or (inner.kind is Kind.INSTANCE and not inner.module)
-                library |= label.startswith("._") and not shape.user and is_inside
-                library |= label == "._trainer"
-                attribute = label[1:] if shape.user and not inner.module else attribute
-            onward = (role, trail.module, library, trail.weight * weight, trail.depth + 1, attribute, siblings)
-            yield value, Trail(path, trail.root, *onward)
+    def _allowance(self, waiting: int) -> float:
+        return math.inf
 
-    def _enter_module(self, module: torch.nn.Module, trail: Trail) -> Trail:
+    def _choose(self, container: Visit, size: int, most: int) -> list[tuple[Any, Any]]:
+        trail: Trail = container.note
+        if trail.depth >= self._max_depth:
+            return []
+        most = max(_LEAST_ELEMENTS, _MOST_ELEMENTS // trail.siblings)
+        chosen = objects.elements(container.obj, container.layout, most)
+        count = max(1, len(chosen))
+        container.note = trail._replace(weight=trail.weight * size / count, siblings=trail.siblings * count)
+        return chosen
+
+    def _enter(self, queue: Frontier, visit: Visit, large: list[Visit]) -> None:
+        if visit.note.depth > self._max_depth:
+            del self.visited[id(visit.obj)]  # A later variable may still refer to it directly.
+        elif visit.layout.cls is not types.FrameType:
+            super()._enter(queue, visit, large)
+
+    def _follow(self, queue: Frontier, source: Visit, label: Any, value: Any) -> Visit | None:
+        layout = self.reader.shape(value)
+        if layout.kind in (Kind.ATOM, Kind.BUFFER) or source.note.depth >= self._max_depth:
+            return None
+        if not self._enters_libraries and _is_librarys(layout):
+            self._postponed.append((source, label, value))
+            return None
+        visit = super()._follow(queue, source, label, value)
+        if visit:
+            visit.note = _extended(source, vocabulary.public(label, [source.obj]), layout)
+        return visit
+
+    def _count(self, queue: Frontier, visit: Visit, edges: list[Edge]) -> None:
+        obj, layout = visit.obj, visit.layout
+        trail: Trail = visit.note
+        visit.library_hops = 0  # A Trainer keeps predictions deep inside itself, so only the depth is limited.
+        if layout.module:
+            vocabulary.learn_class(layout.cls)  # Its `forward` names the fields of a batch.
+            visit.note = self._list_module(obj, trail)
+        elif layout.optimizer:
+            self.optimizers.append(obj)
+            name = self.aliases.get(id(obj), "optimizer" if trail.library else trail.path)
+            visit.note = trail._replace(path=name, role=tree.OPTIMIZER, library=False)
+        elif layout.kind is Kind.TENSOR:
+            self._list_tensor(obj, trail)
+        elif layout.kind is Kind.ARRAY:
+            block = tensors.array_block(obj)
+            if block.key not in self.held and not block.borrowed:
+                plain = np.ndarray.view(obj, np.ndarray)
+                self._hold(block, (plain.shape, plain.itemsize), trail, tree.ARRAYS)
+        elif layout.user and trail.library:
+            visit.note = trail._replace(path=tree.class_name(obj), library=False)
+
+    def _list_module(self, module: torch.nn.Module, trail: Trail) -> Trail:
         path, parent = trail.path, trail.module
         if parent is None or trail.library or not path.startswith(parent.path):
-            poor = trail.library or path == "self"
-            path, parent = self.aliases.get(id(module), tree.class_name(module) if poor else path), None
+            has_poor_name = trail.library or path == "self"
+            path = self.aliases.get(id(module), tree.class_name(module) if has_poor_name else path)
+            parent = None
         # Wrappers add a level that the user did not write.
         path = path.removesuffix("._orig_mod").removesuffix("._checkpoint_wrapped_module")
         entry = self.modules[id(module)] = ModuleEntry(module, path, parent)
+        trail = trail._replace(path=path, module=entry)
         for buffer in dict.values(self.reader.variables(module).get("_buffers") or {}):
             if is_a(buffer, torch.Tensor):
-                self._claim(buffer, trail._replace(path=path, module=entry), tree.PARAMETERS)
-        return trail._replace(path=path, module=entry, library=False, role="", attribute="")
+                self._list_state(buffer, trail, tree.PARAMETERS)
+        return trail._replace(library=False, role="", attribute="")
 
-    def _enter_tensor(self, tensor: torch.Tensor, trail: Trail) -> None:
-        if is_a(tensor, torch.nn.Parameter):
-            self._claim(tensor, trail, tree.PARAMETERS)
-        elif trail.role:
-            self._claim(tensor, trail, trail.role)
-        else:
-            self.tensors.append((tensor, trail))
-            for held, _ in self.count(tensor, trail, tree.TENSORS):
-                # A variable that is one element of a list, such as the latest, does not take it from the list.
-                if held.kind == tree.TENSORS and trail.path.endswith(tree.EVERY) and not held.trail.depth:
-                    held.holder, held.trail = _name(trail), trail
+    def _list_tensor(self, tensor: torch.Tensor, trail: Trail) -> None:
+        if role := tree.PARAMETERS if is_a(tensor, torch.nn.Parameter) else trail.role:
+            self._list_state(tensor, trail, role)
+            return
+        self.tensors.append((tensor, trail))
+        for held, _ in self.count(tensor, trail, tree.TENSORS):
+            # A variable that is one element of a list, such as the latest, does not take it from the list.
+            if held.kind == tree.TENSORS and trail.path.endswith(tree.EVERY) and not held.trail.depth:
+                held.holder = _holder(trail)
+                held.trail = trail
 
-    def _claim(self, tensor: torch.Tensor, trail: Trail, kind: str) -> None:
+    def _list_state(self, tensor: torch.Tensor, trail: Trail, kind: str) -> None:
         """The model's state keeps its kind even if an alias, such as a state dict, was met first."""
-        # A wrapper, such as a DTensor, keeps its data in its attributes.
-        wrapped = () if tensors.blocks(tensor) else dict.values(self.reader.variables(tensor))
-        for inner in (tensor, *(each for each in wrapped if is_a(each, torch.Tensor))):
-            for held, new in self.count(inner, trail, kind):
-                if new or held.kind == tree.TENSORS:
-                    owner = trail.module if trail.role != tree.OPTIMIZER else None
-                    held.kind, held.trail, held.module = kind, trail, owner
-                    held.holder = owner.lineage()[0].path if owner else _name(trail)
+        parts = [tensor]
+        if not tensors.blocks(tensor):  # A wrapper, such as a DTensor, keeps its data in its attributes.
+            parts = [each for each in dict.values(self.reader.variables(tensor)) if is_a(each, torch.Tensor)]
+        owner = None if trail.role == tree.OPTIMIZER else trail.module
+        for part in parts:
+            for held, is_new in self.count(part, trail, kind):
+                if is_new or held.kind == tree.TENSORS:
+                    held.kind = kind
+                    held.trail = trail
+                    held.module = owner
+                    held.holder = owner.lineage()[0].path if owner else _holder(trail)
                     held.trainable = kind == tree.PARAMETERS and tensors.requires_grad(tensor)
 
-    def _enter_array(self, array: Any, trail: Trail) -> None:
-        block = tensors.array_block(array)
-        if block.key not in self.held and not block.borrowed:
-            plain = np.ndarray.view(array, np.ndarray)
-            size, name = round(block.size * max(1.0, trail.weight / block.sharers)), _name(trail)
-            self.held[block.key] = Held(block.key, "host", size, plain.shape, plain.itemsize, name, tree.ARRAYS, trail)
+    def _hold(self, block: tensors.Block, layout: tuple[tuple[int, ...], int], trail: Trail, kind: str) -> Held:
+        # In a sample, each view stands for its share of the storages like its own.
+        size = round(block.size * max(1.0, trail.weight / block.sharers))
+        shape, item_size = layout
+        held = Held(block.key, block.device, size, shape, item_size, holder=_holder(trail), kind=kind, trail=trail)
+        self.held[block.key] = held
+        return held
 
 
-def _name(trail: Trail) -> str:
+def _is_librarys(layout: ClassLayout) -> bool:
+    return layout.kind is Kind.INSTANCE and not (layout.user or layout.module or layout.optimizer)
+
+
+def _extended(source: Visit, label: str, layout: ClassLayout) -> Trail:
+    """The trail of an object with this layout, which `source` refers to by `label`."""
+    owner: ClassLayout = source.layout
+    trail: Trail = source.note._replace(depth=source.note.depth + 1)
+    if label.startswith((".<closure>.", ".<locals>.", ".<default>.")):
+        return trail._replace(path=label.rpartition(".")[2])
+    if label == ".grad" and owner.kind is Kind.TENSOR:
+        return trail._replace(role=tree.GRADIENTS)
+    if trail.role == tree.OPTIMIZER:
+        return trail
+    if owner.module and label[1:-1].isdigit():
+        label = tree.EVERY
+    elif label.startswith("."):
+        is_plumbing = _is_librarys(owner) or (layout.kind is Kind.INSTANCE and not layout.module)
+        if label == "._trainer" or (label.startswith("._") and not owner.user and is_plumbing):
+            trail = trail._replace(library=True)
+        if owner.user and not layout.module:
+            trail = trail._replace(attribute=label[1:])
+    return trail._replace(path=trail.path + label)
+
+
+def _holder(trail: Trail) -> str:
     """Inside a library's objects, only the variable or the last attribute says anything."""
     path = trail.path
-    if trail.library and not trail.root.library:
-        last = _LAST_ATTRIBUTE.search(path)
-        path = f"{trail.root.name}'s {last[1]}{last[2]}" if last else path
-    elif trail.library:
+    if trail.library and trail.root.library:
         path = trail.root.name
-    return path if len(path) <= tree.MAX_HOLDER_CHARS else f"{path[:40]}...{path[-60:]}"
+    elif trail.library and (last := _LAST_ATTRIBUTE.search(path)):
+        path = f"{trail.root.name}'s {last[1]}{last[2]}"
+    return tree.shortened(path, tree.MAX_HOLDER_CHARS)

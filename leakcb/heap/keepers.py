@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from leakcb.heap import objects, registries
+from leakcb.heap import objects, registries, tree
 from leakcb.heap.objects import is_a, of_class
 from leakcb.heap.roots import Name, Roots, scope_of
 from leakcb.heap.scan import Scan, Sizes
 from leakcb.support import frames, user_code
 
 # An object is followed if it has this share of the growth, and only so many of the largest are.
-_LEAST_SHARE, _MOST_FOLLOWED = 1 / 64, 4000
+_LEAST_SHARE = 1 / 64
+_MOST_FOLLOWED = 4000
 # A library's global is scanned again if it is as large as this share of the growth, and among so many of the largest.
-_LEAST_GLOBAL_SHARE, _MOST_GLOBALS = 1 / 16, 64
+_LEAST_GLOBAL_SHARE = 1 / 16
+_MOST_GLOBALS = 64
 # Lightning and transformers together have 1,300,000 references, and this many take a slow machine two seconds.
 _LIBRARY_REFERENCES = 3_000_000
 # Python gives every module these.
@@ -66,36 +69,39 @@ class Keepers:
     def scan_variables(self, roots: Roots, growth: float = 0) -> list[Lead]:
         """What has gained some of `growth` since the last call, among all that variables of any thread reach."""
         others = [*_hidden_globals(), *_library_variables()]
-        scan = Scan(*([value for _, value in wave] for wave in (roots.first, roots.later, others)))
-        earlier, self._variables = self._variables, scan.sizes()
+        scan = Scan(_values(roots.first), _values(roots.later), _values(others))
+        earlier = self._variables
+        self._variables = scan.sizes()
         self.cut_short |= scan.cut_short
         return _leads(scan, earlier, growth, others, roots) if earlier else []
 
     def scan_libraries(self, growth: float) -> None:
         """Note the globals of libraries that are large enough to hold some of `growth`."""
-        modules = {id(user_code.namespace(module)): module for module in registries.library_modules()}
+        modules = {id(user_code.namespace(module)): module for module in registries.library_modules().values()}
         known = [*(user_code.loaded_modules()[0] - modules.keys()), *self._known()]
         scan = Scan(map(user_code.namespace, modules.values()), libraries=True, known=known, most=_LIBRARY_REFERENCES)
         self.cut_short |= scan.cut_short
         found = (_global_at(scan, index, modules) for index in _largest(scan.total, growth * _LEAST_GLOBAL_SHARE))
         self._globals = list(filter(None, found))[:_MOST_GLOBALS]
-        del scan
+        del scan  # It is large, and the next one need not come on top of it.
         self.scan_large_globals()
 
     def scan_large_globals(self, growth: float = 0) -> list[Lead]:
         """What has gained some of `growth` since the last scan of the libraries."""
-        others, earlier = values_at(self._globals), self._libraries
-        scan = Scan([value for _, value in others], known=self._known())
+        others = values_at(self._globals)
+        scan = Scan(_values(others), known=self._known())
+        earlier = self._libraries
         self._libraries = scan.sizes()
         self.cut_short |= scan.cut_short
         return _leads(scan, earlier, growth, others, Roots()) if earlier else []
 
     def _known(self) -> list[int]:
+        """What the variables reach has been compared already."""
         return self._variables.ids.tolist() if self._variables else []
 
 
-def values_at(places: Iterable[LibraryVariable]) -> list[tuple[LibraryVariable, Any]]:
-    places = list(places)
+def values_at(places: Collection[LibraryVariable]) -> list[tuple[LibraryVariable, Any]]:
+    """The present values of those variables that still exist."""
     running = {place for place in places if place.home is None}
     found = [pair for pair in _library_variables() if pair[0] in running] if running else []
     for place in places:
@@ -104,13 +110,18 @@ def values_at(places: Iterable[LibraryVariable]) -> list[tuple[LibraryVariable, 
     return found
 
 
+def _values(roots: list[tuple[Any, Any]]) -> list[Any]:
+    return [value for _, value in roots]
+
+
 def _leads(
     scan: Scan, earlier: Sizes, growth: float, others: list[tuple[LibraryVariable, Any]], roots: Roots
 ) -> list[Lead]:
-    gains, old = scan.growth_since(earlier)
+    gains, is_old = scan.growth_since(earlier)
     least = growth * _LEAST_SHARE
     # An object's share is what it has gained beyond the old objects below it that are followed themselves.
-    shares = {index: gains[index] for index in _largest(gains * (old | (scan.parents < 0)), least)}
+    is_root = scan.parents < 0
+    shares = {index: gains[index] for index in _largest(gains * (is_old | is_root), least)}
     for index in shares:
         above = next((each for each in _ancestors(scan, index)[1:] if each in shares), None)
         if above is not None:
@@ -119,16 +130,17 @@ def _leads(
     places = {id(value): place for place, value in reversed(others) if id(value) not in users}
     leads = []
     for index, size in shares.items():
-        trail = _ancestors(scan, index)[::-1]
-        place = places.get(scan.ids[trail[0]])
+        way = _ancestors(scan, index)[::-1]
+        place = places.get(scan.ids[way[0]])
         # A running call's variable with a new value has only that step's data.
-        if size >= least and (old[index] or (place and place.home)):
-            route = tuple(Hop(int(scan.ids[i]), gains[i], _length(scan.objects[i])) for i in trail if old[i])
-            leads.append(Lead(place, route, size))
+        if size >= least and (is_old[index] or (place and place.home)):
+            route = (Hop(int(scan.ids[at]), gains[at], _length(scan.objects[at])) for at in way if is_old[at])
+            leads.append(Lead(place, tuple(route), size))
     return leads
 
 
 def _largest(sizes: Any, least: float) -> list[int]:
+    """The indices of the sizes from `least` up, the largest first."""
     large = np.flatnonzero(sizes >= max(1.0, least))
     return list(map(int, large[np.argsort(-sizes[large], kind="stable")][:_MOST_FOLLOWED]))
 
@@ -152,35 +164,40 @@ def _table(home: Any) -> Any:
 
 def _global_at(scan: Scan, index: int, modules: dict[int, types.ModuleType]) -> LibraryVariable | None:
     """The object's place, if it is a module's global or a class's attribute."""
-    trail, value = _ancestors(scan, index), scan.objects[index]
-    names: tuple[Any, ...]
-    if len(trail) == 2:
-        home: Any = modules[scan.ids[trail[1]]]
-        names = (_table(home).get("__name__"),)
-    elif len(trail) > 2 and is_a(home := scan.objects[trail[2]], type):
-        names = (_table(home).get("__module__"), of_class(home, "__name__"))
+    # Above a global is its module's namespace. Above a class's attribute are its dict and then the class.
+    above = [scan.objects[each] for each in _ancestors(scan, index)[1:]]
+    names: list[Any]
+    if len(above) == 1:
+        home = modules[id(above[0])]
+        names = [_table(home).get("__name__")]
+    elif len(above) > 1 and is_a(above[1], type):
+        home = above[1]
+        names = [_table(home).get("__module__"), tree.class_name(home)]
     else:
         return None
+    value = scan.objects[index]
     key = next((key for key, each in list(_table(home).items()) if each is value and type(key) is str), None)
     if key is None or key in _NOT_DATA or is_a(value, type) or type(names[0]) is not str:
         return None
-    return LibraryVariable(registries.name_in_library(*names, key), weakref.ref(home), key)
+    names.append(key)
+    return LibraryVariable(registries.name_in_library(*names), weakref.ref(home), key)
 
 
 def _hidden_globals() -> list[tuple[LibraryVariable, Any]]:
     """Those that Python or a library has put in the user's modules, such as `__warningregistry__`."""
+    modules = (sys.modules.get(name) for name in user_code.loaded_modules()[1])
     return [
         (LibraryVariable(Name(key, library=True), weakref.ref(module), key), value)
-        for module in registries.user_modules()
+        for module in modules
         for key, value in list(user_code.namespace(module).items())
         if type(key) is str and key.startswith("__") and key not in _NOT_DATA
     ]
 
 
 def _library_variables() -> list[tuple[LibraryVariable, Any]]:
-    calls = frames.library_calls()
+    """The variables of the running calls of libraries, in all threads."""
     return [
-        (LibraryVariable(Name(name, scope_of(call.code), True)), value)
-        for call in calls
+        (LibraryVariable(Name(name, scope_of(call.code), library=True)), value)
+        for call in frames.library_calls()
         for name, value in call.variables
     ]

@@ -14,6 +14,7 @@ import io
 import itertools
 import math
 import mmap
+import operator
 import socket
 import struct
 import sys
@@ -27,7 +28,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from leakcb.support import frames, user_code
+from leakcb.support import user_code
 from leakcb.support.signals import pass_on_signals
 
 Edge = tuple[str, Any]
@@ -67,7 +68,9 @@ _KINDS: tuple[tuple[Any, Kind], ...] = (
 _UNWALKED = ("leakcb.", "IPython.", "ipykernel.", "_pytest.", "pluggy.", "typing", "importlib", "_frozen_importlib")
 _HANDLES = (io.FileIO, socket.socket, mmap.mmap, threading.Thread)
 _SLOT_TYPES = (types.GetSetDescriptorType, types.MemberDescriptorType)
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+# These are bits of a class's `__flags__`.
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
 _POINTER = struct.calcsize("P")
 
 
@@ -78,13 +81,9 @@ def of_class(cls: type, name: str) -> Any:
 
 def is_a(obj: object, classes: Any) -> bool:
     """Like `isinstance`, but it neither asks the object for its `__class__` nor runs an abstract class's hooks."""
-    return _derives(type(obj), classes)
-
-
-def _derives(cls: type, classes: Any) -> bool:
     if type(classes) is tuple:
-        return any(_derives(cls, each) for each in classes)
-    return type.__subclasscheck__(classes, cls)
+        return any(is_a(obj, each) for each in classes)
+    return type.__subclasscheck__(classes, type(obj))
 
 
 @dataclass(slots=True)
@@ -94,16 +93,21 @@ class ClassLayout:
     cls: type
     kind: Kind
     container: Any
+    """The built-in container that it derives from, if any."""
     dict_slot: Any
+    """The descriptor that gives an instance's `__dict__`, if it has one."""
     slots: list[tuple[str, Any]]
     sizeof: Any
     user: bool
+    """The user wrote the class."""
     native: bool
     """It has fields in C, which only the garbage collector can list."""
     foreign: bool
     """It comes from an extension module, and may have memory that nothing here can measure."""
     module: bool
+    optimizer: bool
     handle: bool
+    """It is a file, a socket, a memory map or a thread."""
 
 
 class Reader:
@@ -113,7 +117,7 @@ class Reader:
         self.shapes: dict[int, ClassLayout] = {}
 
     def shape(self, obj: object) -> ClassLayout:
-        return self.shapes.get(id(type(obj))) or self.shapes.setdefault(id(type(obj)), _shape(type(obj)))
+        return self.shapes.get(id(type(obj))) or self.shapes.setdefault(id(type(obj)), _layout_of(type(obj)))
 
     def variables(self, obj: object) -> dict[Any, Any]:
         slot = self.shape(obj).dict_slot
@@ -125,57 +129,61 @@ class Reader:
         return found if issubclass(type(found), dict) else {}  # type: ignore[return-value]
 
 
-def generator_locals(generator: Any) -> list[tuple[str, Any]]:
-    return frames.generator_variables(generator)
-
-
-def length(obj: Any, shape: ClassLayout) -> int:
-    return int(shape.container.__len__(obj))
+def length(obj: Any, layout: ClassLayout) -> int:
+    return int(layout.container.__len__(obj))
 
 
 def cached_entries(cache: Any) -> int:
     return int(LRU_CACHE.cache_info(cache).currsize)
 
 
-def elements(obj: Any, shape: ClassLayout, most: int) -> list[tuple[Any, Any]]:
+def elements(obj: Any, layout: ClassLayout, most: int) -> list[tuple[Any, Any]]:
     """About `most` (key or index, value) pairs, spread evenly."""
-    base = shape.container
+    base = layout.container
+    stride = max(1, math.ceil(length(obj, layout) / most))
     # A stride that is a multiple of 2, 3 or 5 could hit the same member of each group, as of an lru_cache's triples.
-    even = max(1, -(-length(obj, shape) // most))
-    stride = next(even + shift for shift in (0, 1, -1, 2, -2, 3) if math.gcd(even + shift, 30) == 1)
+    stride += next(shift for shift in (0, 1, -1, 2, -2, 3) if math.gcd(stride + shift, 30) == 1)
+    if base is dict:
+        return list(itertools.islice(_lazily(dict.items, obj), 0, None, stride))
     if base in (list, tuple):
-        values: Iterable[Any] = base.__getitem__(obj, slice(None, None, stride))
+        values = base.__getitem__(obj, slice(None, None, stride))
     else:
-        # The iterator is made inside the one call that uses it up, so no other thread can run in between.
-        lazy = itertools.chain.from_iterable(map(dict.items if base is dict else base.__iter__, [obj]))
-        values = list(itertools.islice(lazy, 0, None, stride))
-        if base is dict:
-            return values
+        values = list(itertools.islice(_values(obj, layout), 0, None, stride))
     return list(zip(itertools.count(0, stride), values, strict=False))
 
 
-def elements_among(obj: Any, shape: ClassLayout, ids: set[int]) -> list[tuple[Any, Any]]:
+def elements_among(obj: Any, layout: ClassLayout, ids: set[int]) -> list[tuple[Any, Any]]:
     """The (key or index, value) pairs whose value has one of these ids. A set's element is its own key."""
-    base = shape.container
-
-    def lazily(view: Any) -> Iterable[Any]:
-        return itertools.chain.from_iterable(map(view, [obj]))
-
-    values = dict.values if base is dict else base.__iter__
-    keys = itertools.count() if base in (list, tuple, deque) else lazily(base.__iter__)
-    wanted = map(ids.__contains__, map(id, lazily(values)))
-    return list(itertools.compress(zip(keys, lazily(values), strict=False), wanted))
+    base = layout.container
+    keys = itertools.count() if base in (list, tuple, deque) else _lazily(base.__iter__, obj)
+    wanted = map(ids.__contains__, map(id, _values(obj, layout)))
+    return list(itertools.compress(zip(keys, _values(obj, layout), strict=False), wanted))
 
 
-def own_size(obj: Any, shape: ClassLayout) -> int:
+def has_element(obj: Any, layout: ClassLayout, element: object) -> bool:
+    return any(map(operator.is_, _values(obj, layout), itertools.repeat(element)))
+
+
+def _values(obj: Any, layout: ClassLayout) -> Iterable[Any]:
+    return _lazily(dict.values if layout.container is dict else layout.container.__iter__, obj)
+
+
+def _lazily(view: Any, obj: Any) -> Iterable[Any]:
+    """The container's iterator is made inside the one call that uses it up, so no other thread can run in between."""
+    return itertools.chain.from_iterable(map(view, [obj]))
+
+
+def own_size(obj: Any, layout: ClassLayout) -> int:
+    """Its bytes with the collector's header, and without what it refers to."""
     try:
-        return int(shape.sizeof(obj)) + 2 * _POINTER
+        return int(layout.sizeof(obj)) + 2 * _POINTER
     except Exception as error:
         pass_on_signals(error)
         return 4 * _POINTER
 
 
 def _is_standard(cls: type) -> bool:
+    """Whether the class comes with Python, torch or NumPy."""
     package = str(of_class(cls, "__module__")).partition(".")[0]
     if package == "builtins":  # An extension's class that names no module says this too.
         listed = any(cls is known for module in (builtins, types) for known in vars(module).values())
@@ -195,16 +203,13 @@ def container_of_class(cls: type) -> Any:
     return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 
-def _shape(cls: type) -> ClassLayout:
+def _layout_of(cls: type) -> ClassLayout:
     mro = of_class(cls, "__mro__")
     tables = [of_class(base, "__dict__") for base in mro]
-    derives = functools.partial(_derives, cls)
 
     def first(name: str, accepted: tuple[type, ...]) -> Any:
         return next((table[name] for table in tables if issubclass(type(table.get(name)), accepted)), None)
 
-    home = tables[0].get("__module__")
-    user = user_code.is_user_module(home)
     kind = kind_of_class(cls)
     slots = [
         (name, slot)
@@ -215,7 +220,8 @@ def _shape(cls: type) -> ClassLayout:
     ]
     flags = [of_class(base, "__flags__") for base in mro[:-1]]
     in_c = any(flag & _IMMUTABLE_TYPE or not flag & _HEAP_TYPE for flag in flags)
-    in_c = in_c or any(table.get("__module__") == "pybind11_builtins" for table in tables if "__new__" in table)
+    in_c |= any(table.get("__module__") == "pybind11_builtins" for table in tables if "__new__" in table)
+    is_module = issubclass(cls, torch.nn.Module)
     return ClassLayout(
         cls=cls,
         kind=kind,
@@ -223,9 +229,10 @@ def _shape(cls: type) -> ClassLayout:
         dict_slot=first("__dict__", _SLOT_TYPES) if kind is not Kind.CLASS else None,
         slots=slots,
         sizeof=first("__sizeof__", (types.MethodDescriptorType,)),
-        user=user,
+        user=user_code.is_user_module(tables[0].get("__module__")),
         native=kind is Kind.GENERATOR or (kind is Kind.INSTANCE and in_c),
         foreign=in_c and kind is Kind.INSTANCE and not _is_standard(cls),
-        module=derives(torch.nn.Module),
-        handle=derives(_HANDLES),
+        module=is_module,
+        optimizer=issubclass(cls, torch.optim.Optimizer) and not is_module,
+        handle=any(type.__subclasscheck__(each, cls) for each in _HANDLES),
     )

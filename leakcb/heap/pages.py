@@ -35,12 +35,16 @@ class Pages:
 
         `borrowed` says that neither torch nor NumPy is known to have allocated the block, so it may be a file's.
         """
-        if size < MIN_BYTES or sys.platform not in ("linux", "darwin") or (borrowed and not self._anonymous(address)):
+        if size < MIN_BYTES or sys.platform not in ("linux", "darwin"):
             return 0
-        first = -(-address // mmap.PAGESIZE)
+        if borrowed and not self._anonymous(address):
+            return 0
+        first = -(-address // mmap.PAGESIZE)  # This rounds up.
         count = (address + size) // mmap.PAGESIZE - first
-        windows, length = (1, count) if count <= _MAX_PAGES else (_SAMPLE_WINDOWS, _MAX_PAGES // _SAMPLE_WINDOWS)
-        flags, absent = ctypes.create_string_buffer(length), 0
+        windows = 1 if count <= _MAX_PAGES else _SAMPLE_WINDOWS
+        length = min(count, _MAX_PAGES) // windows
+        flags = ctypes.create_string_buffer(length)
+        absent = 0
         for window in range(windows):
             start = (first + window * count // windows) * mmap.PAGESIZE
             if _libc().mincore(ctypes.c_void_p(start), ctypes.c_size_t(length * mmap.PAGESIZE), flags):

@@ -6,7 +6,7 @@ import linecache
 import logging
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ class Roots:
     """The names under which IPython keeps the values of earlier cells."""
 
     def add_calls(self, calls: Iterable[frames.Call], *, main: bool) -> None:
+        """`calls` are those of one thread, from the outermost inwards. Only the `main` one has good names."""
         outer: list[tuple[str, int]] = []
         for call in calls:
             code = call.code
@@ -78,7 +79,7 @@ class Roots:
                     wave = self.first if main and name not in ("self", "cls") else self.later
                     wave.append((Name(name, scope), value))
             elif main and outer:  # This may be a Trainer's loop that is gathering predictions.
-                self.later += [(Name(name, scope, True), value) for name, value in call.variables]
+                self.later += [(Name(name, scope, library=True), value) for name, value in call.variables]
 
 
 def scope_of(code: types.CodeType) -> Scope:
@@ -88,12 +89,41 @@ def scope_of(code: types.CodeType) -> Scope:
 def find_roots(seeds: Mapping[str, object] | None = None, error: BaseException | None = None) -> Roots:
     """`seeds` are objects with a given name, such as the model; the calls that `error` has left count as running."""
     roots = Roots(first=[(Name(name), value) for name, value in (seeds or {}).items()])
-    running = frames.running_calls() + ([] if error is None else frames.traceback_calls(error))
-    spaces = {id(c.namespace): ("", c.namespace) for c in running if user_code.is_user_file(c.code.co_filename)}
+    running = frames.running_calls()
+    if error is not None:
+        running = running + frames.traceback_calls(error)
+    _add_globals(roots, running)
+    # A service's steps come from any thread, and a variable must get the same name whichever of them looks.
+    roots.add_calls(frames.main_thread_calls(), main=True)
+    roots.add_calls(running, main=True)
+    for calls in frames.other_threads_calls():
+        roots.add_calls(calls, main=False)
+    _add_stored_errors(roots)
+    roots.history = set(map(Name, shell.history_names()))
+    roots.later += [(Name(name, library=True), value) for name, value in _known_registries()]
+    roots.later += logging_handlers(more_than=_USUAL_HANDLERS)
+    return roots
+
+
+def logging_handlers(more_than: int) -> list[tuple[Name, Any]]:
+    """The list of each logger that has more than so many handlers."""
+    found = []
+    for name, logger in [("", logging.root), *logging.Logger.manager.loggerDict.copy().items()]:
+        if type(logger) in (logging.Logger, logging.RootLogger) and len(vars(logger)["handlers"]) > more_than:
+            text = f"{vocabulary.logger_expression(name)}.handlers"
+            found.append((Name(text, library=True), vars(logger)["handlers"]))
+    return found
+
+
+def _add_globals(roots: Roots, running: list[frames.Call]) -> None:
+    # Code that is run by `exec`, or in a notebook, has globals that are no module's.
+    users_calls = (call for call in running if user_code.is_user_file(call.code.co_filename))
+    spaces = {id(call.namespace): ("", call.namespace) for call in users_calls}
     for name in user_code.loaded_modules()[1]:
         module = sys.modules.get(name)
-        space, main = user_code.namespace(module), module is sys.modules.get("__main__")
-        spaces[id(space)] = ("" if main else f"{name.rpartition('.')[2]}.", space)
+        space = user_code.namespace(module)
+        prefix = "" if module is sys.modules.get("__main__") else f"{name.rpartition('.')[2]}."
+        spaces[id(space)] = (prefix, space)
     for prefix, space in spaces.values():
         if type(file := space.get("__file__")) is str:
             roots.files.add(file)
@@ -104,32 +134,28 @@ def find_roots(seeds: Mapping[str, object] | None = None, error: BaseException |
                 roots.later.append((Name(prefix + name, library=True), value))
             elif not (name.startswith("__") and name.endswith("__") and name.strip("_")):
                 roots.first.append((Name(prefix + name), value))
-    # A service's steps come from any thread, and a variable must get the same name whichever of them looks.
-    roots.add_calls(frames.main_thread_calls(), main=True)
-    roots.add_calls(running, main=True)
-    for calls in frames.other_threads_calls():
-        roots.add_calls(calls, main=False)
+
+
+def _add_stored_errors(roots: Roots) -> None:
     ended = Roots()
-    for stored in shell.stored_errors():
-        ended.add_calls(frames.traceback_calls(stored), main=False)
+    for error in shell.stored_errors():
+        ended.add_calls(frames.traceback_calls(error), main=False)
     roots.stored = {name for name, _ in ended.later} - {name for name, _ in roots.first + roots.later}
     roots.later += ended.later
     roots.files |= ended.files
-    roots.history = set(map(Name, shell.history_names()))
+
+
+def _known_registries() -> Iterator[tuple[str, Any]]:
     for module_name, names in _REGISTRIES.items():
         space = user_code.namespace(sys.modules.get(module_name))
-        roots.later += [(Name(f"{module_name}.{name}", library=True), space.get(name)) for name in names]
+        for name in names:
+            yield f"{module_name}.{name}", space.get(name)
     if pyplot := user_code.namespace(sys.modules.get("matplotlib._pylab_helpers")).get("Gcf"):
-        roots.later.append((Name("matplotlib._pylab_helpers.Gcf.figs", library=True), vars(pyplot).get("figs")))
+        yield "matplotlib._pylab_helpers.Gcf.figs", vars(pyplot).get("figs")
+    loggers = logging.Logger.manager.loggerDict
+    if len(loggers) > _USUAL_LOGGERS:
+        yield "logging.root.manager.loggerDict", loggers
     # leakcb itself reads files through linecache, so only generated code is followed there.
     # An entry of one item has no text yet.
     cached = linecache.cache.copy().items()
-    generated = {file: entry for file, entry in cached if str(file).startswith("<") and len(entry) > 1}
-    if len(logging.Logger.manager.loggerDict) > _USUAL_LOGGERS:
-        roots.later.append((Name("logging.root.manager.loggerDict", library=True), logging.Logger.manager.loggerDict))
-    roots.later.append((Name("linecache.cache", library=True), generated))
-    for name, logger in [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]:
-        handlers = vars(logger)["handlers"] if type(logger) in (logging.Logger, logging.RootLogger) else ()
-        if len(handlers) > _USUAL_HANDLERS:
-            roots.later.append((Name(f"{vocabulary.logger_expression(name)}.handlers", library=True), handlers))
-    return roots
+    yield "linecache.cache", {file: entry for file, entry in cached if str(file).startswith("<") and len(entry) > 1}

@@ -20,14 +20,18 @@ from leakcb.heap.objects import Kind, Reader, is_a
 from leakcb.support import signals, user_code
 
 # These limits are counts, so that a busy machine finds the same. They keep a scan to about a second.
-_MOST_REFERENCES, _MOST_LAYERS = 1_200_000, 500
+_MOST_REFERENCES = 1_200_000
+_MOST_LAYERS = 500
 # Reading a tensor or an array costs as much as this many references.
 _DATA_COST = 12
-# One layer may use this share of what is left, and a container gets its fair part of that, but at least this much.
-_LAYER_SHARE, _LEAST_ELEMENTS = 1 / 2, 64
-# Typical sizes: of an object, of one reference in it, and of a number.
-_OBJECT_BYTES, _REFERENCE_BYTES, _ATOM_BYTES = 64, 8, 32
-# From `_OTHER` on, an object is entered. From `_CLASS` on, the collector's list of its referents will not do.
+# A container in a crowded layer gets only its fair part of the references, but at least this many.
+_LEAST_ELEMENTS = 64
+# These are the typical sizes of an object, of one reference in it, and of a number.
+_OBJECT_BYTES = 64
+_REFERENCE_BYTES = 8
+_ATOM_BYTES = 32
+# An object's role is a number, so that an array can hold it. From `_OTHER` on, the object is entered.
+# From `_CLASS` on, the collector's list of its referents will not do.
 _STOP, _ATOM, _BUFFER, _OTHER, _CONTAINER, _FUNCTION, _CLASS, _STREAM, _TENSOR, _ARRAY = range(10)
 _ROLES = {
     Kind.STOP: _STOP,
@@ -39,10 +43,14 @@ _ROLES = {
     Kind.TENSOR: _TENSOR,
     Kind.ARRAY: _ARRAY,
 }
+_BYTES_BY_ROLE = {_STOP: 0, _ATOM: _ATOM_BYTES}
 # Libraries have these by the hundred thousand, and they hold no data.
-_FIXTURES = (
-    *(types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType),
-    *(types.MemberDescriptorType, property),
+_DESCRIPTORS = (
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    property,
 )
 _FUNCTION_FIELDS = ("__closure__", "__defaults__", "__kwdefaults__")
 
@@ -53,6 +61,14 @@ class Sizes(NamedTuple):
     ids: Any
     own: Any
     total: Any
+
+
+class _Layer(NamedTuple):
+    """The objects at one distance from the roots, the scan's index of each one's parent, and their own bytes."""
+
+    objects: Any
+    parents: Any
+    own: Any
 
 
 class Scan:
@@ -66,66 +82,84 @@ class Scan:
         self, *waves: Iterable[Any], libraries: bool = False, known: Iterable[int] = (), most: int = _MOST_REFERENCES
     ) -> None:
         self.cut_short = False
-        self._libraries, self._left = libraries, most
-        self._reader, self._blocks, self._roles = Reader(), set[int](), dict[int, int]()
-        self._layers: list[tuple[Any, Any, Any]] = []
-        """Each layer's objects, the indices of their parents, and their own bytes."""
-        self._seen = bulk.IdSet([*(() if libraries else user_code.loaded_modules()[0]), *known])
+        self._enters_libraries = libraries
+        self._references_left = most
+        self._reader = Reader()
+        self._roles: dict[int, int] = {}
+        self._storages: set[int] = set()
+        self._layers: list[_Layer] = []
+        self._seen = bulk.IdSet(known if libraries else [*user_code.loaded_modules()[0], *known])
         for wave in waves:
             self._follow(bulk.as_array(wave))
-        self.objects, self.parents, self._own = (np.concatenate(column) for column in zip(*self._layers, strict=True))
-        self.ids, self.total = bulk.ids_of(self.objects), self._summed(self._own)
+        self.objects, self.parents, self._own = map(np.concatenate, zip(*self._layers, strict=True))
+        """A root's parent is -1."""
+        self.ids = bulk.ids_of(self.objects)
+        self.total = self._summed(self._own)
 
     def sizes(self) -> Sizes:
         order = np.argsort(self.ids)
-        return Sizes(*(np.concatenate([[0], column[order]]) for column in (self.ids, self._own, self.total)))
+        # The leading zero keeps the arrays from being empty.
+        return Sizes._make(np.concatenate([[0], column[order]]) for column in (self.ids, self._own, self.total))
 
     def growth_since(self, earlier: Sizes) -> tuple[Any, Any]:
         """For each object, the bytes that it and all below it have gained, and whether it was there before."""
-        at, old = bulk.look_up(earlier.ids, self.ids)
+        at, is_old = bulk.look_up(earlier.ids, self.ids)
         # The first measure is not fooled by objects that replace others, nor the second by old ones that have moved.
-        return np.minimum(self.total - earlier.total[at] * old, self._summed(self._own - earlier.own[at] * old)), old
+        change_of_total = self.total - earlier.total[at] * is_old
+        total_of_changes = self._summed(self._own - earlier.own[at] * is_old)
+        return np.minimum(change_of_total, total_of_changes), is_old
 
     def _summed(self, own: Any) -> Any:
-        total, end = own.copy(), len(own)
+        """Add each object's number to those of all its ancestors, from the deepest layer up."""
+        total = own.copy()
+        end = len(own)
         for _, parents, _ in reversed(self._layers):
             start = end - len(parents)
             if len(parents) and parents[0] >= 0:
-                first, sums = parents[0], np.bincount(parents - parents[0], total[start:end])
+                first = parents[0]
+                sums = np.bincount(parents - first, total[start:end])
                 total[first : first + len(sums)] += sums
             end = start
         return total
 
     def _follow(self, found: Any) -> None:
-        owners, count, own = np.full(len(found), -1), sum(len(each[0]) for each in self._layers), None
-        first = 0
+        """Add the layers that start from these roots. `owners` are indices into the layer above."""
+        owners = np.full(len(found), -1)
+        above = None
+        start_of_above = 0
+        start = sum(len(layer.objects) for layer in self._layers)
         for _ in range(_MOST_LAYERS):
             new = self._seen.add_new(bulk.ids_of(found))
             found, owners = found[new], owners[new]
             roles, sizes = self._classify(found)
-            entered = roles >= (_BUFFER if own is None else _OTHER)
-            if own is not None:
-                own += np.bincount(owners[~entered], sizes[~entered], len(own))
-            layer, roles, own = found[entered], roles[entered], sizes[entered]
-            self._layers.append((layer, owners[entered] + first, own))
-            if not len(layer):
+            # Numbers and strings count with their owner. A string that is a root has none.
+            entered = roles >= (_OTHER if above else _BUFFER)
+            if above:
+                above.own[:] += np.bincount(owners[~entered], sizes[~entered], len(above.own))
+            above = _Layer(found[entered], owners[entered] + start_of_above, sizes[entered])
+            self._layers.append(above)
+            if not len(above.objects):
                 return
-            first, count = count, count + len(layer)
-            found, owners = self._referents(layer, roles, own)
+            start_of_above = start
+            start += len(above.objects)
+            found, owners = self._referents(above, roles[entered])
         self.cut_short = True
 
     def _classify(self, found: Any) -> tuple[Any, Any]:
         """Each object's role, and its bytes as far as its class and its length give them."""
-        roles, sizes = np.zeros(len(found), np.int8), np.zeros(len(found))
+        roles = np.full(len(found), _STOP, np.int8)
+        sizes = np.zeros(len(found))
         for cls, at in bulk.by_class(found):
-            if (role := self._roles.get(id(cls))) is None:
-                role = self._roles[id(cls)] = _role_of(cls)
+            if id(cls) not in self._roles:
+                self._roles[id(cls)] = _role_of(cls)
+            role = self._roles[id(cls)]
             if role == _FUNCTION:  # Most have nothing in their defaults and closures that could hold anything.
                 fields = (map(operator.attrgetter(name), found[at]) for name in _FUNCTION_FIELDS)
                 at = at[sum(bulk.measured(gc.is_tracked, field) for field in fields) > 0]
-            elif role == _CLASS and not self._libraries:
+            elif role == _CLASS and not self._enters_libraries:
                 at = at[bulk.measured(tree.is_users, found[at]) > 0]
-            roles[at], sizes[at] = role, 0 if role == _STOP else _ATOM_BYTES if role == _ATOM else _OBJECT_BYTES
+            roles[at] = role
+            sizes[at] = _BYTES_BY_ROLE.get(role, _OBJECT_BYTES)
             if role == _CONTAINER:
                 sizes[at] += _REFERENCE_BYTES * bulk.measured(objects.container_of_class(cls).__len__, found[at])
             elif role == _BUFFER:
@@ -133,26 +167,32 @@ class Scan:
                 sizes[at] += bulk.measured(measure, found[at])
         return roles, sizes
 
-    def _referents(self, layer: Any, roles: Any, own: Any) -> tuple[Any, Any]:
-        """What the layer refers to, with the index of each one's owner. It adds the owners' data to `own`."""
-        allowed, stand_ins = int(self._left * _LAYER_SHARE), layer.copy()
-        counts = np.where(roles == _CONTAINER, (own - _OBJECT_BYTES) // _REFERENCE_BYTES, 1)
+    def _referents(self, layer: _Layer, roles: Any) -> tuple[Any, Any]:
+        """What the layer refers to, with the index of each one's owner. It adds the owners' data to their sizes."""
+        allowed = self._references_left // 2
+        # The collector is asked about these. Where it would say too much or too little, another object stands in.
+        asked = layer.objects.copy()
+        lengths = np.where(roles == _CONTAINER, (layer.own - _OBJECT_BYTES) // _REFERENCE_BYTES, 1)
         # What is listed now has to be entered later, and that costs as much again.
-        most = max(_LEAST_ELEMENTS, bulk.fair_part(counts, allowed // 2))
-        for index in np.flatnonzero(counts > most).tolist():
-            sample = objects.elements(layer[index], self._reader.shape(layer[index]), most // 8)
-            stand_ins[index], self.cut_short = [value for _, value in sample], True
-        functions = roles == _FUNCTION
-        stand_ins[functions] = bulk.as_array(map(operator.attrgetter(*_FUNCTION_FIELDS), layer[functions]))
+        most = max(_LEAST_ELEMENTS, bulk.fair_part(lengths, allowed // 2))
+        for index in np.flatnonzero(lengths > most).tolist():
+            sample = objects.elements(asked[index], self._reader.shape(asked[index]), most // 8)
+            asked[index] = [value for _, value in sample]
+            self.cut_short = True
+        is_function = roles == _FUNCTION
+        asked[is_function] = bulk.as_array(map(operator.attrgetter(*_FUNCTION_FIELDS), asked[is_function]))
+        # These are read one at a time, so only every so many are if there is no room for all.
         special = np.flatnonzero(roles >= _CLASS)
-        if (stride := 1 + len(special) * _DATA_COST // max(1, allowed)) > 1:
-            stand_ins[special], special, self.cut_short = None, special[::stride], True
-        for index in special.tolist():
-            stand_ins[index], size = self._look_inside(layer[index], roles[index])
-            own[index] += size
-        found, owners, whole = bulk.referents(stand_ins, allowed)
-        self._left = max(0, self._left - len(found) - len(layer) - _DATA_COST * int(np.sum(roles[special] > _CLASS)))
-        self.cut_short |= not whole
+        stride = 1 + len(special) * _DATA_COST // max(1, allowed)
+        asked[special] = None
+        read = special[::stride]
+        for index in read.tolist():
+            asked[index], size = self._look_inside(layer.objects[index], roles[index])
+            layer.own[index] += size
+        found, owners, is_whole = bulk.referents(asked, allowed)
+        cost = len(found) + len(asked) + _DATA_COST * int(np.sum(roles[read] > _CLASS))
+        self._references_left = max(0, self._references_left - cost)
+        self.cut_short |= stride > 1 or not is_whole
         return found, owners
 
     def _look_inside(self, obj: Any, role: int) -> tuple[Any, int]:
@@ -166,19 +206,22 @@ class Scan:
         if role == _TENSOR:
             hidden = [value for _, value in tensors.hidden_edges(obj)]
             return gc.get_referents(obj) + hidden, tensors.OVERHEAD_BYTES + self._new_bytes(tensors.blocks(obj))
-        owner, plain = tensors.array_owner(obj), np.ndarray.view(obj, np.ndarray)
+        owner = tensors.array_owner(obj)
+        plain = np.ndarray.view(obj, np.ndarray)
         if plain.dtype.kind == "O":
-            self.cut_short |= plain.size > self._left
-            return [owner, *plain.flat[: self._left].tolist()], plain.nbytes
+            self.cut_short |= plain.size > self._references_left
+            return [owner, *plain.flat[: self._references_left].tolist()], plain.nbytes
         return [owner], self._new_bytes([tensors.array_block(obj)])
 
     def _new_bytes(self, blocks: list[tensors.Block]) -> int:
-        size = sum(block.size for block in blocks if block.key not in self._blocks)
-        self._blocks.update(block.key for block in blocks)
+        size = sum(block.size for block in blocks if block.key not in self._storages)
+        self._storages.update(block.key for block in blocks)
         return size
 
 
 def _role_of(cls: type) -> int:
-    if issubclass(cls, _FIXTURES):
+    if issubclass(cls, _DESCRIPTORS):
         return _STOP
-    return _STREAM if issubclass(cls, (io.StringIO, io.BytesIO)) else _ROLES.get(objects.kind_of_class(cls), _OTHER)
+    if issubclass(cls, (io.StringIO, io.BytesIO)):
+        return _STREAM
+    return _ROLES.get(objects.kind_of_class(cls), _OTHER)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +37,9 @@ class Block(NamedTuple):
     size: int
     viewed: int
     """The bytes that this tensor covers."""
-    sharers: int
+    sharers: int = 1
     """About how many tensors use the block."""
-    shared_memory: bool
+    shared_memory: bool = False
     address: int = 0
     """Where a block on the host starts; 0 if that is unknown, or if the block is too small for it to matter."""
     borrowed: bool = False
@@ -45,7 +47,7 @@ class Block(NamedTuple):
 
 
 def memory_name(device: torch.device) -> str:
-    return "host" if device.type == "cpu" else "mps" if device.type == "mps" else str(device)
+    return {"cpu": "host", "mps": "mps"}.get(device.type) or str(device)
 
 
 def blocks(tensor: torch.Tensor) -> list[Block]:
@@ -63,11 +65,19 @@ def blocks(tensor: torch.Tensor) -> list[Block]:
                 parts = tuple(part(tensor) for part in (*_COMPRESSED[layout], _T.values))
             else:  # An MKL-DNN tensor has no storage to ask.
                 size = _T.numel(tensor) * _T.element_size(tensor)
-                return [Block(id(tensor), "host", size, size, 1, False)]
+                return [Block(id(tensor), "host", size, viewed=size)]
             return [block._replace(sharers=1) for part in parts for block in _dense(part)]
     except (RuntimeError, ValueError) as error:  # There is no storage inside a functorch transform.
         pass_on_signals(error)
         return []
+
+
+def bytes_by_memory(found: Iterable[torch.Tensor]) -> Counter[str]:
+    """Each storage counts once."""
+    sizes: Counter[str] = Counter()
+    for block in {block.key: block for tensor in found for block in blocks(tensor)}.values():
+        sizes[block.device] += block.size
+    return sizes
 
 
 def array_owner(array: Any) -> Any:
@@ -81,19 +91,21 @@ def array_owner(array: Any) -> Any:
 
 def array_block(array: Any) -> Block:
     """The block is empty if an object of another kind owns the memory, since it is counted there."""
-    viewed, owner = _A.nbytes.__get__(array), array_owner(array)
+    viewed = _A.nbytes.__get__(array)
+    owner = array_owner(array)
     if not is_a(owner, np.ndarray):
-        return Block(id(array), "host", 0, viewed, 1, False)
-    address, borrowed = _A.__array_interface__.__get__(owner)["data"][0], not _A.flags.__get__(owner).owndata
+        return Block(id(array), "host", size=0, viewed=viewed)
+    address = _A.__array_interface__.__get__(owner)["data"][0]
     # Each view refers to the owner, and so do this function and the call to `getrefcount`.
     sharers = 1 if owner is array else max(1, sys.getrefcount(owner) - 2)
-    return Block(address, "host", _A.nbytes.__get__(owner), viewed, sharers, False, address, borrowed)
+    borrowed = not _A.flags.__get__(owner).owndata
+    return Block(address, "host", _A.nbytes.__get__(owner), viewed, sharers, address=address, borrowed=borrowed)
 
 
 def has_graph(tensor: torch.Tensor) -> bool:
     """Reading `grad_fn` makes a lasting wrapper, and on a view even `is_leaf` can raise or create a node."""
     try:
-        return bool(_T.requires_grad.__get__(tensor)) and not _T.is_leaf.__get__(graph_owner(tensor))
+        return requires_grad(tensor) and not _T.is_leaf.__get__(graph_owner(tensor))
     except RuntimeError as error:
         pass_on_signals(error)
         return False
@@ -122,6 +134,7 @@ def dense_bytes(tensor: torch.Tensor) -> int:
 
 
 def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which this one is a view, or else itself."""
     base = torch_private.view_base(tensor)
     return tensor if base is None else base
 
@@ -129,7 +142,7 @@ def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
 def hidden_edges(tensor: torch.Tensor) -> list[Edge]:
     """The references that the garbage collector does not list."""
     try:
-        if not _T.requires_grad.__get__(tensor):
+        if not requires_grad(tensor):
             return []
         edges: list[Edge] = [(f".{name}", table) for name, table in torch_private.tensor_hook_tables(tensor)]
         if torch_private.view_base(tensor) is None and (_T.is_leaf.__get__(tensor) or _T.retains_grad.__get__(tensor)):
@@ -141,6 +154,7 @@ def hidden_edges(tensor: torch.Tensor) -> list[Edge]:
 
 
 def _dispatches(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that takes over torch's operators."""
     if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
         return False
     mro = of_class(type(tensor), "__mro__")
@@ -157,8 +171,10 @@ def _dense(tensor: torch.Tensor) -> list[Block]:
     # Memory from NumPy goes by its address, so that the array and the tensor count once.
     borrowed = on_host and not storage.resizable()
     key = storage.data_ptr() if borrowed else torch_private.storage_key(storage)
-    users = (torch_private.storage_use_count(storage) or 2) - 1 - (torch_private.view_base(tensor) is not None)
+    # The storage object here is one of the users, and a view's base is another.
+    is_view = torch_private.view_base(tensor) is not None
+    sharers = max(1, (torch_private.storage_use_count(storage) or 2) - 1 - is_view)
     viewed = size if _dispatches(tensor) else min(size, _T.numel(tensor) * _T.element_size(tensor))
     address = torch_private.data_address(tensor) if on_host and size >= pages.MIN_BYTES else 0
     shared = borrowed and storage.is_shared()
-    return [Block(key, memory_name(device), size, viewed, max(1, users), shared, address, borrowed)]
+    return [Block(key, memory_name(device), size, viewed, sharers, shared, address=address, borrowed=borrowed)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,24 +21,31 @@ Path = tuple[Any, ...]
 Tally = dict[Any, float]
 """Counts by the keys below, bytes by (device, role), and tensors by (device, role, TENSORS)."""
 
-PYTHON, VIEWED, TENSORS, GRAPHS, HANDLES, OPAQUE, ERRORS = (
-    "python bytes",
-    "viewed bytes",
-    "tensors",
-    "tensors with a graph",
-    "handles",
-    "objects of unknown size",
-    "exceptions",
-)
+PYTHON = "python bytes"
+VIEWED = "viewed bytes"
+TENSORS = "tensors"
+GRAPHS = "tensors with a graph"
+HANDLES = "handles"
+OPAQUE = "objects of unknown size"
+ERRORS = "exceptions"
 SHARED = "bytes in shared memory"
 UNTOUCHED = "bytes in pages that are not resident yet"
 """How much further arrays that were made in advance can raise the resident memory as they are filled."""
-PARAMETERS, GRADIENTS, OPTIMIZER, GRAPH, ARRAYS = "parameters", "gradients", "optimizer state", "graph", "arrays"
+
+# These are the roles, together with TENSORS for any other tensor.
+PARAMETERS = "parameters"
+GRADIENTS = "gradients"
+OPTIMIZER = "optimizer state"
+GRAPH = "graph"
+ARRAYS = "arrays"
 STATE = (PARAMETERS, GRADIENTS, OPTIMIZER)
+
 EVERY = "[*]"
 MAX_HOLDER_CHARS = 110
 # The allocators of CUDA and XPU never hand out less than this.
 _DEVICE_BLOCK_BYTES = 512
+# The classes of so many owners before a label may spell it.
+_NEAREST_OWNERS = 16
 # The shortest ways to some of a Lightning Trainer's objects, and what its users type for them.
 _PUBLIC_ROUTES = (
     (r"\._accelerator_connector\.(_strategy_flag|strategy)\b", ".strategy"),
@@ -57,37 +65,53 @@ class Node:
         self.items = 0.0
         self.own: Tally = {}
         self.total: Tally = {}
-        self.example, self.owner = example, owner
+        self.example = example
+        self.owner = owner
+        """The object that refers to the example."""
         self.graph: torch.Tensor | None = None
         self.graphs: tuple[torch.Tensor, ...] = ()
-        """Several of the tensors with a graph, where a census has asked for them."""
+        """Several of the tensors with a graph, since one alone does not show what they share."""
         self.aliases: list[tuple[Any, Any]] = []
         """Other names of the object: a `Name`, or a label with its owner."""
 
     def add(self, key: Any, amount: float) -> None:
         self.own[key] = self.own.get(key, 0) + amount
 
+    def child(self, label: Any) -> Node:
+        """It is made if there is none yet."""
+        return self.children.get(label) or self.children.setdefault(label, Node())
+
     def absorb(self, other: Node, weight: float) -> None:
-        if not self.count:
-            self.example, self.owner = other.example, other.owner
-        self.count += other.count * weight
-        self.items += other.items * weight
-        if self.graph is None:
-            self.graph = other.graph
-        self.graphs += other.graphs
-        for key, amount in other.own.items():
-            self.add(key, amount * weight)
-        for label, child in other.children.items():
-            (self.children.get(label) or self.children.setdefault(label, Node())).absorb(child, weight)
+        """Add another tree to this one, `weight` times."""
+        pending = [(self, other)]
+        while pending:
+            mine, theirs = pending.pop()
+            if not mine.count:
+                mine.example, mine.owner = theirs.example, theirs.owner
+            mine.count += theirs.count * weight
+            mine.items += theirs.items * weight
+            if mine.graph is None:
+                mine.graph = theirs.graph
+            mine.graphs += theirs.graphs
+            for key, amount in theirs.own.items():
+                mine.add(key, amount * weight)
+            for label, child in theirs.children.items():
+                pending.append((mine.child(label), child))
 
     def sum_up(self) -> Tally:
-        self.total = total = dict(self.own) if self.children else self.own
-        for child in self.children.values():
-            for key, amount in child.sum_up().items():
-                total[key] = total.get(key, 0) + amount
-        return total
+        """Set the total of this node and of all below it."""
+        nodes = [self]
+        for node in nodes:  # The list grows, so that each node comes before its children.
+            nodes += node.children.values()
+        for node in reversed(nodes):
+            node.total = total = dict(node.own) if node.children else node.own
+            for child in node.children.values():
+                for key, amount in child.total.items():
+                    total[key] = total.get(key, 0) + amount
+        return self.total
 
     def descendants(self, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+        """Each node below this one, whose own path is `path`."""
         pending = [(path, self)]
         for prefix, parent in pending:  # The list grows, so this goes breadth first.
             for label, child in parent.children.items():
@@ -104,18 +128,25 @@ class Node:
         return nodes[1:]
 
 
-def data_bytes(tally: Mapping[Any, float], device: str | None = None) -> float:
+def is_data_key(key: object) -> bool:
+    """Whether this key of a tally is a (device, role)."""
+    return type(key) is tuple and len(key) == 2
+
+
+def data_bytes(tally: Mapping[Any, float]) -> float:
     """The bytes in tensors and arrays."""
-    return sum(n for key, n in tally.items() if type(key) is tuple and len(key) == 2 and device in (None, key[0]))
+    return sum(size for key, size in tally.items() if is_data_key(key))
 
 
 def bytes_by_memory(tally: Mapping[Any, float]) -> dict[str, float]:
     """The bytes that a tally takes in each memory. Python objects are on the host, also those of a device's tensors."""
     sizes = {"host": tally.get(PYTHON, 0)}
     for key, size in tally.items():
-        if type(key) is tuple and len(key) == 2:
-            least = _DEVICE_BLOCK_BYTES * tally.get((*key, TENSORS), 0) if ":" in key[0] else 0
-            sizes[key[0]] = sizes.get(key[0], 0) + max(size, least, key=abs)
+        if is_data_key(key):
+            device = key[0]
+            least = _DEVICE_BLOCK_BYTES * tally.get((*key, TENSORS), 0) if ":" in device else 0
+            # A tally of changes has negative sizes too.
+            sizes[device] = sizes.get(device, 0) + max(size, least, key=abs)
     return sizes
 
 
@@ -129,12 +160,16 @@ def class_name(obj: object) -> str:
 
 def is_users(obj: object) -> bool:
     """Whether the user wrote this function, this class or this object's class."""
-    if type(obj) is type(is_users):
-        return user_code.is_user_file(obj.__code__.co_filename)  # type: ignore[attr-defined]
+    if type(obj) is types.FunctionType:
+        return is_users_code(obj)
     cls: Any = obj if is_a(obj, type) else type(obj)
     # FSDP2 and parametrizations give the user's module a subclass of their own making.
     classes = (cls,) if cls is obj else (cls, *of_class(cls, "__bases__"))
     return any(user_code.is_user_module(of_class(each, "__dict__").get("__module__")) for each in classes)
+
+
+def is_users_function(obj: object) -> bool:
+    return type(obj) is types.FunctionType and is_users_code(obj)
 
 
 def is_users_code(owner: object) -> bool:
@@ -149,8 +184,8 @@ def render(path: Path, nodes: list[Node], *, with_data: bool = False) -> str:
     `with_data` keeps every key, for an answer that goes to the caller and to no file.
     """
     text, function = expression(path, nodes, with_data=with_data)
-    suffix = f" in {_shortened(function, MAX_HOLDER_CHARS // 2)}()" if function else ""
-    return _shortened(text, MAX_HOLDER_CHARS - len(suffix)) + suffix
+    suffix = f" in {shortened(function, MAX_HOLDER_CHARS // 2)}()" if function else ""
+    return shortened(text, MAX_HOLDER_CHARS - len(suffix)) + suffix
 
 
 def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tuple[str, str]:
@@ -160,23 +195,29 @@ def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tup
     """
     name: Name = path[0]
     path = path if with_data else _without_data(path, nodes)
-    text, function = name.text, name.scope.name if name.scope else ""
+    text = name.text
+    function = name.scope.name if name.scope else ""
     inside_library = name.library or name.text == "self"
     for label, node in zip(path[1:], nodes[1:], strict=False):
         if label.startswith(".<"):
             if is_users_code(node.owner):
-                text, function = label.rpartition(".")[2], _function_name(node.owner)
+                text = label.rpartition(".")[2]
+                function = _function_name(node.owner)
                 inside_library = text == "self"
                 continue
             if label.endswith(".self") and node.owner is not None:
-                text, function, inside_library = class_name(node.example), "", True
+                text = class_name(node.example)
+                function = ""
+                inside_library = True
                 continue
         elif label.startswith("."):
             label = _public_label(node.owner, label)
             if not is_users(node.owner):
                 inside_library |= not is_a(node.owner, (torch.nn.Module, DataLoader, Dataset))
             elif inside_library:
-                text, function, inside_library = class_name(node.owner), "", False
+                text = class_name(node.owner)
+                function = ""
+                inside_library = False
         text += label
     for private, public in _PUBLIC_ROUTES:
         text = re.sub(private, public, text)
@@ -185,19 +226,26 @@ def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tup
 
 def _without_data(path: Path, nodes: list[Node]) -> Path:
     """The path may go on below its last node, into the fields of a container's elements."""
-    nodes = nodes + (nodes[-1].along(path[len(nodes) :]) if nodes else [])
-    owners = [node.owner for node in nodes]
-    labels = (vocabulary.public(label, owners[: depth + 1]) for depth, label in enumerate(path) if depth)
-    return (path[0], *labels)
+    if nodes:
+        nodes = nodes + nodes[-1].along(path[len(nodes) :])
+    owners: deque[object] = deque(maxlen=_NEAREST_OWNERS)
+    labels = [path[0]]
+    for depth, label in enumerate(path[1:], 1):
+        owners += [node.owner for node in nodes[depth : depth + 1]]
+        labels.append(vocabulary.public(label, owners))
+    return tuple(labels)
 
 
 def _public_label(owner: object, label: str) -> str:
     """`.experiment` for a library's `._experiment`, if a property of that name reads it."""
-    for cls in of_class(type(owner), "__mro__") if label.startswith("._") else ():
-        if type(found := of_class(cls, "__dict__").get(label[2:])) is property:
+    if not label.startswith("._"):
+        return label
+    for cls in of_class(type(owner), "__mro__"):
+        found = of_class(cls, "__dict__").get(label[2:])
+        if type(found) is property:
             code = _code(found.fget)
-            is_librarys = code is not None and not user_code.is_user_file(code.co_filename)
-            return f".{label[2:]}" if code and is_librarys and label[1:] in code.co_names else label
+            reads_it = code and label[1:] in code.co_names and not user_code.is_user_file(code.co_filename)
+            return f".{label[2:]}" if reads_it else label
     return label
 
 
@@ -212,5 +260,6 @@ def _function_name(owner: Any) -> str:
     return next((part for part in reversed(owner.__qualname__.split(".")) if not part.startswith("<")), "<lambda>")
 
 
-def _shortened(text: str, room: int) -> str:
+def shortened(text: str, room: int) -> str:
+    """The middle is left out of a text that is longer than `room`."""
     return text if len(text) <= room else f"{text[: room // 3]}...{text[3 - 2 * room // 3 :]}"

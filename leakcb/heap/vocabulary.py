@@ -21,10 +21,13 @@ import torch
 from leakcb.heap.objects import LRU_CACHE, is_a, of_class
 from leakcb.support import frames, user_code
 
-HIDDEN_KEY, HIDDEN_ATTRIBUTE = "[*]", ".*"
+HIDDEN_KEY = "[*]"
+HIDDEN_ATTRIBUTE = ".*"
 # These bound the work and the memory, also in a program that keeps generating code or modules.
-_MOST_FUNCTIONS, _MOST_MODULE_NAMES, _MOST_PLACES = 20_000, 20_000, 16
-# Such as `loss`, `val/top5` or `Loss/train`.
+_MOST_FUNCTIONS = 20_000
+_MOST_MODULE_NAMES = 20_000
+_MOST_PLACES = 16
+# This matches `loss`, `val/top5` and `Loss/train`, and no token or address.
 _PLAIN_WORDS = re.compile(r"[A-Za-z][a-z]*\d{0,2}([_/. ][A-Za-z][a-z]*\d{0,2})*")
 _ASSIGNMENTS = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
 # The attributes of these are whatever they were given.
@@ -51,6 +54,7 @@ class _Vocabulary:
         self.is_stale = True
         self._names: set[str] = set()
         self._constants: dict[str | int, list[CodeType]] = {}
+        """Each constant, with some of the code that has it."""
         self._codes: dict[int, CodeType] = {}
         self._classes: set[int] = set()
 
@@ -111,6 +115,7 @@ class _Vocabulary:
 
 
 _vocabulary = _Vocabulary()
+learn_class = _vocabulary.learn_class
 
 
 def expire() -> None:
@@ -124,10 +129,6 @@ def add_module_names(names: Iterable[str]) -> None:
         _vocabulary.module_names.update(names)
 
 
-def learn_class(cls: type) -> None:
-    _vocabulary.learn_class(cls)
-
-
 def learn_function(function: types.FunctionType) -> None:
     """A closure's code may be out of reach of any module's globals."""
     if user_code.is_user_file(function.__code__.co_filename):
@@ -138,9 +139,11 @@ def public(label: str, owners: Iterable[object] = ()) -> str:
     """The label as it may be shown. `owners` are the objects on the way to it, whose classes may spell it too."""
     owners = list(owners)
     if type(label) is KeyLabel:
-        word, hidden = label.key, HIDDEN_KEY
+        word = label.key
+        hidden = HIDDEN_KEY
     elif label.startswith(".") and not label.startswith(".<") and owners and _may_be_data(label, owners[-1]):
-        word, hidden = label[1:], HIDDEN_ATTRIBUTE
+        word = label[1:]
+        hidden = HIDDEN_ATTRIBUTE
     else:
         return label
     if not _vocabulary.has(word):
@@ -150,7 +153,7 @@ def public(label: str, owners: Iterable[object] = ()) -> str:
 
 
 def logger_expression(name: str) -> str:
-    """A service may make a logger for each of its users."""
+    """The call that gives this logger. Its name may be data, since a service may make one for each of its users."""
     is_name = not name or name in sys.modules or _vocabulary.has(name)
     return f"logging.getLogger({name!r})" if is_name else "logging.getLogger(...)"
 

@@ -6,47 +6,51 @@ import contextlib
 import gc
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from leakcb.heap import objects, tensors, tree, vocabulary
-from leakcb.heap.effort import DENSE_SAMPLES, SAMPLES, Focus, Frontier, Task, breadth
-from leakcb.heap.objects import ClassLayout, Kind, is_a
+from leakcb.heap import objects, references, tensors, tree, vocabulary
+from leakcb.heap.effort import DENSE_SAMPLES, SAMPLES, Focus, Traversal
+from leakcb.heap.frontier import Frontier, Visit
+from leakcb.heap.objects import Edge, Kind, is_a
 from leakcb.heap.pages import Pages
 from leakcb.heap.roots import Name, Roots
-from leakcb.heap.traversal import Traversal, grouped_elements, is_boundary, members
 from leakcb.heap.tree import Node
-from leakcb.support import torch_private, user_code
+from leakcb.support import torch_private
+
+EFFORT = 60_000
+"""The objects that a walk may visit."""
+CROWDED_EFFORT = 12_000
+"""The same where those were not enough, since more would only cost more."""
 
 # Objects below this depth are counted at the deepest path, which keeps paths readable.
 _MAX_DEPTH = 14
-# A path that passes this many library objects in a row is taken to have left the user's data.
-_MAX_LIBRARY_HOPS = 6
 _MAX_ALIASES = 8
+_GRAPHS_PER_PATH = 64
 # A shorter string or buffer is counted with its owner, and gets no path of its own.
 _MIN_BUFFER_BYTES = 256
 # These are the approximate sizes of an array without its data, and of one entry in an object's `__dict__`.
-_ARRAY_BYTES, _ATTRIBUTE_BYTES = 112, 16
-# A sample has at least this many elements, and its elements get this much effort each, on average.
-_MIN_SAMPLES, _EFFORT_PER_SAMPLE = 3, 100
+_ARRAY_BYTES = 112
+_ATTRIBUTE_BYTES = 16
+# Reading the clock costs about as much as visiting an object, so it is read once in this many.
+_VISITS_PER_CLOCK_READING = 256
+
+# These shares of the effort are kept back from the first roots and from the later ones, for what comes after them.
+_KEPT_BACK = (0.4, 0.25)
+# A container leaves effort for up to this many others that are still to be sampled.
+_WAITING_CONTAINERS = 16
+_MIN_SAMPLES = 3
+_EFFORT_PER_SAMPLE = 100
 # The effort may run out within a list of elements this long, so it is visited in scattered order.
 _LONG_SAMPLE = 64
 _GOLDEN_RATIO = 0.6180339887
-# The clock is read at every 256th object, since reading it costs about as much as visiting one.
-_CLOCK_MASK = 255
+# Each sample inside a sample multiplies the error, so below this many levels only what was seen is counted.
+_MAX_SCALED_LEVELS = 8
 
-# A container in focus may use this share of the effort.
-_DENSE_SHARE = 1 / 2
-# The shares of the effort that are kept back from the first roots and from the later ones, for what comes after them.
-_KEPT_BACK = (0.4, 0.25)
-# One element of a sample may use this share of the effort that is left.
-_ELEMENT_SHARE = 1 / 4
-# A container leaves effort for up to this many others that are still to be sampled.
-_WAITING_CONTAINERS = 16
-EFFORT, CROWDED_EFFORT = 60_000, 12_000
-"""The objects that a walk may visit; and the same where they were not enough, since more would only cost more."""
+# Sampling a container yields each large container inside it, with the effort that is allowed for that one.
+_Sampling = Iterator[tuple[Visit, float]]
 
 
 @contextlib.contextmanager
@@ -72,8 +76,7 @@ class Walk(Traversal):
     With `pages`, large host tensors and arrays also count their bytes that are not resident, as `tree.UNTOUCHED`.
     """
 
-    # A view's block stands for the array that owns it.
-    follows_array_bases = False
+    _named_keys = references.MAX_NAMED_KEYS
 
     def __init__(
         self,
@@ -89,202 +92,42 @@ class Walk(Traversal):
         self.top = Node()
         self.files = roots.files
         self.sampled_tensors = False
-        self.storages: dict[int, tuple[Node, Any, int]] = {}
-        self._samples, self.focus, self._visits = samples, focus or Focus(), itertools.count(1)
+        self.ran_out = False
+        """Whether the effort was not enough."""
+        self._samples = samples
+        self._focus = focus or Focus()
         self._pages = Pages() if pages else None
+        self._visits = itertools.count(1)
+        self._storages: dict[int, tuple[Node, Any, int]] = {}
+        """By key: the node that has the storage, its device and role there, and its size."""
+        self._samplings: list[_Sampling] = []
+        """The containers that are being sampled, from the outermost inwards."""
         self._weight = 1.0
         """How many objects the one being counted stands for; more than 1 inside a sampled container."""
-        deferred: list[Task] = []
-        queues = Frontier(), Frontier()
-        for wave, queue, kept_back in zip((roots.first, roots.later), queues, _KEPT_BACK, strict=True):
-            for name, value in wave:
-                self._follow(queue, _start(self.top, int(name.library)), name, value)
-            deferred += self._drain(queue, min(effort * kept_back, self.effort * (1 - kept_back)))
-        self._sample_all(deferred, crowded=not all(queue.is_empty for queue in queues))
-        for queue in queues:
-            self._sample_all(self._drain(queue, self.effort / 4), crowded=True)
-            self.cut_short |= not queue.is_empty
-        self.ran_out = self.effort <= 0 or not all(queue.is_empty for queue in queues)
+        self._run(roots, effort)
         self.top.sum_up()
 
-    def _follow(self, queue: Frontier, source: Any, label: Any, value: Any) -> None:
-        owner, _, parent, parent_label, depth, hops, role, siblings = source
-        shape = self.reader.shapes.get(id(type(value))) or self.reader.shape(value)
-        kind = shape.kind
-        if kind is Kind.CONTAINER:
-            if not shape.container.__len__(value) and not shape.user:
-                return
-        elif kind is Kind.ATOM or (kind is Kind.BUFFER and objects.own_size(value, shape) < _MIN_BUFFER_BYTES):
-            if parent is not self.top:
-                # Python has only one copy of each of these.
-                shared = value is None or type(value) is bool or (type(value) is int and -6 < value < 257)
-                parent.add(tree.PYTHON, 0 if shared else objects.own_size(value, shape))
-            return
-        elif is_boundary(value, shape):
-            return
-        if earlier := self.visited.get(id(value)):
-            if earlier[1] is not None and label and label != tree.EVERY and kind in (Kind.CONTAINER, Kind.TENSOR):
-                if len(earlier[1].aliases) < _MAX_ALIASES:
-                    earlier[1].aliases.append((label, owner))
-                if label not in parent.children:
-                    parent.children[label] = Node()
-            return
-        # A linked list is one holder, not a path for each link.
-        if (
-            not label
-            or (depth >= _MAX_DEPTH and id(value) not in self.focus.route)
-            or (label == parent_label and type(value) is type(owner) and _is_link(source))
-        ):
-            node, label = parent, parent_label
-        else:
-            node = parent.children.get(label) or parent.children.setdefault(label, Node())
-            if not node.count:
-                node.example, node.owner = value, owner
-            node.count += 1
-            depth += 1
-        self.visited[id(value)] = (value, node)
-        self.effort -= 1
-        if id(value) in self.focus.route:
-            depth, hops, siblings = min(depth, _MAX_DEPTH // 2), 0, [0.0]
-        queue.append((value, shape, node, label, depth, hops, tree.GRADIENTS if label == ".grad" else role, siblings))
+    def count_storages(self, found: Iterable[torch.Tensor], node: Node, role: str) -> None:
+        """Add the storages that have not been counted yet."""
+        for tensor in found:
+            for block in tensors.blocks(tensor):
+                self._count_block(block, node, role)
 
-    def _drain(self, queue: Frontier, floor: float) -> list[Task]:
-        """Follow the structure until the effort is down to `floor`.
-
-        Return the large containers, which come last so that shared objects count once.
-        """
-        deferred, halfway = [], (self.effort + floor) / 2
-        while self._may_go_on(floor) and (task := queue.take()):
-            if self.effort < halfway:
-                queue.share_out()
-            obj, shape, node, label, depth, hops, role, _ = task
-            kind = shape.kind
-            if kind is Kind.TENSOR:
-                role = tree.PARAMETERS if is_a(obj, torch.nn.Parameter) else role
-                node.add(tree.PYTHON, tensors.OVERHEAD_BYTES)
-                self._count_tensor(obj, node, role)
-            elif kind is Kind.ARRAY:
-                node.add(tree.PYTHON, _ARRAY_BYTES)
-                node.add(tree.ARRAYS, 1)
-                self.count_block(tensors.array_block(obj), node, tree.ARRAYS)
-            else:
-                node.add(tree.PYTHON, 0 if kind is Kind.CLASS else objects.own_size(obj, shape))
-            edges = self.edges(obj, shape) if kind is not Kind.CONTAINER or shape.dict_slot else []
-            if kind is Kind.CONTAINER:
-                node.items += (size := objects.length(obj, shape))
-                if (small := grouped_elements(obj, shape, size)) is None:
-                    deferred.append(task)
-                else:
-                    edges += small
-            elif kind is Kind.FUNCTION:
-                if user_code.is_user_file(obj.__code__.co_filename):
-                    self.files.add(obj.__code__.co_filename)
-                    hops = 0
-                else:
-                    hops += 1
-            elif kind is Kind.INSTANCE:
-                role = self._count_instance(obj, shape, node, edges) or role
-                hops = 0 if shape.user or shape.module else hops + (not shape.native)
-                if shape.user:
-                    self._follow_class(queue, shape.cls)
-            if hops <= _MAX_LIBRARY_HOPS:
-                siblings, queued = [0.0], len(queue)
-                source = (obj, shape, node, label, depth, hops, role, siblings)
-                for edge, value in edges:
-                    self._follow(queue, source, edge, value)
-                siblings[0] = max(1.0, breadth(task)) * (len(queue) - queued)
-        return deferred
-
-    def _follow_class(self, queue: Frontier, cls: type) -> None:
-        """A class made inside a function has no global name, and may still have attributes that grow."""
-        if id(cls) not in self.visited and self._weight == 1:
-            self._follow(queue, _start(self.top, 0), Name(tree.class_name(cls)), cls)
-
-    def _sample_all(self, deferred: list[Task], *, crowded: bool) -> None:
-        if crowded or len(deferred) * self._samples > self.effort:
-            deferred.sort(key=lambda task: 0 if id(task[0]) in self.focus.route else breadth(task))
-        for index, task in enumerate(deferred):
-            share = self.effort // min(len(deferred) - index + 1, _WAITING_CONTAINERS)
-            self._sample(task, min(self._samples * _EFFORT_PER_SAMPLE, share))
-
-    def _sample(self, task: Task, allowance: int) -> None:
-        obj, shape, node, _, depth, hops, role, _ = task
-        size, outer, most = objects.length(obj, shape), self._weight, self._samples
-        if id(obj) in self.focus.dense and outer == 1:
-            most, allowance = max(most, DENSE_SAMPLES), max(allowance, int(self.effort * _DENSE_SHARE))
-        if self.effort <= 0:
-            self.cut_short = True
-            return
-        if apart := self.focus.members.get(id(obj)) if outer == 1 else None:
-            self._visit((obj, shape, node, None, depth, hops, role, [1.0]), members(obj, shape, apart), allowance)
-        chosen = objects.elements(obj, shape, max(_MIN_SAMPLES, int(most / outer**0.5)))
-        if len(chosen) < size or len(chosen) > _LONG_SAMPLE:
-            # In this order, the elements are spread evenly over the container wherever the loop stops.
-            chosen = [chosen[i] for i in sorted(range(len(chosen)), key=lambda i: i * _GOLDEN_RATIO % 1)]
-        # What all elements share is counted under the first one, so that one is not scaled up with the rest.
-        first, rest, stop, done = Node(), Node(), self.effort - allowance, 0
-        self._weight = outer * size / max(1, len(chosen))
-        for key, value in chosen:
-            if (done >= _MIN_SAMPLES and self.effort < stop) or not self._may_go_on():
-                break
-            edges = [(tree.EVERY, value), (tree.EVERY, key)] if shape.container is dict else [(tree.EVERY, value)]
-            self._visit((obj, shape, rest if done else first, None, depth, hops, role, [1.0]), edges, allowance // 4)
-            self.effort -= 1
-            done += 1
-        self._weight = outer
-        self.cut_short |= done < min(len(chosen), _MIN_SAMPLES)
-        self.sampled_tensors |= done < size and (tree.TENSORS in rest.sum_up() or tree.TENSORS in first.sum_up())
-        node.absorb(first, 1)
-        node.absorb(rest, (size - 1) / max(1, done - 1))
-
-    def _visit(self, source: Task, edges: list[objects.Edge], allowance: int) -> None:
-        """Count some elements of a container. `allowance` is the effort for each container inside them."""
-        queue = Frontier()
-        for label, value in edges:
-            self._follow(queue, source, label, value)
-        if queue:
-            for inner in self._drain(queue, self.effort * (1 - _ELEMENT_SHARE)):
-                self._sample(inner, allowance)
-            self.cut_short |= not queue.is_empty
-
-    def _may_go_on(self, floor: float = 0) -> bool:
-        if not next(self._visits) & _CLOCK_MASK and not self.within_limits():
-            self.cut_short, self.effort = True, 0
-        return self.effort > floor
-
-    def _count_instance(self, obj: Any, shape: ClassLayout, node: Node, edges: list[objects.Edge]) -> str:
-        """Return the role that the tensors inside it have, if any."""
-        node.add(tree.PYTHON, _ATTRIBUTE_BYTES * len(edges))
-        if shape.handle:
-            node.add(tree.HANDLES, 1)
-        elif shape.foreign and not edges:
-            node.add(tree.OPAQUE, 1)
-        elif shape.cls is types.TracebackType:
-            node.add(tree.ERRORS, 1)
-        return tree.OPTIMIZER if not shape.module and is_a(obj, torch.optim.Optimizer) else ""
-
-    def _count_tensor(self, tensor: torch.Tensor, node: Node, role: str) -> None:
-        node.add(tree.TENSORS, 1)
-        self.effort -= 1  # A tensor takes about twice as long as another object.
-        for block in tensors.blocks(tensor):
-            self.count_block(block, node, role or tree.TENSORS)
-        if tensors.has_graph(tensor):
-            node.add(tree.GRAPHS, 1)
-            node.graph = tensor
-
-    def count_block(self, block: tensors.Block, node: Node, role: str) -> None:
-        key, earlier = (block.device, role), self.storages.get(block.key)
+    def _count_block(self, block: tensors.Block, node: Node, role: str) -> None:
         node.add(tree.VIEWED, block.viewed)
-        if earlier and role == tree.PARAMETERS and earlier[1][1] == tree.TENSORS:
+        earlier = self._storages.get(block.key)
+        if earlier:
+            earlier_node, earlier_key, size = earlier
+            if role != tree.PARAMETERS or earlier_key[1] != tree.TENSORS:
+                return
             # This parameter was counted as a plain tensor through an alias, such as a state dict's, so undo that.
-            earlier[0].add(earlier[1], -earlier[2])
-            earlier[0].add((*earlier[1], tree.TENSORS), -1)
-        elif earlier:
-            return
+            earlier_node.add(earlier_key, -size)
+            earlier_node.add((*earlier_key, tree.TENSORS), -1)
+        key = (block.device, role)
+        share = 1 / block.sharers  # In a sample, each view stands for its share of a storage.
         if self._weight == 1:
-            self.storages[block.key] = (node, key, block.size)
-        # In a sample, each view stands for its share of a storage.
-        share = 1 if self._weight == 1 else 1 / block.sharers
+            self._storages[block.key] = (node, key, block.size)
+            share = 1
         node.add(key, block.size * share)
         node.add((*key, tree.TENSORS), share)
         if self._pages and block.address and not earlier:
@@ -294,16 +137,223 @@ class Walk(Traversal):
             node.add(tree.HANDLES, share)
             node.add(tree.SHARED, block.size * share)
 
+    def _run(self, roots: Roots, effort: int) -> None:
+        """Large containers come after all else, so that an object which they share with a variable counts once."""
+        large: list[Visit] = []
+        queues = (Frontier(), Frontier())
+        for wave, queue, kept_back in zip((roots.first, roots.later), queues, _KEPT_BACK, strict=True):
+            for name, value in wave:
+                self._follow(queue, Visit(self.top, library_hops=int(name.library)), name, value)
+            large += self._drain(queue, min(effort * kept_back, self.effort * (1 - kept_back)))
+        self._sample_all(large, crowded=not all(queue.is_empty for queue in queues))
+        for queue in queues:
+            self._sample_all(self._drain(queue, self.effort / 4), crowded=True)
+        unfinished = not all(queue.is_empty for queue in queues)
+        self.cut_short |= unfinished
+        self.ran_out |= unfinished or self.effort <= 0
 
-def _is_link(source: Task) -> bool:
-    """Whether the object could be one link of a linked list."""
-    return source[1].kind is not Kind.CONTAINER and not source[1].module
+    def _drain(self, queue: Frontier, floor: float) -> list[Visit]:
+        """Enter objects until the effort is down to `floor`. Return the containers that have to be sampled."""
+        large: list[Visit] = []
+        halfway = (self.effort + floor) / 2
+        while not queue.is_empty and self._may_go_on(floor):
+            queue.narrowest_first |= self.effort < halfway
+            self._enter(queue, queue.take(), large)
+        return large
+
+    def _may_go_on(self, floor: float = 0) -> bool:
+        if not next(self._visits) % _VISITS_PER_CLOCK_READING and not self.has_time():
+            self.cut_short = True
+            self.effort = 0
+        return self.effort > floor
+
+    def _enter(self, queue: Frontier, visit: Visit, large: list[Visit]) -> None:
+        """Count one object, and queue what it refers to. A container that has to be sampled is added to `large`."""
+        obj, layout = visit.obj, visit.layout
+        is_container = layout.kind is Kind.CONTAINER
+        edges = [] if is_container and not layout.dict_slot else references.edges(self.reader, obj, layout)
+        self._count(queue, visit, edges)
+        if is_container:
+            size = objects.length(obj, layout)
+            visit.node.items += size
+            elements = references.grouped_elements(obj, layout, size, self._named_keys)
+            if elements is None:
+                large.append(visit)
+            else:
+                edges += elements
+        visit.library_hops = references.library_hops(obj, layout, visit.library_hops)
+        if edges and visit.library_hops <= references.MAX_LIBRARY_HOPS:
+            children = [child for label, value in edges if (child := self._follow(queue, visit, label, value))]
+            for child in children:
+                child.breadth *= max(1.0, visit.breadth) * len(children)
+
+    def _follow(self, queue: Frontier, source: Visit, label: Any, value: Any) -> Visit | None:
+        """Queue an object that `source` refers to, unless it is known already or needs no visit."""
+        layout = self.reader.shapes.get(id(type(value))) or self.reader.shape(value)
+        kind, node = layout.kind, source.node
+        if kind is Kind.CONTAINER:
+            if not layout.container.__len__(value) and not layout.user:
+                return None
+        elif kind is Kind.ATOM or (kind is Kind.BUFFER and objects.own_size(value, layout) < _MIN_BUFFER_BYTES):
+            if node is not self.top:
+                # Python has only one copy of each of these.
+                is_shared = value is None or type(value) is bool or (type(value) is int and -6 < value < 257)
+                node.add(tree.PYTHON, 0 if is_shared else objects.own_size(value, layout))
+            return None
+        elif references.is_boundary(value, layout):
+            return None
+        if earlier := self.visited.get(id(value)):
+            if earlier[1] and label and label != tree.EVERY and kind in (Kind.CONTAINER, Kind.TENSOR):
+                _note_alias(earlier[1], source, label)
+            return None
+        in_focus = id(value) in self._focus.route
+        role = tree.GRADIENTS if label == ".grad" else source.role
+        visit = Visit(node, value, layout, source.label, source.depth, source.library_hops, role)
+        too_deep = source.depth >= _MAX_DEPTH and not in_focus
+        if label and not too_deep and not (label == source.label and _is_next_link(source, value)):
+            visit.node = node = node.child(label)
+            visit.label = label
+            visit.depth += 1
+            if not node.count:
+                node.example, node.owner = value, source.obj
+            node.count += 1
+        if in_focus:
+            visit.depth = min(visit.depth, _MAX_DEPTH // 2)
+            visit.library_hops = visit.breadth = 0
+        self.visited[id(value)] = (value, node)
+        self.effort -= 1
+        queue.append(visit)
+        return visit
+
+    def _count(self, queue: Frontier, visit: Visit, edges: list[Edge]) -> None:
+        """Add the object's own memory to its node."""
+        obj, node, kind = visit.obj, visit.node, visit.layout.kind
+        if kind is Kind.TENSOR:
+            self._count_tensor(visit)
+        elif kind is Kind.ARRAY:
+            node.add(tree.PYTHON, _ARRAY_BYTES)
+            node.add(tree.ARRAYS, 1)
+            self._count_block(tensors.array_block(obj), node, tree.ARRAYS)
+        else:
+            node.add(tree.PYTHON, 0 if kind is Kind.CLASS else objects.own_size(obj, visit.layout))
+            if kind is Kind.INSTANCE:
+                self._count_instance(queue, visit, edges)
+            elif tree.is_users_function(obj):
+                self.files.add(obj.__code__.co_filename)
+
+    def _count_instance(self, queue: Frontier, visit: Visit, edges: list[Edge]) -> None:
+        layout, node = visit.layout, visit.node
+        node.add(tree.PYTHON, _ATTRIBUTE_BYTES * len(edges))
+        if layout.handle:
+            node.add(tree.HANDLES, 1)
+        elif layout.foreign and not edges:
+            node.add(tree.OPAQUE, 1)
+        elif layout.cls is types.TracebackType:
+            node.add(tree.ERRORS, 1)
+        if layout.optimizer:
+            visit.role = tree.OPTIMIZER
+        # A class made inside a function has no global name, and may still have attributes that grow.
+        if layout.user and self._weight == 1 and not self.reached(layout.cls):
+            self._follow(queue, Visit(self.top), Name(tree.class_name(layout.cls)), layout.cls)
+
+    def _count_tensor(self, visit: Visit) -> None:
+        tensor, node = visit.obj, visit.node
+        if is_a(tensor, torch.nn.Parameter):
+            visit.role = tree.PARAMETERS
+        node.add(tree.PYTHON, tensors.OVERHEAD_BYTES)
+        node.add(tree.TENSORS, 1)
+        self.effort -= 1  # A tensor takes about twice as long as another object.
+        self.count_storages([tensor], node, visit.role or tree.TENSORS)
+        if tensors.has_graph(tensor):
+            node.add(tree.GRAPHS, 1)
+            node.graph = tensor
+            if len(node.graphs) < _GRAPHS_PER_PATH:
+                node.graphs += (tensor,)
+
+    def _sample_all(self, containers: list[Visit], *, crowded: bool) -> None:
+        """Containers may be nested to any depth, so those that are under way are kept in a list, not in calls."""
+        if crowded or len(containers) * self._samples > self.effort:
+            containers.sort(key=lambda visit: visit.breadth)
+        for index, container in enumerate(containers):
+            # However deep this one goes, a quarter of the effort stays for the others.
+            floor = self.effort / 4
+            self._begin_sample(container, self._allowance(len(containers) - index), floor)
+            while self._samplings:
+                if inner := next(self._samplings[-1], None):
+                    self._begin_sample(*inner, floor)
+                else:
+                    self._samplings.pop()
+
+    def _allowance(self, waiting: int) -> float:
+        """The effort for one of so many containers."""
+        return min(self._samples * _EFFORT_PER_SAMPLE, self.effort // min(waiting + 1, _WAITING_CONTAINERS))
+
+    def _begin_sample(self, container: Visit, allowance: float, floor: float) -> None:
+        if self._may_go_on(floor):
+            self._samplings.append(self._sample(container, allowance))
+        else:
+            self.cut_short = self.ran_out = True
+
+    def _sample(self, container: Visit, allowance: float) -> _Sampling:
+        """Count some of the elements, and scale them up to stand for all."""
+        obj, layout, node = container.obj, container.layout, container.node
+        size = objects.length(obj, layout)
+        outer_weight = self._weight
+        most = self._samples
+        if outer_weight == 1 and id(obj) in self._focus.dense:
+            most = max(most, DENSE_SAMPLES)
+            allowance = max(allowance, self.effort // 2)
+        if outer_weight == 1 and id(obj) in self._focus.members:
+            members = references.members(obj, layout, self._focus.members[id(obj)])
+            yield from self._count_elements(container, node, members, allowance)
+        chosen = self._choose(container, size, most)
+        # What all elements share is counted under the first one, so that one is not scaled up with the rest.
+        first, rest = Node(), Node()
+        floor = self.effort - allowance
+        done = 0
+        self._weight = outer_weight * size / max(1, len(chosen))
+        for key, value in chosen:
+            if (done >= _MIN_SAMPLES and self.effort < floor) or not self._may_go_on():
+                break
+            edges = [(tree.EVERY, value), (tree.EVERY, key)] if layout.container is dict else [(tree.EVERY, value)]
+            self.effort -= 1
+            yield from self._count_elements(container, rest if done else first, edges, allowance / 4)
+            done += 1
+        self._weight = outer_weight
+        is_scaled = len(self._samplings) <= _MAX_SCALED_LEVELS
+        self.cut_short |= done < (min(len(chosen), _MIN_SAMPLES) if is_scaled else size)
+        if done < size:
+            self.sampled_tensors |= tree.TENSORS in rest.sum_up() or tree.TENSORS in first.sum_up()
+        node.absorb(first, 1)
+        node.absorb(rest, (size - 1) / max(1, done - 1) if is_scaled else 1)
+
+    def _choose(self, container: Visit, size: int, most: int) -> list[tuple[Any, Any]]:
+        """The keys and values of the sample. One inside another sample is smaller."""
+        chosen = objects.elements(container.obj, container.layout, max(_MIN_SAMPLES, int(most / self._weight**0.5)))
+        if len(chosen) == size <= _LONG_SAMPLE:
+            return chosen
+        # In this order, the elements are spread evenly over the container wherever the sampling stops.
+        order = sorted(range(len(chosen)), key=lambda index: index * _GOLDEN_RATIO % 1)
+        return [chosen[index] for index in order]
+
+    def _count_elements(self, container: Visit, node: Node, edges: Iterable[Edge], allowance: float) -> _Sampling:
+        """Count some elements under `node`, with at most a quarter of the effort that is left."""
+        source = container.at(node)
+        queue = Frontier()
+        for label, value in edges:
+            self._follow(queue, source, label, value)
+        for inner in self._drain(queue, self.effort * 3 / 4):
+            yield inner, allowance
+        self.cut_short |= not queue.is_empty
 
 
-def _start(top: Node, hops: int) -> Task:
-    """What a root is reached from.
+def _note_alias(node: Node, source: Visit, label: Any) -> None:
+    """The object counts under `node`. Its other path gets an empty node, which shows that the path still exists."""
+    if len(node.aliases) < _MAX_ALIASES:
+        node.aliases.append((label, source.obj))
+    source.node.child(label)
 
-    A task holds an object, its shape and node, the node's label and depth, the number of library objects passed since
-    the user's last one, the role of the tensors below it, and its breadth.
-    """
-    return None, None, top, None, 0, hops, "", [1.0]
+
+def _is_next_link(source: Visit, value: object) -> bool:
+    """A linked list is one holder, not a path for each link."""
+    return type(value) is type(source.obj) and source.layout.kind is not Kind.CONTAINER and not source.layout.module

@@ -37,10 +37,7 @@ def _sizes() -> dict[Name, float]:
             calls = frames.traceback_calls(error)
             kept += [(_TRACEBACK, value) for call in calls for _, value in call.variables]
             kept += [(_TRACEBACK, value) for value in error.args]
-        walk = census._CensusWalk(Roots(live, kept), **census._THOROUGH)
-        census._add_graphs(walk)
-        walk.top.sum_up()
-        nodes = walk.top.children
+        nodes = census.sizes_with_graphs(Roots(live, kept)).children
         return {name: tree.all_bytes(nodes[name].total) for name, _ in kept if name in nodes}
 
 

@@ -10,12 +10,10 @@ from leakcb.leaks.detectors.workers import WorkerGrowth
 from leakcb.leaks.holders.detector import Holders
 from leakcb.leaks.inspection import Detector
 from leakcb.leaks.unexplained.detector import UnexplainedGrowth
-from leakcb.leaks.unexplained.hidden_holders import HiddenHolders
 
 DETECTORS: tuple[type[Detector], ...] = (
     Holders,
     Chains,
-    HiddenHolders,
     UnexplainedGrowth,
     Fragmentation,
     Filling,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from leakcb.detection.series import Series
 from leakcb.leaks import thresholds, wording
 from leakcb.leaks.inspection import Detection, Detector, Inspection
-from leakcb.leaks.unexplained.detector import key_of
+from leakcb.leaks.unexplained.residual import key_of
 from leakcb.model.advice import Advice
 from leakcb.model.evidence import MAY_STOP, Behaviour, Evidence
 from leakcb.model.gauges import MPS

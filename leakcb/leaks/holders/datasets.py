@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from leakcb.code import code_reading
 from leakcb.code.code_reading import Program
 from leakcb.code.values import closure_of
-from leakcb.heap import objects, search, tree
+from leakcb.heap import objects, tracked, tree
 from leakcb.heap.objects import Reader, is_a, of_class
 from leakcb.heap.roots import Name, Roots
 from leakcb.heap.tree import Node, Path
@@ -49,7 +49,7 @@ def find_attribute(program: Program) -> DatasetAttribute | None:
 
 def _loaders_with_workers(program: Program) -> list[dict[str, Any]]:
     """The variables of each running loader, under the names that its iterator has for them."""
-    iterators = [each for each in search.loader_iterators(search.newest_objects()) if each.get("_num_workers")]
+    iterators = [each for each in tracked.loader_iterators() if each.get("_num_workers")]
     if iterators:
         return iterators
     # A data set of millions of objects makes the heap too large to search, so the walk's loaders must do.

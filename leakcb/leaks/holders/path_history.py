@@ -10,8 +10,8 @@ from leakcb.detection.series import Point, Rise, Series
 from leakcb.heap import tensors, tree
 from leakcb.heap.effort import Focus
 from leakcb.heap.objects import Kind
+from leakcb.heap.references import MAX_NAMED_ELEMENTS
 from leakcb.heap.roots import Roots
-from leakcb.heap.traversal import MAX_NAMED_ELEMENTS
 from leakcb.heap.tree import Node, Path
 from leakcb.heap.walk import CROWDED_EFFORT, EFFORT, Walk
 from leakcb.leaks.catalogue import matching

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import atexit
-import logging
 import re
 import weakref
 from collections import Counter, deque
@@ -16,12 +15,13 @@ import torch
 
 from leakcb.code import code_reading
 from leakcb.code.code_reading import Program
-from leakcb.heap import registries, survivors, tree, vocabulary
+from leakcb.heap import garbage, registries, tree
 from leakcb.heap.objects import is_a
-from leakcb.heap.roots import Name
-from leakcb.heap.survivors import IncidentalReference, Survivors, Trail
+from leakcb.heap.roots import Name, logging_handlers
 from leakcb.heap.tree import Node
 from leakcb.leaks import wording
+from leakcb.leaks.runs import survivors
+from leakcb.leaks.runs.survivors import IncidentalReference, KeepingPath, Survivors
 from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 from leakcb.support import pause
@@ -37,14 +37,15 @@ _WORDINGS = {
 _ADDED_BY = {".handlers": "addHandler", "finalize._registry": "finalize"}
 _REGISTERS = r"register(?!\w*hook)\w*"
 # Only so many objects are followed, the latest ones; and so many models of one run that has no Trainer to name them.
-_MOST_SUBJECTS, _MOST_MODELS = 48, 8
+_MOST_SUBJECTS = 48
+_MOST_MODELS = 8
 # Searching the whole heap takes up to a second, so it ends once it has been fruitless this often.
 _MOST_FRUITLESS_SEARCHES = 2
 
 
 @dataclass(frozen=True)
 class Keeper:
-    """Whatever keeps an earlier run's objects. `advice` is None if it was meant, or is unknown."""
+    """Whatever keeps an earlier run's objects. `advice` is None if that is on purpose, or is unknown."""
 
     holder: str | None
     advice: Advice | None
@@ -72,10 +73,11 @@ class _Subject:
     reference: Callable[[], Any]
     run: int
     exit_handlers: int
+    """How many atexit had before that run."""
     keeper: Keeper | None = None
     sizes: Counter[str] = field(default_factory=Counter)
     settled: bool = False
-    """True once a search has had its last word, as for garbage, which stays garbage."""
+    """Whether no more searches are needed, as for garbage, which stays garbage."""
 
 
 class EarlierModels:
@@ -83,97 +85,116 @@ class EarlierModels:
 
     def __init__(self) -> None:
         self._subjects: deque[_Subject] = deque(maxlen=_MOST_SUBJECTS)
-        self._exit_handlers, self._fruitless = atexit._ncallbacks(), 0
+        self._exit_handlers = atexit._ncallbacks()
+        self._fruitless_searches = 0
 
     def examine(self, program: Program, seeds: Mapping[str, object], run: int) -> dict[Keeper, Kept]:
         """Call under `paused()` as the run with this number begins."""
         self._subjects = deque((each for each in self._subjects if each.reference() is not None), _MOST_SUBJECTS)
         self._adopt(program, seeds, run)
         earlier = [each for each in self._subjects if each.run != run]
-        self._find_garbage(program, [each for each in earlier if not each.settled], widely=False)
-        if doubtful := [each for each in earlier if not each.settled]:
-            self._find_paths(program, doubtful)
+        _find_garbage(program, [each for each in earlier if not each.settled], widely=False)
+        if unsettled := [each for each in earlier if not each.settled]:
+            self._find_paths(program, unsettled)
         self._exit_handlers = atexit._ncallbacks()
-        # A Trainer holds its model, so each run counts once for each keeper, with the larger of them.
-        largest = {(each.keeper, each.run): each for each in sorted(earlier, key=lambda each: each.sizes.total())}
-        found: dict[Keeper, Kept] = {}
-        for (keeper, number), subject in largest.items():
-            if keeper:
-                kept = found.setdefault(keeper, Kept())
-                kept.runs.add(number)
-                kept.sizes.update(subject.sizes)
-                kept.classes.add(tree.class_name(subject.reference()))
-        return found
+        return _by_keeper(earlier)
 
     def _adopt(self, program: Program, seeds: Mapping[str, object], run: int) -> None:
+        """Note the objects of the run that begins."""
         known = {id(each.reference()): each for each in self._subjects}
-        named = [seeds[name] for name in ("model", "trainer") if seeds.get(name) is not None]
-        for each in named or [model for model in _outermost_models(program) if id(model) not in known][:_MOST_MODELS]:
+        used = [seeds[name] for name in ("model", "trainer") if seeds.get(name) is not None]
+        if not used:
+            used = [model for model in _outermost_models(program) if id(model) not in known][:_MOST_MODELS]
+        for each in used:
             if id(each) in known:
                 known[id(each)].run = run
             else:
                 self._subjects.append(_Subject(weakref.ref(each), run, self._exit_handlers))
 
-    def _find_garbage(self, program: Program, subjects: list[_Subject], *, widely: bool) -> None:
-        reached = program.walk.reached
-        if not (unseen := [each for each in subjects if not reached(each.reference())]):
-            return
-        garbage = survivors.garbage_near([each.reference() for each in unseen], reached, widely=widely)
-        inside = set(map(id, garbage))
-        for subject in unseen:
-            if id(subject.reference()) in inside:
-                subject.sizes = survivors.own_bytes(subject.reference(), program.walk)
-                subject.keeper, subject.settled = _cycle(program, garbage, subject.reference()), True
-
     def _find_paths(self, program: Program, subjects: list[_Subject]) -> None:
-        roots = program.roots
+        """Search the variables, then the references that are side effects, and then the whole heap."""
+        in_registries = {id(each): each.keeper for each in subjects if each.keeper and each.keeper.in_registry}
         search = Survivors({id(each.reference()) for each in subjects})
-        search.follow_meant(roots.first + roots.later, lambda name: _link_of(program, name))
-        before = {id(each): each.keeper for each in subjects if each.keeper and each.keeper.in_registry}
-        for subject in subjects:
-            trail = search.trails.get(id(subject.reference()))
-            subject.keeper = Keeper(tree.render(trail.path, trail.nodes), None, root=trail.path[0]) if trail else None
-            if not trail:
-                subject.sizes = survivors.own_bytes(subject.reference(), search)
-            elif not subject.sizes:
-                subject.sizes = survivors.own_bytes(subject.reference(), Survivors(()))
+        _search_variables(program, search, subjects)
         if search.cut_short:  # A variable that was not reached may hold them on purpose.
             return
-        search.follow_unmeant(_usual_registries())
+        search.follow_incidental(_usual_registries())
         lost = _name_links(program, search, subjects)
-        if lost and self._fruitless < _MOST_FRUITLESS_SEARCHES:
+        if lost and self._fruitless_searches < _MOST_FRUITLESS_SEARCHES:
             if not pause.has_time_for_a_search():
                 return  # They stay unsettled, and the next run looks again.
-            self._find_garbage(program, lost, widely=True)
-            if lost := [each for each in lost if not each.keeper]:
-                filled = (entry for entry in registries.containers() if entry.length(entry.container))
-                search.search_libraries(registries.as_roots(filled), [each.reference() for each in lost])
-                lost = _name_links(program, search, lost)
-            self._fruitless += bool(lost)
+            lost = _search_whole_heap(program, search, lost)
+            self._fruitless_searches += bool(lost)
         for subject in lost:
             # A search of the libraries is partial, so one that fails does not take back what an earlier one found.
-            keeper = before.get(id(subject)) or _at_exit(program, subject)
-            subject.keeper, subject.settled = keeper or Keeper(None, None), True
+            subject.keeper = in_registries.get(id(subject)) or _at_exit(program, subject) or Keeper(None, None)
+            subject.settled = True
+
+
+def _by_keeper(subjects: list[_Subject]) -> dict[Keeper, Kept]:
+    # A Trainer holds its model, so each run counts once for each keeper, with the larger of them.
+    by_size = sorted(subjects, key=lambda each: each.sizes.total())
+    largest = {(each.keeper, each.run): each for each in by_size}
+    found: dict[Keeper, Kept] = {}
+    for subject in largest.values():
+        if subject.keeper:
+            kept = found.setdefault(subject.keeper, Kept())
+            kept.runs.add(subject.run)
+            kept.sizes.update(subject.sizes)
+            kept.classes.add(tree.class_name(subject.reference()))
+    return found
+
+
+def _find_garbage(program: Program, subjects: list[_Subject], *, widely: bool) -> None:
+    walk = program.walk
+    unseen = [each for each in subjects if not walk.reached(each.reference())]
+    if not unseen:
+        return
+    uncollected = garbage.near([each.reference() for each in unseen], walk.reached, widely=widely)
+    garbage_ids = set(map(id, uncollected))
+    for subject in unseen:
+        if id(subject.reference()) in garbage_ids:
+            subject.sizes = survivors.own_bytes(subject.reference(), walk)
+            subject.keeper = _cycle(program, uncollected, subject.reference())
+            subject.settled = True
+
+
+def _search_variables(program: Program, search: Survivors, subjects: list[_Subject]) -> None:
+    """Size each subject, and give a keeper to those that a variable holds on purpose."""
+    search.follow_deliberate(program.roots.first + program.roots.later, lambda name: _link_of(program, name))
+    for subject in subjects:
+        if found := search.found.get(id(subject.reference())):
+            subject.keeper = Keeper(tree.render(found.path, found.nodes), advice=None, root=found.path[0])
+            subject.sizes = subject.sizes or survivors.own_bytes(subject.reference())
+        else:
+            subject.keeper = None
+            subject.sizes = survivors.own_bytes(subject.reference(), search)
+
+
+def _search_whole_heap(program: Program, search: Survivors, lost: list[_Subject]) -> list[_Subject]:
+    """Return the subjects that are neither garbage nor in a library's globals."""
+    _find_garbage(program, lost, widely=True)
+    lost = [each for each in lost if not each.keeper]
+    if lost:
+        search.search_libraries(registries.containers(), [each.reference() for each in lost])
+    return _name_links(program, search, lost)
 
 
 def _usual_registries() -> list[tuple[Name, Any]]:
     """Those of the standard library, which need no search of the heap, under the names that their users know."""
-    loggers = [("", logging.root), *list(logging.Logger.manager.loggerDict.items())]
-    named = [
-        (f"{vocabulary.logger_expression(name)}.handlers", handlers)
-        for name, logger in loggers
-        if type(logger) in (logging.Logger, logging.RootLogger) and (handlers := vars(logger).get("handlers"))
-    ]
-    named.append(("weakref.finalize._registry", vars(weakref.finalize).get("_registry")))
-    return [(Name(name, library=True), each) for name, each in named if each]
+    finalizers = vars(weakref.finalize).get("_registry")
+    return [*logging_handlers(more_than=0), (Name("weakref.finalize._registry", library=True), finalizers)]
 
 
 def _name_links(program: Program, search: Survivors, subjects: list[_Subject]) -> list[_Subject]:
-    """Give a keeper to each subject that has a trail, and return those that have neither."""
+    """Give a keeper to each subject to which a path has been found, and return those that still have none."""
     keepers: dict[tree.Path, Keeper] = {}
     for subject in subjects:
-        if not subject.keeper and (trail := search.trails.get(id(subject.reference()))):
-            subject.keeper = keepers.get(trail.path) or keepers.setdefault(trail.path, _keeper(program, trail))
+        found = search.found.get(id(subject.reference()))
+        if found and not subject.keeper:
+            if found.path not in keepers:
+                keepers[found.path] = _keeper(program, found)
+            subject.keeper = keepers[found.path]
     return [each for each in subjects if not each.keeper]
 
 
@@ -194,9 +215,10 @@ def _link_of(program: Program, root: Name) -> IncidentalReference | None:
     return IncidentalReference.HISTORY if root in program.roots.history else None
 
 
-def _keeper(program: Program, trail: Trail) -> Keeper:
+def _keeper(program: Program, trail: KeepingPath) -> Keeper:
     assert trail.link is not None
-    path, nodes, root = trail.path, trail.nodes, trail.path[0]
+    path, nodes = trail.path, trail.nodes
+    root = path[0]
     name = code_reading.short_name(path, nodes)
     advice, where = Advice(_WORDINGS[trail.link], name), None
     if trail.link is IncidentalReference.TRACEBACK and (root.library or root in program.roots.stored):
@@ -219,15 +241,16 @@ def _keeper(program: Program, trail: Trail) -> Keeper:
     return Keeper(tree.render(path, nodes), advice, where, root, cause, _walked_keys(program, trail), in_registry)
 
 
-def _walked_keys(program: Program, trail: Trail) -> frozenset[str]:
+def _walked_keys(program: Program, trail: KeepingPath) -> frozenset[str]:
     """A walk may reach the keeping container by another path than the trail's."""
     container = trail.nodes[-2 if trail.path[-1] == tree.EVERY else -1].example
     return frozenset(repr(path) for path, node in program.walk.top.descendants() if node.example is container)
 
 
-def _cycle(program: Program, garbage: list[Any], goal: object) -> Keeper:
+def _cycle(program: Program, uncollected: list[Any], goal: object) -> Keeper:
     """A cycle is the user's fault only if a line of theirs closes it. Every Trainer is in a cycle of its own making."""
-    for owner, label in survivors.users_cycles(program.walk, garbage, goal) if is_a(goal, torch.nn.Module) else ():
+    cycles = survivors.users_cycles(program.walk.reader, uncollected, goal) if is_a(goal, torch.nn.Module) else ()
+    for owner, label in cycles:
         holder = tree.class_name(owner) + label
         advice = Advice(wording.RUN_IN_CYCLE, holder)
         layer, dot, table = label.rpartition(".")

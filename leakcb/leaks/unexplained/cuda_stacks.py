@@ -14,20 +14,22 @@ from leakcb.support import torch_private, user_code
 
 def largest_line(device: Memory) -> Location | None:
     """The line whose allocations on `device` have the most bytes still alive."""
-    segments = torch_private.cuda_segments() if device.kind == "cuda" else ()
-    lines = active_bytes_by_line({"segments": segments}, device.number)
-    return source.location(*lines.most_common(1)[0][0], hint=True) if lines else None
+    if device.kind != "cuda":
+        return None
+    lines = active_bytes_by_line({"segments": torch_private.cuda_segments()}, device.number)
+    return source.location(*max(lines, key=lines.__getitem__), hint=True) if lines else None
 
 
 def active_bytes_by_line(snapshot: Mapping[str, Any], device: int) -> Counter[tuple[str, int]]:
     """By the innermost line of the user's. Blocks from before the recording began have no stack."""
     lines: Counter[tuple[str, int]] = Counter()
-    for segment in snapshot.get("segments", ()):
-        for block in segment["blocks"] if segment["device"] == device else ():
-            frames = block.get("frames", ()) if block["state"].startswith("active") else ()
-            for frame in frames:
-                file = frame["filename"]
-                if file.endswith((".py", ">")) and user_code.is_user_file(file):
-                    lines[file, frame["line"]] += block["size"]
-                    break
+    blocks = (block for segment in snapshot["segments"] if segment["device"] == device for block in segment["blocks"])
+    for block in blocks:
+        if not block["state"].startswith("active"):
+            continue
+        for frame in block.get("frames", ()):
+            file = frame["filename"]
+            if file.endswith((".py", ">")) and user_code.is_user_file(file):
+                lines[file, frame["line"]] += block["size"]
+                break
     return lines

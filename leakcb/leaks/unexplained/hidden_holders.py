@@ -9,13 +9,12 @@ import torch
 
 from leakcb.code import code_reading
 from leakcb.detection.series import Rise
-from leakcb.heap import graphs, search, tensors
+from leakcb.heap import graphs, tensors, tracked
 from leakcb.leaks import thresholds
 from leakcb.leaks.catalogue import hidden
 from leakcb.leaks.catalogue.entry import GrowthKind, KnownHolder
-from leakcb.leaks.inspection import Detection, Detector, Inspection
-from leakcb.leaks.unexplained.detector import key_of
-from leakcb.leaks.unexplained.residual import Residual
+from leakcb.leaks.inspection import Detection, Inspection
+from leakcb.leaks.unexplained.residual import key_of
 from leakcb.model.advice import Advice
 from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.findings import Location
@@ -32,7 +31,7 @@ _CHECKED_GRAPHS = 24
 
 def _unreached(inspection: Inspection) -> list[torch.Tensor]:
     """The tensors that require grad and that no variable leads to."""
-    found = search.instances(search.newest_objects(), torch.Tensor)
+    found = tracked.instances(tracked.newest_objects(), torch.Tensor)
     return [each for each in found if tensors.requires_grad(each) and not inspection.walk.reached(each)]
 
 
@@ -56,93 +55,88 @@ class _Sign:
     cause: str
     is_on: Callable[[Inspection], bool]
     count: Callable[[Inspection], int]
-    least_size: float
+    least_size: float = thresholds.LEAST_SIZE
     host_only: bool = False
 
 
 _SIGNS = (
     _Sign(
         hidden.AUTOCAST,
-        "tensor_accumulation",
-        lambda _: torch_private.autocast_is_caching(),
-        _cached_leaves,
-        thresholds.LEAST_SIZE,
+        cause="tensor_accumulation",
+        is_on=lambda _: torch_private.autocast_is_caching(),
+        count=_cached_leaves,
     ),
     _Sign(
         hidden.PACKED_OUTPUTS,
-        "reference_cycle",
-        lambda inspection: bool(inspection.program.sources.calls(hidden.PACKED_OUTPUTS.added_by)),
-        _self_saved_outputs,
-        thresholds.LEAST_SIZE,
+        cause="reference_cycle",
+        is_on=lambda inspection: bool(inspection.program.sources.calls(hidden.PACKED_OUTPUTS.added_by)),
+        count=_self_saved_outputs,
     ),
     _Sign(
         hidden.PROFILER,
-        "native_heap",
-        lambda _: torch_private.profiler_is_recording(),
-        lambda inspection: inspection.at.step,
-        thresholds.UNATTRIBUTED_SIZE,
+        cause="native_heap",
+        is_on=lambda _: torch_private.profiler_is_recording(),
+        count=lambda inspection: inspection.at.step,
+        least_size=thresholds.UNATTRIBUTED_SIZE,
         host_only=True,
     ),
 )
 
 
 @dataclass
-class _Tally:
+class _SignCounts:
     """What has been counted of one sign."""
 
     last: int | None = None
     rises: int = 0
-    counts: int = 0
+    taken: int = 0
     where: Location | None = None
 
+    def take(self, inspection: Inspection, sign: _Sign) -> bool:
+        """Count the sign again if that can still tell something. Return whether there was anything to count."""
+        if not sign.is_on(inspection):
+            self.last = None
+            self.rises = 0
+            return False
+        if self.rises >= _RISES or self.taken >= _MOST_COUNTS:
+            return False
+        count = sign.count(inspection)
+        has_risen = self.last is not None and count > self.last
+        self.rises = self.rises + 1 if has_risen else 0
+        self.last = count
+        self.taken += 1
+        if self.rises == _RISES:
+            self.where = code_reading.first_call(inspection.program, sign.entry.added_by)
+        return count > 0
 
-class HiddenHolders(Detector):
-    """Runs before the search for other growth without a holder, which it spares."""
+
+class HiddenHolders:
+    """Growth that one of these explains needs no search of the heap."""
 
     def __init__(self) -> None:
-        self._residuals: dict[Memory, Residual] = {}
-        self._tallies = {sign: _Tally() for sign in _SIGNS}
+        self._counts = {sign: _SignCounts() for sign in _SIGNS}
 
-    def examine(self, inspection: Inspection) -> Detection:
+    def examine(self, inspection: Inspection, rises: dict[Memory, Rise]) -> Detection:
+        """`rises` are those for which no holder is known."""
         detection = Detection()
-        rises: dict[Memory, Rise] = {}
-        for memory in inspection.memories:
-            rise = self._residuals.setdefault(memory, Residual(memory)).update(inspection, disturbed=False)
-            if rise and rise.size >= thresholds.SEARCH_SIZE and not _has_holder(inspection, memory, rise):
-                rises[memory] = rise
-        for sign in _SIGNS:
+        for sign, counts in self._counts.items():
             own = {memory: rise for memory, rise in rises.items() if memory == HOST or not sign.host_only}
-            if own and self._confirms(inspection, detection, sign):
-                evidence = _evidence(inspection, sign, own, self._tallies[sign].where)
+            if not own:
+                continue
+            # At the end the sign may be off, since a `with` block can end together with the loop.
+            if not inspection.final:
+                detection.look_again |= counts.take(inspection, sign)
+            if counts.rises >= _RISES:
+                evidence = _evidence(inspection, sign, own, counts.where)
                 detection.evidence.append(evidence)
                 detection.look_again |= not evidence.significant
                 break
         return detection
 
-    def _confirms(self, inspection: Inspection, detection: Detection, sign: _Sign) -> bool:
-        tally = self._tallies[sign]
-        if inspection.final:  # the block may have ended with the loop
-            return tally.rises >= _RISES
-        if not sign.is_on(inspection):
-            tally.last, tally.rises = None, 0
-        elif tally.rises < _RISES and tally.counts < _MOST_COUNTS:
-            before, tally.last = tally.last, sign.count(inspection)
-            tally.rises = tally.rises + 1 if before is not None and tally.last > before else 0
-            tally.counts += 1
-            detection.look_again |= tally.last > 0
-            if tally.rises == _RISES:
-                tally.where = code_reading.first_call(inspection.program, sign.entry.added_by)
-        return tally.rises >= _RISES
-
-
-def _has_holder(inspection: Inspection, memory: Memory, rise: Rise) -> bool:
-    holders = [each for each in inspection.found if memory in each.rates or each.cause == "autograd_graph"]
-    claimed = sum(each.rates.get(memory, 0) for each in holders)
-    return any(each.unmeasured for each in holders) or rise.rate < thresholds.EXPLAINED_SHARE * claimed
-
 
 def _evidence(inspection: Inspection, sign: _Sign, rises: dict[Memory, Rise], where: Location | None) -> Evidence:
-    rise, entry = max(rises.values(), key=lambda each: each.size), sign.entry
+    entry = sign.entry
+    rise = max(rises.values(), key=lambda each: each.size)
     behaviour = Behaviour(never_intended=True)
     if entry.growth is not GrowthKind.NEVER_INTENDED:
         waits = inspection.awaits_boundary(rise.epochs) and not inspection.run_length.only_epoch
@@ -156,8 +150,8 @@ def _evidence(inspection: Inspection, sign: _Sign, rises: dict[Memory, Rise], wh
         {memory: each.rate for memory, each in rises.items()},
         rise.first.at,
         rise.steps,
-        behaviour,
-        significant,
+        behaviour=behaviour,
+        significant=significant,
         holder=entry.name,
         location=where,
         contents=f"about {format_bytes(rise.size)}, inside torch",

@@ -3,41 +3,54 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-from leakcb.heap import search, tree
+from leakcb.heap import tracked, tree
 from leakcb.heap.roots import Name
 from leakcb.heap.walk import Walk
 from leakcb.leaks import thresholds
+
+
+class _Followed(NamedTuple):
+    """An iterator, and the names of its roots. `cycle(...)` can have no weak reference."""
+
+    reference: weakref.ref[Any] | None
+    names: list[Name]
 
 
 class Iterators:
     """Finding them takes a search of the heap, so those that hold something are remembered, weakly."""
 
     def __init__(self) -> None:
-        self.wanted = False
-        """Whether the next walk gets a search."""
-        self._known: list[tuple[weakref.ref[Any] | None, list[Name]]] = []
-        """Each with the names of its roots. `cycle(...)` can have no weak reference."""
+        self._is_seeking = False
+        self._followed: list[_Followed] = []
 
-    @property
-    def are_followed(self) -> bool:
-        return bool(self._known)
+    def seek(self) -> bool:
+        """Have the heap searched before the next walk, unless some are followed already. Return whether it will be."""
+        self._is_seeking = not self._followed
+        return self._is_seeking
 
     def roots(self) -> list[tuple[Name, Any]]:
-        found = [reference and reference() for reference, _ in self._known]
-        if self.wanted or any(each is None for each in found):  # A new pass has a new iterator.
-            found = search.iterators(search.newest_objects())
-        roots = [search.iterator_roots(each) for each in found]
-        references = [weakref.ref(each) if type(each).__weakrefoffset__ else None for each in found]
-        self._known = [(each, [name for name, _ in own]) for each, own in zip(references, roots, strict=True)]
-        self.wanted = False
-        return [root for own in roots for root in own]
+        iterators = [each.reference and each.reference() for each in self._followed]
+        if self._is_seeking or any(each is None for each in iterators):  # A new pass has a new iterator.
+            iterators = tracked.iterators()
+        self._followed = []
+        roots = []
+        for iterator in iterators:
+            own = tracked.iterator_roots(iterator)
+            reference = weakref.ref(iterator) if type(iterator).__weakrefoffset__ else None
+            self._followed.append(_Followed(reference, [name for name, _ in own]))
+            roots += own
+        return roots
 
-    def keep_useful(self, walk: Walk) -> None:
-        """Forget those that hold nothing without another name."""
+    def keep_useful(self, walk: Walk) -> bool:
+        """Forget those that hold nothing without another name. Return whether `seek` has just found any others."""
+        large = {name for name, node in walk.top.children.items() if _is_large(node)}
+        self._followed = [each for each in self._followed if large.intersection(each.names)]
+        has_found = self._is_seeking and bool(self._followed)
+        self._is_seeking = False
+        return has_found
 
-        def size(names: list[Name]) -> float:
-            return max((tree.all_bytes(node.total) for node in map(walk.top.children.get, names) if node), default=0)
 
-        self._known = [each for each in self._known if size(each[1]) > 2 * thresholds.WORTH_FOLLOWING]
+def _is_large(node: tree.Node) -> bool:
+    return tree.all_bytes(node.total) > 2 * thresholds.WORTH_FOLLOWING

@@ -12,7 +12,7 @@ from leakcb.model.evidence import Behaviour, ExpectedEnd
 
 # A collection is overdue after this many of the longest periods so far.
 _OVERDUE = 2
-_GENERATIONS = 3
+_OLDEST_GENERATION = 2
 
 
 class Collections:
@@ -20,26 +20,33 @@ class Collections:
 
     def __init__(self) -> None:
         self._counts: list[int] | None = None
-        self._last_look = self._not_before = self._period = 0
+        self._last_inspection = 0
+        self._before_collection = 0
+        """The step of the last inspection before the latest collection."""
+        self._period = 0
+        """The most steps that there may have been from one collection to the next."""
         self._may_collect: bool | None = None
 
     def update(self, inspection: Inspection) -> None:
-        counts, step = [each["collections"] for each in gc.get_stats()], inspection.at.step
+        counts = [each["collections"] for each in gc.get_stats()]
         # While the collector is off, every collection is the program's own.
-        first = _GENERATIONS - 1 if inspection.collecting else 0
+        first = _OLDEST_GENERATION if inspection.collecting else 0
         if self._counts is not None and counts[first:] != self._counts[first:]:
-            self._period, self._not_before = max(self._period, step - self._not_before), self._last_look
-        self._counts, self._last_look = counts, step
+            self._period = max(self._period, inspection.at.step - self._before_collection)
+            self._before_collection = self._last_inspection
+        self._counts = counts
+        self._last_inspection = inspection.at.step
 
     def behaviour(self, inspection: Inspection, rise: Rise) -> Behaviour:
         if self._may_collect is None:
             self._may_collect = _may_collect(inspection)
-        if not (self._may_collect or (self._period and not inspection.collecting)):
+        has_collected_by_hand = self._period and not inspection.collecting
+        if not self._may_collect and not has_collected_by_hand:
             return Behaviour(never_intended=True)
         if not self._period:
             return Behaviour(expected_end=ExpectedEnd())
         if rise.steps > _OVERDUE * self._period:
-            return Behaviour() if self._may_collect else Behaviour(never_intended=True)
+            return Behaviour(never_intended=not self._may_collect)
         return Behaviour(expected_end=ExpectedEnd(firm=True, steps=max(0, self._period - rise.steps)))
 
 

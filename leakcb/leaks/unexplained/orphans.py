@@ -1,12 +1,12 @@
-"""Objects that nothing of the user's can reach and that are still alive: garbage cycles, and those gc cannot free."""
+"""Finds the holder and the line for objects that nothing of the user's can reach and that are still alive."""
 
 from __future__ import annotations
 
 import ast
 
 from leakcb.code import code_reading, source
-from leakcb.heap.search import Orphans
 from leakcb.leaks import wording
+from leakcb.leaks.unexplained.orphan_search import Orphans
 from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 
@@ -16,16 +16,6 @@ _WORDINGS = {
     "hook": wording.HOOK_CYCLE,
     "grad": wording.GRAD_CYCLE,
 }
-_LEAST_COUNT = 8
-# The share of the growth that they must show. A tensor in a cycle through its graph keeps that graph too, unseen.
-_CYCLE_SHARE, _GRAPH_SHARE = 0.3, 0.02
-
-
-def account_for(orphans: Orphans, earlier: Orphans | None, memory: str, growth: float) -> bool:
-    size = orphans.size.get(memory, 0) - (earlier.size.get(memory, 0) if earlier else 0)
-    return orphans.count >= _LEAST_COUNT and size >= growth * (
-        _CYCLE_SHARE if orphans.kind == "cycle" else _GRAPH_SHARE
-    )
 
 
 def describe(program: code_reading.Program, orphans: Orphans) -> tuple[str, str | None, Location | None, Advice]:

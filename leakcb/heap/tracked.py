@@ -1,0 +1,72 @@
+"""Picks objects by their class from the garbage collector's lists, which have those that no variable leads to too."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+import types
+from typing import Any
+
+from leakcb.heap import objects, tree
+from leakcb.heap.objects import Reader, is_a
+from leakcb.heap.roots import Name, scope_of
+from leakcb.support import frames, torch_private
+
+# These limits keep a listing to a fraction of a second on a heap of any size.
+_MAX_OBJECTS = 700_000
+# Listing a generation takes up to 17 bytes for each of its objects, however few of them are used.
+_MAX_LISTED = 4_000_000
+_MAX_ITERATORS = 200
+_MAX_LOADERS = 32
+
+
+def newest_objects() -> list[Any]:
+    """The objects that the collector tracks, or the newest of them: a leak keeps adding to those."""
+    if gc.get_count()[0] > _MAX_LISTED:  # Collection is off, so even the youngest generation is huge.
+        return []
+    young = gc.get_objects(1)[-_MAX_OBJECTS:] + gc.get_objects(0)[-_MAX_OBJECTS:]
+    if len(young) >= _MAX_OBJECTS or sys.getallocatedblocks() > _MAX_LISTED:
+        return young
+    old = gc.get_objects(2)
+    del old[: max(0, len(old) + len(young) - _MAX_OBJECTS)]
+    return old + young
+
+
+def instances(among: list[Any], *classes: type) -> list[Any]:
+    """Those that belong to these classes or their subclasses. The loop over the objects runs in C."""
+    family = list(classes)
+    for cls in family:
+        family += type.__subclasses__(cls)
+    wanted = set(map(id, family))
+    class_ids = map(id, map(type, among))
+    return list(itertools.compress(among, map(wanted.__contains__, class_ids)))
+
+
+def iterators() -> list[Any]:
+    """What only a `for` statement may hold: the user's generators, `cycle(...)`, `tee(...)`, a DataLoader's pass."""
+    among = newest_objects()
+    found = instances(among, types.GeneratorType, itertools.cycle, objects.TEE)[:_MAX_ITERATORS]
+    wanted = [each for each in found if type(each) is not types.GeneratorType or tree.is_users_code(each)]
+    return wanted + _loader_passes(among)
+
+
+def iterator_roots(iterator: Any) -> list[tuple[Name, Any]]:
+    if type(iterator) is types.GeneratorType:
+        scope = scope_of(iterator.gi_code)
+        return [(Name(name, scope), value) for name, value in frames.generator_variables(iterator)]
+    if is_a(iterator, objects.TEE):
+        return [(Name("itertools.tee", library=True), iterator)]
+    if is_a(iterator, itertools.cycle):
+        return [(Name("itertools.cycle", library=True), iterator)]
+    return [(Name("dataset", library=True), Reader().variables(iterator).get("_dataset"))]
+
+
+def loader_iterators() -> list[dict[str, Any]]:
+    """The attributes of each DataLoader pass that is under way."""
+    return [Reader().variables(each) for each in _loader_passes(newest_objects())]
+
+
+def _loader_passes(among: list[Any]) -> list[Any]:
+    base = torch_private.loader_iterator_class()
+    return instances(among, base)[:_MAX_LOADERS] if base else []

@@ -1,0 +1,150 @@
+"""Names the cause of growth that has no holder, from what the searches have found so far."""
+
+from __future__ import annotations
+
+import atexit
+import math
+from dataclasses import replace
+
+from leakcb.code import code_reading
+from leakcb.code.line_finder import HEAP
+from leakcb.detection.series import Rise
+from leakcb.heap import tree
+from leakcb.heap.keepers import Lead
+from leakcb.leaks import thresholds, wording
+from leakcb.leaks.catalogue.hidden import EXIT_CALLBACKS
+from leakcb.leaks.inspection import Detection, Inspection, MeasureWatch
+from leakcb.leaks.unexplained import cuda_stacks, native_heap, orphans
+from leakcb.leaks.unexplained.holder_search import HolderSearch
+from leakcb.leaks.unexplained.manual_collection import Collections
+from leakcb.leaks.unexplained.orphan_search import Orphans
+from leakcb.leaks.unexplained.residual import key_of
+from leakcb.model.advice import Advice
+from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
+from leakcb.model.findings import Location
+from leakcb.model.gauges import HOST, Memory
+from leakcb.model.sizes import format_bytes
+from leakcb.probes import malloc
+
+
+class Explainer:
+    """Each case adds what it knows to evidence whose cause is "unknown". `explain` takes the first that applies."""
+
+    def __init__(self) -> None:
+        self._collections = Collections()
+        self._exit_callbacks = atexit._ncallbacks()
+        self._exit_callback_rises = 0
+        self._device_lines: dict[Memory, Location | None] = {}
+        self._heap_was_watched = False
+        """Whether a line watch has followed the C heap's growth. That still holds while the heap goes unread."""
+
+    def update(self, inspection: Inspection, *, is_growing: bool) -> None:
+        """Call at every inspection."""
+        self._collections.update(inspection)
+        self._exit_callback_rises += is_growing and atexit._ncallbacks() > self._exit_callbacks
+        self._exit_callbacks = atexit._ncallbacks()
+
+    def explain(self, inspection: Inspection, detection: Detection, search: HolderSearch, rise: Rise) -> None:
+        """Add the evidence on one memory to `detection`, with the requests that could make it more exact."""
+        memory = search.memory
+        rates = {memory: rise.rate}
+        evidence = Evidence(key_of(memory), "unknown", rates, rise.first.at, rise.steps, trains=rise.trains)
+        is_settled = search.is_settled
+        if search.orphans:
+            evidence = self._in_garbage(inspection, evidence, search.orphans, rise)
+            is_settled = True
+        elif self._exit_callback_rises > 1:
+            evidence = _in_exit_callbacks(inspection, evidence)
+        elif search.keeper and (holder := _name_of(inspection, search.keeper)):
+            evidence = replace(evidence, holder=holder, advice=Advice(wording.SCATTERED, holder))
+        elif memory != HOST:
+            evidence = self._on_device(evidence, search)
+            detection.record_stacks |= memory.kind == "cuda" and memory not in self._device_lines
+        elif self._heap_was_watched or HOST.live_heap in inspection.at.readings:
+            if is_settled and rise.size >= thresholds.UNATTRIBUTED_SIZE * inspection.scale / 2:
+                detection.watches.append(MeasureWatch(HEAP, malloc.live_bytes))
+            self._heap_was_watched |= is_settled and inspection.lines.settled(HEAP)
+            evidence = _in_native_heap(inspection, evidence, search, rise)
+            is_settled &= self._heap_was_watched
+        else:
+            heap_can_be_read = HOST.live_heap in inspection.curves.latest
+            evidence = replace(evidence, advice=Advice(wording.UNKNOWN if heap_can_be_read else wording.UNREAD_HEAP))
+
+        if not search.orphans and evidence.behaviour == Behaviour():
+            evidence = replace(evidence, behaviour=_behaviour(inspection, evidence, memory, rise))
+        # A kind that is known for certain is told at half the size.
+        scale = inspection.scale / 2 if evidence.behaviour.never_intended else math.sqrt(inspection.scale)
+        significant = inspection.urgent or (is_settled and rise.size >= thresholds.UNATTRIBUTED_SIZE * scale)
+        detection.evidence.append(replace(evidence, significant=significant))
+        detection.look_again |= not significant
+        if not search.orphans and evidence.cause != "compile_cache" and rise.late_share >= thresholds.STEADY:
+            detection.unexplained[memory] = rise.size
+
+    def _in_garbage(self, inspection: Inspection, evidence: Evidence, found: Orphans, rise: Rise) -> Evidence:
+        cause, holder, where, advice = orphans.describe(inspection.program, found)
+        behaviour = Behaviour(never_intended=True)
+        if found.kind == "cycle":  # The other kinds are beyond the collector.
+            behaviour = self._collections.behaviour(inspection, rise)
+        return replace(
+            evidence,
+            cause=cause,
+            holder=holder,
+            location=where,
+            contents=f"about {format_bytes(rise.size)} that no variable refers to",
+            advice=advice if behaviour.never_intended else Advice(wording.MANUAL_COLLECTION, holder or "it"),
+            behaviour=behaviour,
+        )
+
+    def _on_device(self, evidence: Evidence, search: HolderSearch) -> Evidence:
+        if search.is_settled and search.memory not in self._device_lines:
+            self._device_lines[search.memory] = cuda_stacks.largest_line(search.memory)
+        text = wording.UNKNOWN
+        if search.in_full:
+            text = wording.ON_DEVICE
+        elif search.is_settled:
+            text = wording.NOT_SEARCHED
+        return replace(evidence, location=self._device_lines.get(search.memory), advice=Advice(text))
+
+
+def _in_exit_callbacks(inspection: Inspection, evidence: Evidence) -> Evidence:
+    return replace(
+        evidence,
+        cause="python_objects",
+        holder="atexit's callbacks",
+        location=code_reading.first_call(inspection.program, "register"),
+        advice=Advice(EXIT_CALLBACKS.wording),
+    )
+
+
+def _in_native_heap(inspection: Inspection, evidence: Evidence, search: HolderSearch, rise: Rise) -> Evidence:
+    """Native code is blamed only once a full search has found no Python object that holds the growth."""
+    if cache := native_heap.kernel_cache(inspection, evidence, rise):
+        return cache
+    evidence = replace(evidence, location=native_heap.leaking_line(inspection))
+    if search.in_full and not search.keeper:
+        return replace(evidence, cause="native_heap", advice=Advice(wording.NATIVE))
+    was_cut_short = search.finished and not search.keeper
+    return replace(evidence, advice=Advice(wording.NOT_SEARCHED if was_cut_short else wording.UNKNOWN))
+
+
+def _behaviour(inspection: Inspection, evidence: Evidence, memory: Memory, rise: Rise) -> Behaviour:
+    """For growth whose cause says nothing of whether it will end, so that only its course so far can."""
+    is_steady = rise.late_share >= thresholds.STEADY
+    may_be_cleared = inspection.awaits_boundary(rise.epochs) and not inspection.run_length.only_epoch
+    is_outside_python = evidence.cause != "unknown" or (memory != HOST and not evidence.holder)
+    return Behaviour(
+        unbounded=is_steady and is_outside_python,
+        outlived=rise.epochs >= thresholds.EPOCHS_OUTLIVED_IF_UNSURE,
+        expected_end=ExpectedEnd() if may_be_cleared or not is_steady else None,
+    )
+
+
+def _name_of(inspection: Inspection, lead: Lead) -> str | None:
+    """The walk's name for the deepest object on the lead that has most of its growth."""
+    walk = inspection.walk
+    paths = {node: path for path, node in walk.top.descendants()}
+    for hop in reversed(lead.route):
+        _, node = walk.visited.get(hop.id, (None, None))
+        if node in paths and hop.growth >= lead.route[0].growth / 2:
+            return tree.render(paths[node], walk.top.along(paths[node]))
+    return None
