@@ -290,12 +290,15 @@ class Walk(Traversal):
 
     def _begin_sample(self, container: Visit, allowance: float, floor: float) -> None:
         if self._may_go_on(floor):
-            self._samplings.append(self._sample(container, allowance))
+            self._samplings.append(self._sample(container, allowance, floor))
         else:
             self.cut_short = self.ran_out = True
 
-    def _sample(self, container: Visit, allowance: float) -> _Sampling:
-        """Count some of the elements, and scale them up to stand for all."""
+    def _sample(self, container: Visit, allowance: float, floor: float) -> _Sampling:
+        """Count some of the elements, and scale them up to stand for all.
+
+        A few elements are counted whatever the `allowance`, but none once the effort is down to `floor`.
+        """
         obj, layout, node = container.obj, container.layout, container.node
         size = objects.length(obj, layout)
         outer_weight = self._weight
@@ -309,18 +312,20 @@ class Walk(Traversal):
         chosen = self._choose(container, size, most)
         # What all elements share is counted under the first one, so that one is not scaled up with the rest.
         first, rest = Node(), Node()
-        floor = self.effort - allowance
+        allowed_down_to = self.effort - allowance
         done = 0
         self._weight = outer_weight * size / max(1, len(chosen))
         for key, value in chosen:
-            if (done >= _MIN_SAMPLES and self.effort < floor) or not self._may_go_on():
+            if (done >= _MIN_SAMPLES and self.effort < allowed_down_to) or not self._may_go_on(floor):
                 break
             edges = [(tree.EVERY, value), (tree.EVERY, key)] if layout.container is dict else [(tree.EVERY, value)]
             self.effort -= 1
             yield from self._count_elements(container, rest if done else first, edges, allowance / 4)
             done += 1
         self._weight = outer_weight
-        is_scaled = len(self._samplings) <= _MAX_SCALED_LEVELS
+        # An element that has used up all the effort is not typical, and must not be multiplied again at each level.
+        scaled_levels = _MAX_SCALED_LEVELS if self.effort > floor else 1
+        is_scaled = len(self._samplings) <= scaled_levels
         self.cut_short |= done < (min(len(chosen), _MIN_SAMPLES) if is_scaled else size)
         if done < size:
             self.sampled_tensors |= tree.TENSORS in rest.sum_up() or tree.TENSORS in first.sum_up()
