@@ -1,30 +1,30 @@
-"""What the user's running code can still call, read from its bytecode."""
+"""The names that the user's running code can still use, directly or through its own functions. Imports no torch."""
 
 from __future__ import annotations
 
-import dis
+import bisect
 import functools
 import sys
-import types
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from leakcb.code.bytecode.branches import successors
+from leakcb.code.bytecode.decoding import decode, decoding_cost
+from leakcb.code.bytecode.graph import reach
+from leakcb.code.bytecode.routine import VARIABLES, Routine
+from leakcb.code.effort import Effort, UnreadCodeError
+from leakcb.code.functions import Functions, users_namespaces
 from leakcb.support import frames, user_code
 
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
 _MOST_ANSWERS = 64
-_CLASS_TABLE = type.__dict__["__dict__"]
+_UNITS_FOR_CALLEES = 200_000
 
-_Use = tuple[str, str]
-"""A name, after the variable whose attribute it is, if there is one."""
-_Code = tuple[types.CodeType, dict[str, Any]]
+_Reads = frozenset[tuple[str, str]]
+"""Names that are read, each after the variable whose attribute it is, if there is one."""
 
 
 class Ahead(NamedTuple):
-    """Names that are used directly or through the user's functions. What is in a module also has its dotted name."""
+    """What is in a module also has its dotted name. All the names in code that could not be read are counted in."""
 
     repeated: set[str]
     """In the loops that are running."""
@@ -37,110 +37,86 @@ _answers: dict[tuple[Any, ...], Ahead] = {}
 
 def ahead(thread: int | None = None) -> Ahead:
     """For a thread, by default the current one. Code that only an error leads to is left out."""
+    effort = Effort()
     running = frames.running_code(thread)
-    uses = [(_uses_from(code, offset), space) for code, offset, space in running]
+    reads = {code: _reads(code, offset, effort) for code, offset, _ in running}
     # Everywhere in one loop the answer is the same, so the user's functions need not be listed at each call.
-    key = (len(sys.modules), *(both for both, _ in uses))
-    if key in _answers:
-        return _answers[key]
-    if len(_answers) >= _MOST_ANSWERS:
-        _answers.clear()
-    functions: dict[str, list[_Code]] = defaultdict(list)
-    for code, space in (*_user_functions(), *((code, space) for code, _, space in running)):
-        for each in _with_inner(code):
-            functions[each.co_name].append((each, space))
-    repeated, later = ([(both[part], space) for both, space in uses] for part in (0, 1))
-    # What a running function did before its present call was setting up, and is not part of the loop further in.
-    begun = {code: both[1] for (code, _, _), (both, _) in zip(running, uses, strict=True)}
-    answer = _answers[key] = Ahead(_names(repeated, functions, begun), _names(later, functions, {}))
-    return answer
+    key = (len(sys.modules), *reads.values())
+    if key not in _answers:
+        if len(_answers) >= _MOST_ANSWERS:
+            _answers.clear()
+        functions = Functions(Effort(_UNITS_FOR_CALLEES))
+        functions.add_calls(frames.Call(code, 0, namespace, []) for code, _, namespace in running)
+        functions.add_namespaces(users_namespaces())
+        repeated = [(reads[code][0], namespace) for code, _, namespace in running]
+        later = [(reads[code][1], namespace) for code, _, namespace in running]
+        # What a running function did before its present call was setting up, and is not part of the loop further in.
+        begun = {code: both[1] for code, both in reads.items()}
+        _answers[key] = Ahead(_names(repeated, functions, begun), _names(later, functions, {}))
+    return _answers[key]
 
 
 def used_by_methods(classes: Iterable[type], name: str) -> set[str]:
     """The names in those methods of the classes that use `name`. A framework may call any of them."""
-    methods = (method for cls in classes for base in type.mro(cls) for method in _methods(base))
-    return _names([(_all_uses(code), space) for code, space in methods if name in code.co_names], {}, {})
+    functions = Functions(Effort(_UNITS_FOR_CALLEES))
+    found = set()
+    for base in {id(base): base for cls in classes for base in type.mro(cls)}.values():
+        for value in list(vars(type)["__dict__"].__get__(base).values()):
+            for method in functions.unwrapped(value):
+                if name in method.__code__.co_names:
+                    reads = _reads(method.__code__, 0, functions.effort)[1]
+                    found |= _names([(reads, method.__globals__)], functions, {})
+    return found
 
 
 def _names(
-    pending: list[tuple[frozenset[_Use], dict[str, Any]]],
-    functions: dict[str, list[_Code]],
-    begun: dict[types.CodeType, frozenset[_Use]],
+    pending: list[tuple[_Reads, dict[str, Any]]], functions: Functions, begun: dict[CodeType, _Reads]
 ) -> set[str]:
+    """The names in these reads, each with its globals, and in the functions that they name."""
     names: set[str] = set()
-    for uses, space in pending:  # The list grows.
-        for variable, name in uses:
+    for reads, namespace in pending:  # The list grows.
+        for variable, name in sorted(reads):
             if name not in names:
-                pending += [(begun.get(code, _all_uses(code)), home) for code, home in functions.get(name, ())]
-            names.add(name)
-            value = dict.get(space, variable or name)
+                names.add(name)
+                for function in functions.named(name):
+                    inner = begun.get(function.code) or _reads(function.code, 0, functions.effort)[1]
+                    pending.append((inner, function.namespace))
+            value = dict.get(namespace, variable or name)
             if variable:  # A module that a function imports for itself is not among the globals.
-                names.add(f"{user_code.namespace(value).get('__name__', variable)}.{name}")
-            elif type(value) is types.BuiltinFunctionType or type(value) is types.FunctionType:
+                module = user_code.namespace(value).get("__name__", variable)
+                names.add(f"{module}.{name}")
+            elif type(value) is BuiltinFunctionType or type(value) is FunctionType:
                 names.add(f"{value.__module__}.{value.__name__}")
     return names
 
 
-def _user_functions() -> Iterator[_Code]:
-    for name in user_code.loaded_modules()[1]:
-        for value in list(user_code.namespace(sys.modules.get(name)).values()):
-            found = _methods(value) if issubclass(type(value), type) else _unwrapped(value)
-            yield from (each for each in found if user_code.is_user_file(each[0].co_filename))
-
-
-def _methods(cls: type) -> Iterator[_Code]:
-    for value in list(_CLASS_TABLE.__get__(cls).values()):
-        yield from _unwrapped(value.__func__ if type(value) is staticmethod or type(value) is classmethod else value)
-
-
-def _unwrapped(function: Any) -> Iterator[_Code]:
-    for _ in range(8):  # Decorators can be made to wrap each other in a circle.
-        if type(function) is types.FunctionType:
-            yield function.__code__, function.__globals__
-            function = function.__dict__.get("__wrapped__")
-
-
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from _with_inner(constant)
+def _reads(code: CodeType, offset: int, effort: Effort) -> tuple[_Reads, _Reads]:
+    """The reads that can both follow the instruction and lead back to it, and all that can follow it."""
+    try:
+        effort.spend(decoding_cost(code))
+        return _reads_from(code, offset)
+    except UnreadCodeError:
+        owners = ["", *(name for name in code.co_names if name in sys.modules)]
+        every = frozenset((owner, name) for owner in owners for name in code.co_names)
+        return every, every
 
 
 @functools.lru_cache(maxsize=1024)
-def _all_uses(code: types.CodeType) -> frozenset[_Use]:
-    return _uses_from(code, 0)[1]
+def _reads_from(code: CodeType, offset: int) -> tuple[_Reads, _Reads]:
+    routine = decode(code)
+    graph = routine.graph
+    here = max(0, bisect.bisect_right(graph.offsets, offset) - 1)
+    later = reach([here], graph.successors.__getitem__)
+    earlier = reach(graph.predecessors[here], graph.predecessors.__getitem__)
+    repeated = later & earlier if here in earlier else set()
+    return _reads_at(routine, repeated), _reads_at(routine, later)
 
 
-@functools.lru_cache(maxsize=1024)
-def _uses_from(code: types.CodeType, offset: int) -> tuple[frozenset[_Use], frozenset[_Use]]:
-    """The uses that can both follow the instruction and lead back to it, and all that can follow it."""
-    steps = list(dis.get_instructions(code))
-    onward, back = successors(steps), [list[int]() for _ in steps]
-    for source, targets in enumerate(onward):
-        for target in targets:
-            back[target].append(source)
-    here = max((i for i, step in enumerate(steps) if step.offset <= offset), default=0)
-    later = _reached(here, onward)
-    return _uses(steps, later & _reached(here, back)), _uses(steps, later | {here})
-
-
-def _reached(start: int, edges: list[list[int]]) -> set[int]:
-    found, pending = set[int](), list(edges[start])
-    while pending:
-        if (each := pending.pop()) not in found:
-            found.add(each)
-            pending += edges[each]
-    return found
-
-
-def _uses(steps: list[dis.Instruction], indices: set[int]) -> frozenset[_Use]:
-    uses = set()
-    for i in indices:
-        step, before = steps[i], steps[i - 1]
-        if step.opname in _ATTRIBUTE_LOADS:
-            named = before.opname.startswith(_VARIABLE_LOADS) and type(before.argval) is str
-            uses.add((before.argval if named else "", step.argval))
-        elif step.opname.startswith(_VARIABLE_LOADS) and type(step.argval) is str:
-            uses.add(("", step.argval))
-    return frozenset(uses)
+def _reads_at(routine: Routine, instructions: set[int]) -> _Reads:
+    found = set()
+    for access in routine.accesses:
+        place = access.place
+        if access.reads and place.name and access.instruction in instructions:
+            is_on_variable = place.parts and place.parts[0].op in VARIABLES
+            found.add((place.parts[0].name if is_on_variable else "", place.name))
+    return frozenset(found)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
-import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import FunctionType
+from typing import Any
 
 from leakcb.code import source
 from leakcb.code.aliases import word as word
-from leakcb.code.code_index import CodeIndex
-from leakcb.code.effort import Effort, TooMuchCodeError
-from leakcb.code.holder_usage import HolderUsage, UsageReader
+from leakcb.code.bytecode import instructions
+from leakcb.code.bytecode.routine import Site, is_top_level
+from leakcb.code.effort import Effort, UnreadCodeError
+from leakcb.code.functions import Functions
+from leakcb.code.holder_usage import HolderUsage
+from leakcb.code.live_code import LiveCode
+from leakcb.code.search import CodeSearch
 from leakcb.code.sighting import UNSEEN, Sighting
-from leakcb.code.source import Sources
+from leakcb.code.usage_reader import UsageReader
 from leakcb.heap import tree
 from leakcb.heap.objects import is_a, of_class
 from leakcb.heap.roots import Name, Roots, scope_of
@@ -28,27 +31,45 @@ from leakcb.support.frames import Line
 
 @dataclasses.dataclass
 class Program:
-    """The user's program at one moment: its variables, the objects that they reach, and its source."""
+    """The user's program at one moment: its variables, the objects that they reach, and the code among them."""
 
     roots: Roots
     walk: Walk
-    sources: Sources
+    effort: Effort = dataclasses.field(default_factory=Effort)
 
     @functools.cached_property
-    def effort(self) -> Effort:
-        """That for bytecode. The sources have their own, so that they can still give a hint."""
-        return Effort()
+    def functions(self) -> Functions:
+        functions = Functions(self.effort, self.walk.reader.variables)
+        functions.add_calls(self.roots.calls)
+        functions.add_objects(self._objects)
+        return functions
 
     @functools.cached_property
-    def code(self) -> CodeIndex:
+    def search(self) -> CodeSearch:
+        return CodeSearch(self.functions)
+
+    def code_for(self, nodes: list[Node]) -> LiveCode:
+        """For the holder at the end of these nodes."""
+        return LiveCode(self.functions, self.walk.reader, nodes, self._instances)
+
+    @functools.cached_property
+    def _objects(self) -> list[Any]:
+        """The variables' values and an example from each path of the walk, with their classes."""
         variables = [value for _, value in self.roots.first + self.roots.later]
         reached = [each for _, node in self.walk.top.descendants() for each in (node.example, type(node.example))]
-        return CodeIndex(self.walk.reader, self.roots.calls, [*variables, *map(type, variables), *reached], self.effort)
+        return [*variables, *map(type, variables), *reached]
+
+    @functools.cached_property
+    def _instances(self) -> list[list[Any]]:
+        by_class: dict[int, dict[int, Any]] = {}
+        for obj in filter(tree.is_users, self._objects):
+            by_class.setdefault(id(type(obj)), {})[id(obj)] = obj
+        return [list(each.values()) for each in by_class.values()]
 
 
 def short_name(path: Path, nodes: list[Node]) -> str:
     """The last name on the path that the user chose."""
-    for label, node in reversed(list(zip(path, nodes, strict=True))):
+    for label, node in zip(reversed(path), reversed(nodes), strict=True):
         if word(label) and (isinstance(label, Name) or tree.is_users(node.owner)):
             return word(label)
     return word(path[0])
@@ -56,22 +77,24 @@ def short_name(path: Path, nodes: list[Node]) -> str:
 
 def owned_by_user(path: Path, nodes: list[Node]) -> bool:
     """Whether the path's last name is one of the user's."""
-    label, node = next(pair for pair in reversed(list(zip(path, nodes, strict=True))) if word(pair[0]))
-    return not label.library if isinstance(label, Name) else tree.is_users(node.owner)
+    last = max(at for at, label in enumerate(path) if word(label))
+    label = path[last]
+    return not label.library if isinstance(label, Name) else tree.is_users(nodes[last].owner)
 
 
 def usage_of(program: Program, path: Path, nodes: list[Node], seen: Sighting = UNSEEN, field: str = "") -> HolderUsage:
     root = path[0]
-    if root.library and root.scope and root.scope not in program.code.functions:
-        program.code.add_calls(call for call in frames.library_calls() if scope_of(call.code) == root.scope)
+    if root.library and root.scope and root.scope not in program.functions.by_key:
+        program.functions.add_calls(call for call in frames.library_calls() if scope_of(call.code) == root.scope)
     try:
-        return UsageReader(program.code, path, nodes, seen, users=owned_by_user(path, nodes), field=field).read()
-    except TooMuchCodeError:
-        return HolderUsage(unread=True)
+        instructions.require_known_python()
+        return UsageReader(program.code_for(nodes), path, nodes, seen, users=owned_by_user(path, nodes)).read(field)
+    except UnreadCodeError as error:
+        return HolderUsage(unread=True, unknown_bytecode=isinstance(error, instructions.UnknownBytecodeError))
 
 
 def choose_location(usage: HolderUsage, seen_at: Line | None, *, sure: bool) -> Location | None:
-    """What the watch saw, unless that line stores nothing and the source has one that does."""
+    """What the watch saw, unless that line stores nothing and the code has one that does."""
     if seen_at:
         seen = source.location(*seen_at)
         if not usage.sites or seen in usage.sites or usage.stores_where_seen:
@@ -81,47 +104,53 @@ def choose_location(usage: HolderUsage, seen_at: Line | None, *, sure: bool) -> 
     return dataclasses.replace(usage.sites[0], hint=not sure or len(usage.sites) > 1)
 
 
-def keeping_graphs(lines: tuple[Location, ...]) -> tuple[Location, ...]:
-    """Without the lines that store a plain value, if there are others."""
-    return tuple(line for line in lines if not re.search(r"\.(item|detach|tolist)\(\)|float\(", line.source)) or lines
-
-
 def home_files(path: Path, nodes: list[Node]) -> set[str]:
     """The files of the user's functions and classes that are on the path."""
-    labels = [each for label, node in zip(path, nodes, strict=True) for each in (label, *dict(node.aliases))]
-    files = {label.scope.file for label in labels if isinstance(label, Name) and label.scope and not label.library}
-    classes = [
-        node.owner if is_a(node.owner, type) else type(node.owner) for node in nodes if tree.is_users(node.owner)
-    ]
-    methods = (each for cls in classes for each in of_class(cls, "__dict__").values() if type(each) is FunctionType)
-    return files | {each.__code__.co_filename for each in methods if tree.is_users(each)}
+    files = set()
+    for label, node in zip(path, nodes, strict=True):
+        names = [each for each in (label, *dict(node.aliases)) if isinstance(each, Name)]
+        files |= {name.scope.file for name in names if name.scope and not name.library}
+        if tree.is_users(node.owner):
+            cls = node.owner if is_a(node.owner, type) else type(node.owner)
+            methods = (each for each in of_class(cls, "__dict__").values() if type(each) is FunctionType)
+            files |= {each.__code__.co_filename for each in methods if tree.is_users(each)}
+    return files
 
 
 def first_call(
     program: Program, pattern: str, *, keyword: str = "", holder: str = "", homes: Collection[str] = ()
 ) -> Location | None:
     """A hint: the call of a matching function that is on a line with the holder, or likeliest to be repeated."""
-    calls = program.sources.calls(pattern)
-    if keyword:
-        calls = [call for call in calls if any(each.arg == keyword for each in getattr(call.node, "keywords", ()))]
-    # A call in another file, on a line without the holder, is too wild a guess.
-    calls = [call for call in calls if not homes or call.file.name in homes or holder in call.location().source]
     running = {(call.code.co_filename, call.line) for call in program.roots.calls}
-    near = {*homes, *_files_at_work(program.roots)}
+    near = _files_at_work(program.roots).union(homes)
 
-    def unlikeliness(call: source.SyntaxNode) -> tuple[object, ...]:
+    def names_holder(call: Site) -> bool:
+        return not holder or holder in program.search.names_on(call.line)
+
+    def unlikeliness(call: Site) -> tuple[bool, ...]:
+        code = call.routine.code
+        is_set_up = is_top_level(code) or code.co_name == "__init__"
+        in_loop = bool(call.statement.loops)
         return (
-            holder not in source.identifiers((call.enclosing(ast.stmt) or call).node),
-            not call.in_loop and call.function_name in ("", "__init__"),
-            call.file.name not in near,
-            (call.file.name, call.line) not in running,
-            not call.in_loop,
-            call.file.name not in homes,
-            call.file.name,
-            call.line,
+            not names_holder(call),
+            is_set_up and not in_loop,
+            code.co_filename not in near,
+            call.line not in running,
+            not in_loop,
+            code.co_filename not in homes,
         )
 
-    return min(calls, key=unlikeliness).location(hint=True) if calls else None
+    calls = program.search.calls(pattern)
+    if keyword:
+        calls = [call for call in calls if keyword in call.statement.value.value]
+    if homes:  # A call in another file, on a line without the holder, is too wild a guess.
+        calls = [call for call in calls if call.routine.code.co_filename in homes or names_holder(call)]
+    return source.location(*min(calls, key=unlikeliness).line, hint=True) if calls else None
+
+
+def likeliest(sites: list[Site], unlikeliness: Callable[[Site], Any]) -> Location | None:
+    """The line of the first of the likeliest sites. It is only a hint if there are others."""
+    return source.location(*min(sites, key=unlikeliness).line, hint=len(sites) > 1) if sites else None
 
 
 def _files_at_work(roots: Roots) -> set[str]:

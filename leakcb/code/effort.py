@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from leakcb.support import pause
 
-BYTECODE_UNITS, SOURCE_UNITS = 600_000, 350_000
-"""What one inspection may spend on each. A unit is about a microsecond of work."""
+# A unit is about a microsecond of work.
+_UNITS = 600_000
 _UNITS_BETWEEN_CLOCK_READINGS = 5000
+STATEMENT_COST = 4
+"""What it costs to look at one statement or one node of an expression."""
 
 
-class TooMuchCodeError(Exception):
-    """The effort is used up. Whatever was being read is unknown."""
+class UnreadCodeError(Exception):
+    """The effort is used up, or the code cannot be decoded. Whatever was being asked is unknown."""
 
 
 class Effort:
     """An allowance of work, and how much of it is spent."""
 
-    def __init__(self, units: int = BYTECODE_UNITS) -> None:
-        self._units, self._spent = units, 0
+    def __init__(self, units: int = _UNITS) -> None:
+        self._units = units
+        self._spent = 0
         self._clock_read_at = 0
 
     @property
@@ -26,10 +29,11 @@ class Effort:
 
     def spend(self, units: int) -> None:
         """Call before the work. Work that does not fit costs nothing, so smaller work may still follow it."""
-        if self._spent + units > self._units:
-            raise TooMuchCodeError
-        if self._spent + units > self._clock_read_at + _UNITS_BETWEEN_CLOCK_READINGS:
+        spent = self._spent + units
+        if spent > self._units:
+            raise UnreadCodeError
+        if spent > self._clock_read_at + _UNITS_BETWEEN_CLOCK_READINGS:
             if pause.is_over():
-                raise TooMuchCodeError
-            self._clock_read_at = self._spent + units
-        self._spent += units
+                raise UnreadCodeError
+            self._clock_read_at = spent
+        self._spent = spent

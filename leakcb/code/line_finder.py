@@ -19,8 +19,10 @@ _HEAP_STEPS = 12
 _MAX_WATCHES = 8
 # What a first watch has seen can lead to more limits, which a second one reads.
 _WATCHES_FOR_ONE = 2
-# A limit is read in this many steps. One that has not run as often within the second number is given up on.
-_READINGS, _LIMIT_STEPS = 4, 16
+# A limit is read in this many steps.
+_READINGS = 4
+# A limit that has not run often enough within this many steps is given up on.
+_LIMIT_STEPS = 16
 
 
 class LineFinder:
@@ -72,9 +74,12 @@ class LineFinder:
             self.request(key, _unmeasured, limits)
 
     def begin(self, step: int, *, allowed: bool) -> None:
-        requests, limits, self._requests, self._limits = self._requests, self._limits, {}, {}
+        requests, self._requests = self._requests, {}
+        limits, self._limits = self._limits, {}
         if requests and allowed and self._count < _MAX_WATCHES and line_watch.possible():
-            self._watch, self._started, self._count = LineWatch(requests, limits, step), step, self._count + 1
+            self._watch = LineWatch(requests, limits, step)
+            self._started = step
+            self._count += 1
             self._awaited = [key for key, measure in requests.items() if measure is not _unmeasured]
         else:
             self._seen.update({key: self.seen(key) for key in requests})
@@ -85,10 +90,12 @@ class LineFinder:
         watch = self._watch
         if watch is None:
             return 0.0
-        watch.step, steps = step, step - self._started
-        enough = all(steps >= _HEAP_STEPS if key == HEAP else watch.rose_on(key) for key in self._awaited)
-        enough &= steps >= _LIMIT_STEPS or watch.is_read(_READINGS)
-        if watch.active and not stop and not (enough and steps > 1):
+        watch.step = step
+        steps = step - self._started
+        has_lines = all(steps >= _HEAP_STEPS if key == HEAP else watch.rose_on(key) for key in self._awaited)
+        has_limits = steps >= _LIMIT_STEPS or watch.is_read(_READINGS)
+        is_done = has_lines and has_limits and steps > 1
+        if watch.active and not stop and not is_done:
             return 0.0
         watch.stop()
         self._watch = None

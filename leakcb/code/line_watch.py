@@ -11,14 +11,14 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from leakcb.code.code_index import GLOBALS, FunctionKey, key_of
 from leakcb.code.effort import Effort
+from leakcb.code.functions import FunctionKey, key_of
 from leakcb.code.limits import Form, Limit
-from leakcb.code.sighting import LimitReading, Sighting, read_limit
+from leakcb.code.sighting import GLOBALS, LimitReading, Sighting, read_limit
 from leakcb.code.values import CallValues, Values
 from leakcb.heap.objects import Reader
 from leakcb.support import frames, torch_private
@@ -75,6 +75,12 @@ def possible() -> bool:
     return frames.Tracer.is_possible() and all(map(torch_private.never_compile, frames.TRACER_CODE))
 
 
+class _WatchedLimit(NamedTuple):
+    holder: Hashable
+    limit: Limit
+    readings: list[LimitReading]
+
+
 class LineWatch:
     """Takes each measure at each line of the user's code in this thread, and adds up the changes by line."""
 
@@ -94,13 +100,14 @@ class LineWatch:
         self._visits: Counter[Line] = Counter()
         self._called: set[Line] = set()
         self._aliases: dict[Hashable, set[tuple[FunctionKey, str]]] = {key: set() for key in measures}
-        self._readings: dict[Hashable, dict[Hashable, list[LimitReading]]] = {key: {} for key in measures}
-        self._limits: dict[Line, list[tuple[Hashable, Limit, list[LimitReading]]]] = {}
-        for key, each in (limits or {}).items():
-            for limit in each:
-                readings = self._readings[key][limit.key] = []
-                self._limits.setdefault((limit.routine.code.co_filename, limit.line), []).append((key, limit, readings))
-        self._with_limits = {id(limit.routine.code) for each in self._limits.values() for _, limit, _ in each}
+        self._limits: dict[Line, list[_WatchedLimit]] = {}
+        self._with_limits: set[int] = set()
+        """The ids of the code objects that have a limit."""
+        for key, own in (limits or {}).items():
+            for limit in own:
+                code = limit.routine.code
+                self._limits.setdefault((code.co_filename, limit.line), []).append(_WatchedLimit(key, limit, []))
+                self._with_limits.add(id(code))
         self._values = {key: measure() for key, measure in measures.items()}
         self._line: Line = ("", 0)
         # These lines, such as `trainer.fit(...)` and `monitor.step()`, only lead to the loop.
@@ -131,12 +138,19 @@ class LineWatch:
 
     def is_read(self, times: int) -> bool:
         """Whether each limit has been read this often."""
-        return all(len(readings) >= times for each in self._limits.values() for _, _, readings in each)
+        return all(len(each.readings) >= times for line in self._limits.values() for each in line)
 
     def sighting(self, key: Hashable) -> Sighting:
         fell = any(change < 0 for changes in self.changes[key].values() for change in changes)
-        aliases, ran = frozenset(self._aliases[key]), frozenset((*self._visits, *self._called))
-        return Sighting(self._first_step, self.rose_on(key), aliases, ran, fell, self._readings[key])
+        watched = (each for line in self._limits.values() for each in line if each.holder == key)
+        return Sighting(
+            step=self._first_step,
+            line=self.rose_on(key),
+            aliases=frozenset(self._aliases[key]),
+            ran=frozenset(self._called.union(self._visits)),
+            fell=fell,
+            readings={each.limit.key: each.readings for each in watched},
+        )
 
     def inner_net(self, key: Hashable) -> dict[Line, float]:
         """The net change on each line inside the loop."""
@@ -145,10 +159,12 @@ class LineWatch:
     def on_line(self, line: Line) -> None:
         try:
             for key, measure in self._measures.items():
-                if change := (value := measure()) - self._values[key]:
+                value = measure()
+                if change := value - self._values[key]:
                     self._values[key] = value
                     self.net[key][self._line] = self.net[key].get(self._line, 0) + change
-                    if len(changes := self.changes[key].setdefault(self._line, [])) < _MAX_CHANGES:
+                    changes = self.changes[key].setdefault(self._line, [])
+                    if len(changes) < _MAX_CHANGES:
                         changes.append(change)
         except Exception as error:  # It would otherwise be raised on the user's line.
             self._tracer.stop()
@@ -171,26 +187,34 @@ class LineWatch:
 
     def on_variables(self, call: frames.Call) -> None:
         try:
-            named = [((key_of(call.code), name), value) for name, value in call.variables]
-            named += [((GLOBALS, name), dict.get(call.namespace, name)) for name in call.code.co_names]
-            for key, container in self._containers.items():
-                if (holder := container()) is not None:
-                    self._aliases[key].update(alias for alias, value in named if value is holder)
-            for key, limit, readings in self._due((call.code.co_filename, call.line)):
-                if key_of(limit.routine.code) == key_of(call.code):
-                    scope = CallValues(limit.routine, dict(call.variables), call.namespace)
-                    size = self._values[key]
-                    reading = read_limit(limit, Values(Reader(), Effort()), scope, self.step, size)
-                    # A helper may be trimming another container this time.
-                    tests_length = limit.form is Form.LENGTH and limit.left.callee == "len"
-                    if not (tests_length and size and reading.left != size):
-                        readings.append(reading)
+            self._note_aliases(call)
+            self._read_limits(call)
         except Exception as error:  # It would otherwise be raised on the user's line.
             self._tracer.stop()
             pass_on_signals(error)
 
     def on_stop(self) -> None:
-        self._measures, self._containers = {}, {}
+        self._measures = {}
+        self._containers = {}
+
+    def _note_aliases(self, call: frames.Call) -> None:
+        named = [((key_of(call.code), name), value) for name, value in call.variables]
+        named += [((GLOBALS, name), dict.get(call.namespace, name)) for name in call.code.co_names]
+        for key, container in self._containers.items():
+            if (holder := container()) is not None:
+                self._aliases[key].update(alias for alias, value in named if value is holder)
+
+    def _read_limits(self, call: frames.Call) -> None:
+        for key, limit, readings in self._due((call.code.co_filename, call.line)):
+            if key_of(limit.routine.code) != key_of(call.code):
+                continue
+            scope = CallValues(limit.routine, dict(call.variables), call.namespace)
+            size = self._values[key]
+            reading = read_limit(limit, Values(Reader(), Effort()), scope, self.step, size)
+            # A helper may be trimming another container this time.
+            tests_length = limit.form is Form.LENGTH and limit.left.callee == "len"
+            if not (tests_length and size and reading.left != size):
+                readings.append(reading)
 
     def _pause(self, *_: object) -> None:
         self._tracer.listen(False)
@@ -198,5 +222,6 @@ class LineWatch:
     def _resume(self, *_: object) -> None:
         self._tracer.listen(True)
 
-    def _due(self, line: Line) -> list[tuple[Hashable, Limit, list[LimitReading]]]:
-        return [each for each in self._limits.get(line, ()) if not each[2] or each[2][-1].step < self.step]
+    def _due(self, line: Line) -> list[_WatchedLimit]:
+        """The limits on the line that have not been read in this step."""
+        return [each for each in self._limits.get(line, ()) if not each.readings or each.readings[-1].step < self.step]

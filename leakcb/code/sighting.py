@@ -12,17 +12,20 @@ import numpy as np
 import torch
 
 from leakcb.code.bytecode.routine import Expr, Op
-from leakcb.code.code_index import FunctionKey
+from leakcb.code.functions import FunctionKey
 from leakcb.code.limits import Form, Limit
 from leakcb.code.values import UNREADABLE, CallValues, Values, as_number
 from leakcb.heap.objects import is_a
 from leakcb.support import torch_private
 from leakcb.support.frames import Line
 
+GLOBALS: FunctionKey = ("", 0, "")
+"""Takes the place of a function for an alias that is a global."""
 _NEVER_COUNTS = (str, bytes, tuple, list, set, dict, type, enum.Enum, torch.dtype, torch.device)
 # The generators of Python, NumPy and torch: `random`, `rand`, `randint`, `randrange` and so on.
 _RANDOM = "rand"
-_MOST_DEPTH, _MOST_PARTS = 4, 3
+_MOST_DEPTH = 4
+_MOST_PARTS = 3
 
 
 class LimitReading(NamedTuple):
@@ -34,6 +37,10 @@ class LimitReading(NamedTuple):
     size: float = 0
     tests_data: bool = False
     """Whether an operand was seen to be data, such as a loss or a name, and so no count."""
+
+    @property
+    def is_complete(self) -> bool:
+        return self.left is not None and self.right is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +64,8 @@ UNSEEN = Sighting()
 
 
 def read_limit(limit: Limit, values: Values, scope: CallValues, step: int, size: float) -> LimitReading:
-    left, right = values.of(limit.left, scope), values.of(limit.right, scope)
+    left = values.of(limit.left, scope)
+    right = values.of(limit.right, scope)
     if limit.form is Form.OLDEST:
         right = values.oldest(right)
     if right is None:  # A limit that is set to None is one that never comes.
@@ -76,7 +84,7 @@ def _comes_from_data(expr: Expr, values: Values, scope: CallValues, depth: int =
         return _is_data(value)
     if expr.op is Op.CALL and any(name.startswith(_RANDOM) for name in expr.parts[0].names()):
         return True
-    parts = [expr.receiver, *expr.parts[1:]] if expr.receiver else expr.parts
+    parts = [expr.receiver, *expr.arguments] if expr.receiver else expr.parts
     return depth > 0 and any(_comes_from_data(part, values, scope, depth - 1) for part in parts[:_MOST_PARTS])
 
 

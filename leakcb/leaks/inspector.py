@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from leakcb.code.code_reading import Program
 from leakcb.code.line_finder import LineFinder
-from leakcb.code.source import Sources, remember
+from leakcb.code.source import remember
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecaster
 from leakcb.detection.surge import RISES
@@ -119,7 +119,7 @@ class Inspector:
         pages = any(detector.needs_pages(self._forecaster) for detector in self._detectors)
         walk = self._paths.walk(roots, pages=pages)
         remember([*(scope.file for scope in roots.callers), *walk.files])
-        return Program(roots, walk, Sources(walk.files))
+        return Program(roots, walk)
 
     def _own_readings(self, walk: Walk) -> Readings:
         sizes = tree.bytes_by_memory(walk.top.total)

@@ -111,6 +111,10 @@ UNREAD_CODE = Wording(
     "Check that something limits or clears {name}.",
     "If it does, add the holder to `ignore`.",
 )
+UNKNOWN_BYTECODE = Wording(
+    "{name} keeps growing. leakcb does not know this Python's bytecode, so it cannot tell whether the code limits it.",
+    "Check that something limits or clears {name}. If it does, add the holder to `ignore`.",
+)
 EACH_PASS = Wording(
     "{name} gains entries in every validation pass and is never cleared.",
     "Call {name}.clear() after each pass; in Lightning, in on_validation_epoch_end.",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import re
-import sys
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from leakcb.code import source
-from leakcb.code.liveness import Stopped
+from leakcb.code.liveness import Stopped, StoppedProgram
 from leakcb.heap.objects import is_a
 from leakcb.model.findings import Location
 from leakcb.support import frames, user_code
@@ -72,17 +71,14 @@ class Calls:
         self.all = [call for call in every if not user_code.is_own_file(call.code.co_filename)][:_MOST_CALLS]
         self.chunked = any(f"{os.sep}chunking{os.sep}" in call.code.co_filename for call in failed)
         self.users = [call for call in self.all if is_users(call)]
-        files = {call.code.co_filename for call in self.users}
-        for name in user_code.loaded_modules()[1]:
-            files.update(filter(None, [user_code.namespace(sys.modules.get(name)).get("__file__")]))
-        self.sources = source.Sources(files)
-        self._stopped: dict[int, Stopped] = {}
+
+    @cached_property
+    def program(self) -> StoppedProgram:
+        """It answers every question about the user's code."""
+        return StoppedProgram(self.users)
 
     def stopped(self, call: Call) -> Stopped:
-        if id(call) not in self._stopped:
-            running = {each.code.co_name for each in self.users}
-            self._stopped[id(call)] = Stopped(call.code, call.line, self.sources, running)
-        return self._stopped[id(call)]
+        return self.program.stopped(call)
 
     def depth_of(self, call: Call | None) -> int:
         """Its index, or -1 for a call that is not among these."""
@@ -157,11 +153,10 @@ class Calls:
         if self.in_backward or self.in_optimizer:
             return True
         outer = [call for call in self.users if not self._is_in_model(call) or call.code.co_name != "forward"]
-        stops = [self.stopped(call) for call in reversed(outer)]
-        for stop in stops:
-            if stop.reaches_backward(this_round=True):
+        for call in reversed(outer):
+            if self.program.reaches_backward(call, this_round=True):
                 return True
-            if stop.loops:
+            if self.stopped(call).loops:
                 break
         if self.framework != PLAIN:
             if self.in_evaluation:
@@ -171,14 +166,22 @@ class Calls:
             return False if self.in_eval_mode or self._hook_runs_model() else None
         if self.in_eval_mode:
             return False
-        if any(stop.reaches_backward(this_round=False) for stop in stops):
-            return True
+        in_users_code = self.reaches_backward(outer)
+        if in_users_code is not False:
+            return in_users_code
         # A library between the user's code and the model may run a backward of its own.
         own = [index for index, call in enumerate(self.all) if is_users(call)] or [0]
         below = self.all[own[0] : None if self.forwards else own[-1]]
         between = itertools.takewhile(lambda call: not self._is_in_model(call), below)
         hidden = any(not is_users(call) and not module_of(call).startswith(_TRANSPARENT) for call in between)
-        return None if hidden or not any(stop.statement for stop in stops) else False
+        return None if hidden else False
+
+    def reaches_backward(self, calls: Sequence[Call]) -> bool | None:
+        """Whether one of these calls of the user's goes on to a backward; None if their code does not show."""
+        answers = [self.program.reaches_backward(call, this_round=False) for call in calls]
+        if any(answers):
+            return True
+        return False if None not in answers and any(self.stopped(call).is_read for call in calls) else None
 
     def _hook_runs_model(self) -> bool:
         """Whether a callback or a hook, in whose code no backward follows, has called a module."""
@@ -188,14 +191,13 @@ class Calls:
         between = self.all[hooks[-1] + 1 : self.depth_of(self.forwards[0])]
         if not all(is_users(call) or module_of(call).startswith(_TRANSPARENT) for call in between):
             return False
-        stops = [self.stopped(call) for call in self.all[hooks[-1] :] if is_users(call)]
-        return any(stop.statement for stop in stops) and not any(s.reaches_backward(this_round=False) for s in stops)
+        return self.reaches_backward([call for call in self.all[hooks[-1] :] if is_users(call)]) is False
 
     def _is_in_model(self, call: Call) -> bool:
         names = ("_call_impl", "_wrapped_call_impl", "forward")
         return call.code.co_name in names and is_a(variable(call, "self"), torch.nn.Module)
 
     def mentions(self, pattern: str) -> bool:
-        """Whether the code of the running functions, or of the user's running files, has a name like this."""
+        """Whether the code of the running functions, or any of the user's, has a name like this."""
         names = " ".join(name for call in self.all[-_MOST_NAMED:] for name in call.code.co_names)
-        return bool(re.search(pattern, names)) or any(map(self.sources.mention, pattern.split("|")))
+        return bool(re.search(pattern, names)) or bool(self.program.functions.words_like(f".*({pattern}).*"))

@@ -33,7 +33,6 @@ _LARGE_SHARE = 0.08
 _MOST_TEMPORARIES = 6
 # Where the caches of transformers keep each layer's keys and values.
 _KEYS_AND_VALUES = re.compile(r"\.layers\[.*\]\.(keys|values)$|\.(key|value)_cache\[")
-_GROWING_TENSOR = re.compile(r"([\w.]+) *= *.*(?:cat|concatenate|stack)\(.*\b\1\b")
 
 
 @dataclass(frozen=True)
@@ -179,14 +178,14 @@ class FailureState:
     def pile(self) -> Pile | None:
         """The largest collection, or the tensor that the failed line makes longer."""
         groups: dict[str, list[Held]] = {}
-        grows = _GROWING_TENSOR.match(self.calls.location.source) if self.calls.location else None
+        lengthened = self.calls.stopped(self.calls.users[-1]).lengthened if self.calls.users else None
         for each in self.held:
             if each.kind in (tree.TENSORS, tree.ARRAYS, tree.GRAPH):
                 groups.setdefault(each.holder, []).append(each)
         piles = []
         for holder, group in groups.items():
             items = self.graphs.kept.get(holder) or round(sum(each.trail.weight for each in group))
-            is_growing = bool(grows and holder.rpartition(".")[2] == grows[1].rpartition(".")[2])
+            is_growing = holder.rpartition(".")[2] == lengthened
             if is_growing or (tree.EVERY in holder and items > 1) or self.is_gathered_by_trainer(group[0]):
                 has_graphs = any(each.kind == tree.GRAPH for each in group)
                 piles.append(Pile(holder, size_of(group), items, has_graphs, example=group[0]))

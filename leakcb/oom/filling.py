@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import re
 
-from leakcb.code import liveness, source
+from leakcb.code.liveness import Stopped
 from leakcb.heap import tensors
 from leakcb.oom.calls import PLAIN
 from leakcb.oom.failure_state import FailureState, Pile
@@ -19,20 +18,17 @@ def is_being_filled(failure: FailureState, pile: Pile) -> bool:
 
 
 def in_training_loop(failure: FailureState, pile: Pile) -> bool:
-    return any(liveness.calls_backward([loop]) for loop in _loops_around(failure, pile.holder)[:1])
+    return any(stopped.calls_backward_in(loop) for stopped, loop in _loops_around(failure, pile.holder)[:1])
 
 
 def is_lost_comprehension(failure: FailureState) -> bool:
     """Whether the memory was in a comprehension's result, which no variable had, so that the unwinding freed it."""
     calls, asked = failure.calls, failure.figures.asked
     for call in reversed(calls.users):
-        statement = calls.stopped(call).statement
-        if statement is None or not isinstance(statement.node, (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)):
-            continue
-        if any(isinstance(each, (ast.ListComp, ast.DictComp)) for each in ast.walk(statement.node)):
-            joins = not source.identifiers(statement.node).isdisjoint(("cat", "concat", "stack", "vstack"))
+        stopped = calls.stopped(call)
+        if stopped.builds_collection:
             # The error's figures are rounded, so the parts may seem a little smaller than the whole.
-            is_joining = joins and call is calls.all[-1] and asked <= 2 * failure.gone
+            is_joining = stopped.joins_tensors and call is calls.all[-1] and asked <= 2 * failure.gone
             return is_joining or failure.lost_more_than_temporaries
     return False
 
@@ -46,32 +42,25 @@ def summed_loss(failure: FailureState) -> str:
         trail.path: tensors.layout(tensor)[0] for tensor, trail in with_graphs if not (trail.depth or trail.library)
     }
     for name in (name for name, shape in variables.items() if shape in ((), (1,))):
-        for loop in _loops_around(failure, name)[:1]:
+        for stopped, loop in _loops_around(failure, name)[:1]:
             # A state that goes from round to round joins the passes, so that none has a backward of its own.
-            joined = any(shape not in ((), (1,)) and _is_carried(other, loop) for other, shape in variables.items())
-            if not joined and not liveness.calls_backward([loop]):
+            states = (other for other, shape in variables.items() if shape not in ((), (1,)))
+            if not any(stopped.is_carried(state, loop) for state in states) and not stopped.calls_backward_in(loop):
                 return name
     return ""
 
 
-def _is_carried(name: str, loop: ast.AST) -> bool:
-    """Whether a round reads the name before it has bound it."""
-    uses = [each for each in ast.walk(loop) if isinstance(each, ast.Name) and each.id == name]
-    first = min(uses, key=lambda each: (each.lineno, isinstance(each.ctx, ast.Store)), default=None)
-    return first is not None and isinstance(first.ctx, ast.Load)
-
-
 def _lines(failure: FailureState, holder: str) -> list[tuple[str, int]]:
     names = re.findall(r"(?<!['\"\w])[A-Za-z_]\w*", holder)
-    return liveness.lines_that_fill(names[-1], failure.calls.sources) if names else []
+    return [site.line for site in failure.calls.program.search.additions(names[-1])] if names else []
 
 
-def _loops_around(failure: FailureState, holder: str) -> list[ast.AST]:
+def _loops_around(failure: FailureState, holder: str) -> list[tuple[Stopped, range]]:
     """The running loops in which the holder gains something, innermost first."""
-    lines, calls = _lines(failure, holder), failure.calls
+    lines = _lines(failure, holder)
     return [
-        loop
-        for call in reversed(calls.users)
-        for loop in calls.stopped(call).loops
-        if any(file == call.code.co_filename and loop.lineno <= line <= (loop.end_lineno or 0) for file, line in lines)
+        (stopped, loop)
+        for stopped in map(failure.calls.stopped, reversed(failure.calls.users))
+        for loop in stopped.loops
+        if any(file == stopped.routine.code.co_filename and line in loop for file, line in lines)
     ]

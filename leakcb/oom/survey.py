@@ -6,17 +6,17 @@ A storage goes to the first variable that reaches it, so what is left for the id
 from __future__ import annotations
 
 import sys
-import types
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from leakcb.code.bytecode.routine import is_top_level
 from leakcb.code.liveness import Need
 from leakcb.heap import graphs, tensors, tree
 from leakcb.heap.inventory import ACTIVATIONS, TEMPORARIES, Inventory, ModuleEntry, Root, Trail
-from leakcb.heap.objects import Kind, is_a, of_class
+from leakcb.heap.objects import Kind, is_a
 from leakcb.oom import result_use
 from leakcb.oom.activations import Attributor, Head
 from leakcb.oom.calls import Calls, is_trainers, is_users, module_of, variable
@@ -171,10 +171,10 @@ class Survey:
 
     def _globals(self, call: Call) -> Iterator[Root]:
         """Only a script's or a cell's own code shows when a global is needed; any function may read it at any time."""
-        named, is_top = _named(call.namespace), call.code.co_name.startswith(("<module", "<cell"))
-        mentioned = _names_in_functions([value for _, value in named]) if is_top else set()
-        for name, value in named:
-            yield self._root(name, value, call, whole=False, shared=not is_top or name in mentioned)
+        is_own = self._in_depth and is_top_level(call.code)
+        for name, value in _named(call.namespace):
+            shared = not is_own or self.calls.program.is_global_of_a_function(name, call)
+            yield self._root(name, value, call, whole=False, shared=shared)
 
     def _root(self, name: str, value: object, call: Call, *, whole: bool, shared: bool) -> Root:
         """`whole` is whether the call lies wholly in the step, and `shared` whether other code can read the name."""
@@ -210,18 +210,6 @@ def _named(space: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     named = [(name, value) for name, value in list(space.items()) if type(name) is str and not name.startswith("__")]
     # In IPython, `Out` is a better name than `_oh`.
     return sorted(named, key=lambda item: item[0].startswith("_"))
-
-
-def _names_in_functions(values: list[Any]) -> set[str]:
-    """The globals and attributes that the user's functions and classes among these values mention."""
-    classes = (each for each in values if is_a(each, type) and tree.is_users(each))
-    members = [member for cls in classes for member in of_class(cls, "__dict__").values()]
-    functions = (each for each in (*values, *members) if type(each) is types.FunctionType)
-    functions = (vars(each).get("__wrapped__", each) for each in functions)
-    codes = [each.__code__ for each in functions if type(each) is types.FunctionType and tree.is_users(each)]
-    for code in codes:
-        codes += [each for each in code.co_consts if type(each) is types.CodeType]
-    return {name for code in codes for name in code.co_names}
 
 
 def _outermost_modules(roots: list[Root]) -> list[Root]:

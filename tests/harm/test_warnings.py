@@ -32,9 +32,20 @@ def test_text_that_does_not_parse_is_an_empty_module():
 
 
 def test_a_scripts_names_are_found_outside_strings_and_comments(tmp_path):
-    file = tmp_path / "train.py"
-    file.write_text('"""It\'s no\noptimizer."""\nloss.backward("a \\" b", \'\', x1)  # grad\n')
-    assert names_in_script._names_in(str(file)) == {"loss", "backward", "x1"}
+    text = '''"""It's no optimizer."""\nfound = names()\nlambda: loss.backward("Trainer", x1)  # grad\n'''
+    namespace = {"names": names_in_script.names}
+    exec(compile(text, str(tmp_path / "train.py"), "exec"), namespace)
+    assert namespace["found"] >= {"loss", "backward", "x1"}
+    assert namespace["found"].isdisjoint({"optimizer", "Trainer", "grad"})
+
+
+def test_compiling_a_whole_cell_shows_no_warning(tmp_path):
+    file = tmp_path / "cell.py"
+    file.write_text(WARNS_WHEN_PARSED + "number is 1\n")
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        assert "number" in source.whole_cell(str(file)).co_names
+    assert shown == []
 
 
 def test_a_warning_of_every_step_is_shown_once_in_a_leaking_run(tmp_path):

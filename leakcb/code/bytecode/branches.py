@@ -1,15 +1,11 @@
-"""The loops and branches of a code object. Instructions are known by their index."""
+"""Which conditional jumps and errors decide whether an instruction runs."""
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Iterator, Sequence
-from types import CodeType
 from typing import NamedTuple
 
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
-_RETURNS, _RAISES = ("RETURN_VALUE", "RETURN_CONST"), ("RAISE_VARARGS", "RERAISE")
+from leakcb.code.bytecode.graph import RAISES, FlowGraph, Handler
 
 
 class Branch(NamedTuple):
@@ -17,170 +13,95 @@ class Branch(NamedTuple):
 
     test: int
     jumps: bool
+    """Whether it is taking the jump, and not passing it, that leads to the instruction."""
     necessary: bool
     ends_loop: bool
 
 
-class Handler(NamedTuple):
-    """A `try` block's instructions, and where its errors go."""
+class Branches:
+    """`names` are those of the instructions. A set of instructions is kept as the bits of an integer."""
 
-    covered: range
-    target: int
+    def __init__(self, graph: FlowGraph, names: Sequence[str]) -> None:
+        self._graph = graph
+        self._may_follow = [0] * len(names)
+        """For each instruction, those that may follow it within one round of its loop."""
+        self._must_follow = [0] * len(names)
+        self._only_raising: set[int] = set()
+        """The instructions from which every path ends in a `raise`."""
+        for index in reversed(graph.order):
+            self._note(index, raises=names[index] in RAISES)
+        # A test that only guards a `raise` decides nothing.
+        self._tests = [index for index in graph.order if "_IF_" in names[index] and len(self._going_on(index)) != 1]
+        self._exit_lines = {
+            loop: graph.lines_of(index for index in loop if not loop.issuperset(self._going_on(index)))
+            for loop in graph.loops
+        }
 
-
-def successors(instructions: Sequence[dis.Instruction]) -> list[list[int]]:
-    """For each instruction, those that can run next if nothing is raised. A jump's target comes last."""
-    positions = {each.offset: index for index, each in enumerate(instructions)}
-
-    def after(index: int, instruction: dis.Instruction) -> list[int]:
-        name, following = instruction.opname, [index + 1] if index + 1 < len(instructions) else []
-        if name in _RETURNS or name in _RAISES:
-            return []
-        if instruction.opcode not in _JUMPS or name.startswith("SETUP_") or name == "END_ASYNC_FOR":
-            return following
-        target = positions[instruction.argval]
-        # The wait of an `await` is a small loop, which is left out.
-        return [target] if name in _ALWAYS_JUMPS or name == "SEND" else [*following, target]
-
-    return [after(*each) for each in enumerate(instructions)]
-
-
-class ControlFlow:
-    """Sets of instructions are kept as the bits of an integer."""
-
-    def __init__(self, code: CodeType, instructions: Sequence[dis.Instruction], lines: Sequence[int]) -> None:
-        self._instructions, self._lines = instructions, lines
-        self._index = {each.offset: index for index, each in enumerate(instructions)}
-        self.successors = successors(instructions)
-        self._handlers = {handler.covered.start: handler for handler in self._find_handlers(code)}
-        self.order, back_edges = self._search()
-        self._loops = self._find_loops(back_edges)
-        self._loop_lines = [frozenset(lines[index] for index in loop) for loop in self._loops]
-        self._reached, self._certain = [0] * len(instructions), [0] * len(instructions)
-        self._follow(back_edges)
-        tests = (index for index in self.order if "_IF_" in instructions[index].opname)
-        self._tests = [index for index in tests if len(self._going_on(index)) != 1]
-        self._exits = [
-            {lines[index] for index in loop if not loop.issuperset(self._going_on(index))} for loop in self._loops
-        ]
-
-    def loops_at(self, index: int) -> tuple[frozenset[int], ...]:
-        return tuple(lines for loop, lines in zip(self._loops, self._loop_lines, strict=True) if index in loop)
-
-    def handlers_at(self, index: int) -> list[Handler]:
+    def handlers_at(self, index: int) -> Iterator[Handler]:
         """The `try` blocks that must have raised an error for this instruction to run."""
-        return [
-            handler
-            for start, handler in self._handlers.items()
-            if self._reached[handler.target] >> index & 1
-            and not any(self._reached[after] >> index & 1 for after in self.successors[start])
-        ]
+        for start, handler in self._graph.handlers.items():
+            without_error = any(self._may_reach(after, index) for after in self._graph.successors[start])
+            if self._may_reach(handler.target, index) and not without_error:
+                yield handler
 
-    def branches_at(self, index: int) -> Iterator[Branch]:
-        """The jumps that decide whether this instruction runs. A test that only guards a `raise` decides nothing."""
+    def at(self, index: int) -> Iterator[Branch]:
         for test in self._tests:
-            if test == index or not self._reached[test] >> index & 1:
+            if test == index or not self._may_follow[test] >> index & 1:
                 continue
             # Before Python 3.14 the first test of a `while` stands outside of its loop, on the same line as the others.
-            leaves = [loop for loop, exits in zip(self._loops, self._exits, strict=True) if self._lines[test] in exits]
-            ends_loop = any(index in loop for loop in leaves)
-            inner = next((loop for loop in self._loops if test in loop or loop in leaves), None)
-            if inner is not None and index not in inner:
-                if not leaves or not self._is_way_out(test, index, inner):
-                    continue
-            elif self._certain[test] >> index & 1:
+            ended = [loop for loop, lines in self._exit_lines.items() if self._graph.lines[test] in lines]
+            if not self._can_decide(test, index, ended):
                 continue
-            reaches = [self._leads(self._reached, test, after, index) for after in self.successors[test]]
-            if reaches[0] != reaches[-1]:
-                yield Branch(test, reaches[-1], True, ends_loop)
-            elif any(sure := [self._leads(self._certain, test, after, index) for after in self.successors[test]]):
-                yield Branch(test, sure[-1], False, ends_loop)
+            ends_loop = any(index in loop for loop in ended)
+            may_if_passed, may_if_taken = self._outcomes(self._may_follow, test, index)
+            must_if_passed, must_if_taken = self._outcomes(self._must_follow, test, index)
+            if may_if_passed != may_if_taken:
+                yield Branch(test, may_if_taken, necessary=True, ends_loop=ends_loop)
+            elif must_if_passed or must_if_taken:
+                yield Branch(test, must_if_taken, necessary=False, ends_loop=ends_loop)
 
-    def _is_way_out(self, test: int, index: int, loop: frozenset[int]) -> bool:
-        """Whether the instruction runs only when this test leaves the loop, as one just before a `break` does."""
-        others = (each for each in loop if self._lines[each] != self._lines[test])
-        call_paths = [after for each in others for after in self.successors[each] if after not in loop]
-        return bool(call_paths) and not any(self._reached[after] >> index & 1 for after in call_paths)
+    def _can_decide(self, test: int, index: int, ended: list[frozenset[int]]) -> bool:
+        """`ended` has the loops that the test can end."""
+        graph = self._graph
+        loop = next((loop for loop in graph.loops if test in loop or loop in ended), None)
+        if loop is None or index in loop:
+            return not self._must_follow[test] >> index & 1
+        if not ended:
+            return False
+        # What follows a loop depends on a test in it only if no other exit leads there, as just before a `break`.
+        others = (each for each in loop if graph.lines[each] != graph.lines[test])
+        exits = [after for each in others for after in graph.successors[each] if after not in loop]
+        return bool(exits) and not any(self._may_reach(after, index) for after in exits)
 
-    def _leads(self, table: list[int], source: int, after: int, index: int) -> bool:
-        return self._rank[after] > self._rank[source] and bool(table[after] >> index & 1)
+    def _may_reach(self, start: int, index: int) -> bool:
+        return bool(self._may_follow[start] >> index & 1)
+
+    def _outcomes(self, table: list[int], test: int, index: int) -> list[bool]:
+        """What the table says of the instruction if the jump is passed, and if it is taken."""
+        return [
+            (test, after) not in self._graph.back_edges and bool(table[after] >> index & 1)
+            for after in self._graph.successors[test]
+        ]
 
     def _going_on(self, index: int) -> list[int]:
-        return [after for after in self.successors[index] if after not in self._doomed]
+        return [after for after in self._graph.successors[index] if after not in self._only_raising]
 
-    def _find_handlers(self, code: CodeType) -> Iterator[Handler]:
-        covered: dict[int, range] = {}
-        for index, each in enumerate(self._instructions):
-            if each.opname == "SETUP_FINALLY":  # Python 3.10 has no table.
-                covered[self._index[each.argval]] = range(index, self._index[each.argval])
-        for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
-            target, end = self._index[entry.target], self._index.get(entry.end, len(self._instructions))
-            names = [each.opname for each in self._instructions[target : target + 2]]
-            if names[0] == "END_ASYNC_FOR" or (names[0] == "PUSH_EXC_INFO" and names[-1] != "WITH_EXCEPT_START"):
-                covered.setdefault(target, range(self._index[entry.start], end))
-        return (Handler(indices, target) for target, indices in covered.items())
-
-    def _edges(self, index: int) -> list[int]:
-        handler = self._handlers.get(index)
-        return [*self.successors[index], handler.target] if handler else self.successors[index]
-
-    def _search(self) -> tuple[list[int], set[tuple[int, int]]]:
-        """The instructions with each after those that lead to it, and the jumps that close a loop."""
-        finished, back_edges, active, seen = [], set(), {0}, {0}
-        stack = [(0, reversed(self._edges(0)))]
-        while stack:
-            index, edges = stack[-1]
-            after = next(edges, None)
-            if after is None:
-                finished.append(stack.pop()[0])
-                active.discard(index)
-            elif after in active:
-                back_edges.add((index, after))
-            elif after not in seen:
-                seen.add(after)
-                active.add(after)
-                stack.append((after, reversed(self._edges(after))))
-        self._rank = {index: -place for place, index in enumerate(finished)}
-        return finished[::-1], back_edges
-
-    def _find_loops(self, back_edges: set[tuple[int, int]]) -> list[frozenset[int]]:
-        """Innermost first."""
-        before: dict[int, list[int]] = {}
-        for index in self.order:
-            for after in self._edges(index):
-                before.setdefault(after, []).append(index)
-        loops: dict[int, set[int]] = {}
-        for last, head in back_edges:
-            loop, pending = loops.setdefault(head, {head}), [last]
-            while pending:
-                if (index := pending.pop()) not in loop:
-                    loop.add(index)
-                    pending += before.get(index, ())
-        # A `continue` goes to a while loop's first test, and the loop's end repeats that test. It is all one loop.
-        ends = {head: {self._lines[last] for last, each in back_edges if each == head} for head in loops}
-        whole = [
-            loop
-            for head, loop in loops.items()
-            if not any(self._lines[other] in ends[head] and loop < loops[other] for other in loops)
-        ]
-        return sorted(map(frozenset, whole), key=len)
-
-    def _follow(self, back_edges: set[tuple[int, int]]) -> None:
-        """Note what may follow each instruction within one round of its loop, and what must."""
-        self._doomed: set[int] = set()
-        for index in reversed(self.order):
-            afters = self.successors[index]
-            if self._instructions[index].opname in _RAISES or (afters and self._doomed.issuperset(afters)):
-                self._doomed.add(index)
-            reached, certain = 0, -1
-            for after in self._edges(index):
-                reached |= 0 if (index, after) in back_edges else self._reached[after]
-            for after in self._going_on(index) or afters:
-                certain &= self._outside(index, after) if (index, after) in back_edges else self._certain[after]
-            self._reached[index] = reached | 1 << index
-            self._certain[index] = (certain if afters else 0) | 1 << index
-
-    def _outside(self, last: int, head: int) -> int:
-        """The end of a round rules out the rest of the loop, and nothing beyond it."""
-        loop = next((each for each in self._loops if last in each and head in each), ())
-        return ~sum(1 << index for index in loop)
+    def _note(self, index: int, *, raises: bool) -> None:
+        """Fill the tables for an instruction whose successors are in them."""
+        graph = self._graph
+        successors = graph.successors[index]
+        if raises or (successors and self._only_raising.issuperset(successors)):
+            self._only_raising.add(index)
+        may = 0
+        for after in graph.forward_edges(index):
+            may |= self._may_follow[after]
+        must = -1 if successors else 0
+        for after in self._going_on(index) or successors:
+            if (index, after) in graph.back_edges:
+                # The end of a round rules out the rest of the loop, and nothing beyond it.
+                loop = next((each for each in graph.loops if index in each and after in each), ())
+                must &= ~sum(1 << each for each in loop)
+            else:
+                must &= self._must_follow[after]
+        self._may_follow[index] = may | 1 << index
+        self._must_follow[index] = must | 1 << index

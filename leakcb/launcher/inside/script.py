@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-import re
-import sys
+import threading
+from types import CodeType
+from typing import Any
 
-from leakcb.support import frames, signals, user_code
+from leakcb.code.backward import BACKWARD_CALLS
+from leakcb.code.effort import Effort
+from leakcb.code.functions import Functions
+from leakcb.support import frames, user_code
 
-_STRING = r"""(\"{3}|'{3}|"|')(?:\\.|[^\\])*?\1"""
-# Comments and strings are matched too, so that the words in them are not taken for names.
-_TOKEN = re.compile(rf"#[^\n]*|{_STRING}|([^\W\d]\w*)", re.DOTALL)
+_MOST_REMEMBERED = 256
+_remembered: dict[tuple[Any, ...], set[str]] = {}
 
 
 def names(thread: int | None = None) -> set[str]:
     """The names in the main file, and in the user's files that a thread is running, by default the current one."""
-    files = {file for file, _ in frames.running_lines(thread) if user_code.is_user_file(file)}
-    files.add(user_code.namespace(sys.modules.get("__main__")).get("__file__") or "")
-    return set().union(*map(_names_in, files))
+    found: set[str] = set()
+    main = frames.running_code(threading.main_thread().ident)[:1]
+    for code, _, namespace in main + frames.running_code(thread):
+        # A module that is still being run has more functions each time.
+        key = code, code.co_filename, len(namespace)
+        if key not in _remembered:
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[key] = _names_beside(code, namespace)
+        found |= _remembered[key]
+    return found
 
 
 def has_optimizer(used: set[str]) -> bool:
@@ -25,12 +35,26 @@ def has_optimizer(used: set[str]) -> bool:
 
 
 def has_gradients(used: set[str]) -> bool:
-    return "backward" in used or "grad" in used
+    return not used.isdisjoint(BACKWARD_CALLS)
 
 
-@functools.lru_cache(maxsize=256)
-def _names_in(file: str) -> frozenset[str]:
-    # The `tokenize` module would show the file's SyntaxWarnings again, from Python 3.12.
-    with signals.suppress(OSError, ValueError), open(file, encoding="utf-8", errors="replace") as source:
-        return frozenset(name for _, name in _TOKEN.findall(source.read()) if name)
-    return frozenset()
+def _names_beside(code: CodeType, namespace: dict[str, Any]) -> set[str]:
+    """The names in this code, and in the other functions of its file."""
+    functions = Functions(Effort())
+    functions.add(code)
+    functions.add_namespaces([namespace])
+    # The imports of a module that has finished running have left no code, only their values.
+    dotted = ["optim"] if any(map(_is_from_optim, list(namespace.values()))) else []
+    for function in functions.by_key.values():
+        own = function.code
+        if own.co_filename == code.co_filename:
+            dotted += (own.co_name, *own.co_names, *own.co_varnames, *own.co_cellvars)
+    return {part for name in dotted for part in name.split(".")}
+
+
+def _is_from_optim(value: object) -> bool:
+    if issubclass(type(value), type):
+        name = vars(type)["__dict__"].__get__(value).get("__module__")
+    else:
+        name = user_code.namespace(value).get("__name__")
+    return type(name) is str and name.startswith("torch.optim")

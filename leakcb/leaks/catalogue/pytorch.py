@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from leakcb.code.backward import FILLS_GRAD
 from leakcb.heap.objects import is_a
 from leakcb.heap.tensors import is_sparse
 from leakcb.leaks.catalogue.entry import Attribute, Global, GrowthKind, KnownHolder
@@ -113,7 +114,7 @@ ENTRIES = (
         (Attribute("torch.Parameter", "grad"),),
         "{name} is sparse and is never reset, so every backward pass adds its rows to it.",
         "Set {name} = None after each step. optimizer.zero_grad() resets only that optimizer's own parameters.",
-        "backward|manual_backward",
+        FILLS_GRAD,
     ),
     KnownHolder(
         "generated code",

@@ -13,13 +13,13 @@ import torch
 
 from leakcb.code import code_reading
 from leakcb.code.holder_usage import HolderUsage
+from leakcb.code.source import stored_value
 from leakcb.detection.forecast import Forecaster
 from leakcb.detection.growth import Growth
 from leakcb.heap import graphs, tree
 from leakcb.heap.tree import Path
 from leakcb.leaks import thresholds, wording
 from leakcb.leaks.holders import advising
-from leakcb.leaks.holders.locator import stored_value
 from leakcb.leaks.inspection import Detection, Detector, Inspection
 from leakcb.model.advice import Advice
 from leakcb.model.evidence import ALWAYS_A_BUG, MAY_STOP, Evidence
@@ -158,7 +158,7 @@ def _evidence(
     steps = max(1, at.step - since.step)
 
     # Truncated backpropagation keeps a chain on purpose, until its window ends.
-    restarts = chain.usage.cleared and trains and not inspection.program.code.mentions("retain_graph")
+    restarts = chain.usage.cleared and trains and not inspection.program.functions.mentions("retain_graph")
     may_be_window = not chain.depth.spent and (truncated or restarts or not chain.carries)
     outlasted = at.epoch - first.epoch > thresholds.EPOCHS_OUTLIVED or marked_steps > thresholds.LONGEST_WINDOW
     may_stop = may_be_window and not outlasted
@@ -202,7 +202,7 @@ def _beyond_walks(growth: dict[Memory, Growth], first: Position, at: Position) -
 
 def _location(usage: HolderUsage) -> Location | None:
     """A line that adds with `+=` is the likeliest."""
-    lines = code_reading.keeping_graphs(usage.carried_at + usage.sites)
+    lines = usage.keeping_graphs(usage.carried_at + usage.sites)
     if not lines:
         return None
     sums = [line for line in lines if line.line in usage.sums]

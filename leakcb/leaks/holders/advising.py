@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import torch
 
+from leakcb.code.source import stored_value
 from leakcb.heap import tree
 from leakcb.heap.objects import is_a, of_class
 from leakcb.heap.tree import Node, Path
@@ -16,7 +17,6 @@ from leakcb.leaks.catalogue import hidden, ownership
 from leakcb.leaks.catalogue.entry import GrowthKind
 from leakcb.leaks.holders import kinds
 from leakcb.leaks.holders.groups import HolderGroup, declared_bound
-from leakcb.leaks.holders.locator import stored_value
 from leakcb.model.advice import Advice, Wording
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST

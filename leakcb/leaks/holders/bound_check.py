@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import dataclass, field
 
 from leakcb.code.bounds import Bounds, BoundStatus
-from leakcb.code.effort import TooMuchCodeError
+from leakcb.code.effort import UnreadCodeError
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.limits import Form
 from leakcb.code.sighting import read_limit
@@ -48,7 +48,7 @@ class BoundCheck:
     ) -> tuple[BoundStatus, LengthWatch | None]:
         """What the limits will do, and the watch that would read those whose values exist only inside a call."""
         if not usage.unread:
-            with contextlib.suppress(TooMuchCodeError):
+            with contextlib.suppress(UnreadCodeError):
                 return self._read(inspection, lead, usage)
         return BoundStatus(doubtful=True), None
 
@@ -60,16 +60,14 @@ class BoundCheck:
         followed = self._followed.setdefault(lead.path, _Followed())
         length, step, rise = followed.length(lead), inspection.at.step, lead.rise
         size = length or lead.series.points[-1].size
-        if usage.all_limits:
-            inspection.program.code.focus_on(lead.nodes)
+        code = inspection.program.code_for(lead.nodes)
         unread = []
         for limit in usage.all_limits:
-            code = inspection.program.code
             reading = read_limit(limit, code.values, code.scope(limit.routine), step, size)
             if limit.form is Form.LENGTH and length is not None:
                 reading = reading._replace(left=length)
             followed.bounds.note(limit, reading)
-            if reading.left is None or reading.right is None:
+            if not reading.is_complete:
                 unread.append(limit)
         status = followed.bounds.bound_status(
             usage,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,8 +10,9 @@ from typing import Any, TypeGuard
 from torch.utils.data import DataLoader, Dataset
 
 from leakcb.code import code_reading
+from leakcb.code.bytecode.routine import Expr, Op
 from leakcb.code.code_reading import Program
-from leakcb.code.values import closure_of
+from leakcb.code.functions import closure_of
 from leakcb.heap import objects, tracked, tree
 from leakcb.heap.objects import Reader, is_a, of_class
 from leakcb.heap.roots import Name, Roots
@@ -94,9 +94,8 @@ def _many_objects(program: Program, walk: Walk) -> DatasetAttribute | None:
     path = max(sizes, key=sizes.__getitem__)
     nodes = walk.top.along(path)
     name = code_reading.short_name(path, nodes)
-    stores = [each for each in program.sources.named(name) if isinstance(getattr(each.node, "ctx", None), ast.Store)]
-    stores.sort(key=lambda place: not isinstance(place.node, ast.Attribute))
-    where = stores[0].location(hint=len(stores) > 1) if stores else None
+    stores = program.search.stores(name)
+    where = code_reading.likeliest(stores, lambda site: not site.routine.stores(Expr(Op.ATTRIBUTE, name)))
     # Whole pages are copied, with whatever lies between the objects.
     return DatasetAttribute(tree.render(path, nodes), name, where, copied_bytes=2 * tree.all_bytes(nodes[-1].total))
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 from collections.abc import Hashable
 
-from leakcb.code import code_reading, source
+from leakcb.code import code_reading
 from leakcb.code.code_reading import Program
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.sighting import UNSEEN, Sighting
@@ -16,7 +15,6 @@ from leakcb.model.findings import Location
 from leakcb.support import pause
 
 _MOST_REMEMBERED = 256
-_LONGEST_VALUE = 60
 # Code that was left unread is tried again if other holders had used more than this share of the effort,
 # or much of the time was gone.
 _FAIR_START = 0.25
@@ -35,41 +33,40 @@ class Locator:
         seen: Sighting = UNSEEN,
         kind: kinds.HolderKind | None = None,
     ) -> tuple[HolderUsage, Location | None]:
-        path, nodes = group.lead.path, group.lead.nodes
+        lead = group.lead
         if group.known and not group.known.entry.watchable:
             seen = UNSEEN
+        usage = self._usage(program, group, seen)
+        if kind in (kinds.GRAPHS, kinds.VIEWS, kinds.SHARED_TENSORS):
+            usage = dataclasses.replace(usage, sites=usage.keeping_graphs(usage.sites))
+        where = code_reading.choose_location(usage, seen.line, sure=code_reading.owned_by_user(lead.path, lead.nodes))
+        return usage, where if seen.line else _by_adding_call(program, group, kind, where)
+
+    def _usage(self, program: Program, group: HolderGroup, seen: Sighting) -> HolderUsage:
+        lead = group.lead
+        if usage := self._usages.get((lead.path, seen)):
+            return usage
         if len(self._usages) > _MOST_REMEMBERED:
             self._usages.clear()
-        usage, seen_at = self._usages.get((path, seen)), seen.line
-        if usage is None:
-            had_its_chance = program.effort.share_spent < _FAIR_START and pause.has_time_for_a_search()
-            usage = code_reading.usage_of(program, path, nodes, seen, group.filled_field())
-            if had_its_chance or not usage.unread:
-                self._usages[path, seen] = usage
-        if kind in (kinds.GRAPHS, kinds.VIEWS, kinds.SHARED_TENSORS):
-            usage = dataclasses.replace(usage, sites=code_reading.keeping_graphs(usage.sites))
-        where = code_reading.choose_location(usage, seen_at, sure=code_reading.owned_by_user(path, nodes))
-        added_by = group.known.entry.added_by if group.known else kind.added_by if kind else ""
-        if added_by and not seen_at and (where is None or kind is kinds.HOOKS or group.known):
-            name, homes = code_reading.short_name(path, nodes), code_reading.home_files(path, nodes)
-            call = code_reading.first_call(program, added_by, holder=name, homes=homes)
-            if where is None or kind is kinds.HOOKS or (call and name in call.source):
-                where = call
-        return usage, where
+        had_its_chance = program.effort.share_spent < _FAIR_START and pause.has_time_for_a_search()
+        usage = code_reading.usage_of(program, lead.path, lead.nodes, seen, group.filled_field())
+        if had_its_chance or not usage.unread:
+            self._usages[lead.path, seen] = usage
+        return usage
 
 
-def stored_value(where: Location | None) -> str:
-    """The expression that the line stores, if a method can be called on it."""
-    statements = source.parse(where.source).body if where else []
-    if where is None or len(statements) != 1:
-        return ""
-    value = getattr(statements[0], "value", None)
-    if isinstance(statements[0], ast.Expr):
-        adds = source.identifier(getattr(value, "func", None)) in ("append", "appendleft", "add", "put")
-        value = value.args[0] if isinstance(value, ast.Call) and adds and value.args else None
-    if not isinstance(value, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp)):
-        return ""
-    text = ast.get_source_segment(where.source, value) or ""
-    if len(text) > _LONGEST_VALUE or source.identifier(getattr(value, "func", None)) in ("dict", "list", "tuple"):
-        return ""
-    return f"({text})" if isinstance(value, (ast.BinOp, ast.UnaryOp)) else text
+def _by_adding_call(
+    program: Program, group: HolderGroup, kind: kinds.HolderKind | None, where: Location | None
+) -> Location | None:
+    """A call of the function that is known to add to such a holder, if that is a better hint than `where`."""
+    description = group.known.entry if group.known else kind
+    prefers_call = where is None or kind is kinds.HOOKS
+    if not (description and description.added_by and (prefers_call or group.known)):
+        return where
+    lead = group.lead
+    name = code_reading.short_name(lead.path, lead.nodes)
+    homes = code_reading.home_files(lead.path, lead.nodes)
+    call = code_reading.first_call(program, description.added_by, holder=name, homes=homes)
+    if prefers_call or (call and name in program.search.names_on((call.file, call.line))):
+        return call
+    return where

@@ -125,6 +125,8 @@ def _no_grad(holder: HolderFacts) -> Wording:
 def _unread(holder: HolderFacts) -> Wording:
     if holder.kind not in kinds.PLAIN:
         return holder.kind.wording
+    if holder.usage.unknown_bytecode:
+        return wording.UNKNOWN_BYTECODE
     return wording.UNREAD_CODE if holder.usage.unread else wording.UNREAD_LIMIT
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from leakcb.code import code_reading
 from leakcb.code.code_reading import Program
-from leakcb.code.source import Sources
+from leakcb.code.source import stored_value
 from leakcb.heap import tree
 from leakcb.heap.roots import find_roots
 from leakcb.heap.walk import Walk, paused
@@ -17,7 +17,7 @@ from leakcb.leaks import thresholds, wording
 from leakcb.leaks.holders import advising, kinds
 from leakcb.leaks.holders import groups as holder_groups
 from leakcb.leaks.holders.groups import HolderGroup
-from leakcb.leaks.holders.locator import Locator, stored_value
+from leakcb.leaks.holders.locator import Locator
 from leakcb.leaks.holders.path_history import PathHistory
 from leakcb.leaks.runs import survivors
 from leakcb.leaks.runs.earlier_models import EarlierModels, Keeper, Kept
@@ -64,7 +64,7 @@ class BetweenRuns:
         with pause.limited(), paused():
             roots = find_roots(seeds)
             walk = Walk(roots)
-            program = Program(roots, walk, Sources(walk.files))
+            program = Program(roots, walk)
             kept = self._models.examine(program, seeds, next(self._runs))
             found = list(_kept_by_accident(kept))
             blamed = {growth.evidence.root for growth in found if growth.evidence.behaviour.never_intended}

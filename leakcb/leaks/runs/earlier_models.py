@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import atexit
 import re
 import weakref
@@ -13,7 +12,8 @@ from typing import Any
 
 import torch
 
-from leakcb.code import code_reading
+from leakcb.code import code_reading, source
+from leakcb.code.bytecode.routine import Op
 from leakcb.code.code_reading import Program
 from leakcb.heap import garbage, registries, tree
 from leakcb.heap.objects import is_a
@@ -229,8 +229,8 @@ def _keeper(program: Program, trail: KeepingPath) -> Keeper:
         where = code_reading.choose_location(usage, None, sure=True)
         where = where or (_assignment(program, name) if code_reading.word(path[-1]) else None)
     elif trail.link is IncidentalReference.CACHE:
-        defined = (each for each in program.sources.named(name) if isinstance(each.node, ast.FunctionDef))
-        where = next((each.location() for each in defined), None)
+        defined = (each.code for each in program.functions.named(name) if each.is_users)
+        where = next(map(source.definition, defined), None)
     elif trail.link is IncidentalReference.HOOK:
         where = _hook_call(program, path[-1] if len(path) > 1 else root.text, name)
     elif trail.link is IncidentalReference.REGISTRY:
@@ -276,15 +276,14 @@ def _hook_call(program: Program, table: str, holder: str = "") -> Location | Non
 
 def _at_exit(program: Program, subject: _Subject) -> Keeper | None:
     """atexit keeps its functions where no search can see, so this is what remains once all else is ruled out."""
-    if atexit._ncallbacks() <= subject.exit_handlers or program.sources.named("unregister"):
+    if atexit._ncallbacks() <= subject.exit_handlers or program.functions.mentions("unregister"):
         return None
-    lines = (each.location(hint=True) for each in program.sources.named("register"))
-    where = next((each for each in lines if re.search(r"\batexit\b", each.source)), None)
+    lines = [call.line for call in program.search.calls("register") if "atexit" in call.statement.value.names()]
+    where = source.location(*lines[0], hint=True) if lines else None
     return Keeper("atexit", Advice(wording.RUN_IN_ATEXIT), where) if where else None
 
 
 def _assignment(program: Program, name: str) -> Location | None:
     """The line that binds this name to something other than a constant."""
-    stores = [each for each in program.sources.named(name) if isinstance(getattr(each.node, "ctx", None), ast.Store)]
-    stores = [each for each in stores if not isinstance(getattr(each.parent.node, "value", None), ast.Constant)]
-    return stores[-1].location(hint=len(stores) > 1) if stores else None
+    stores = [site for site in program.search.stores(name) if site.statement.value.op is not Op.CONSTANT]
+    return source.location(*stores[-1].line, hint=len(stores) > 1) if stores else None

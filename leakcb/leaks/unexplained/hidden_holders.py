@@ -69,7 +69,7 @@ _SIGNS = (
     _Sign(
         hidden.PACKED_OUTPUTS,
         cause="reference_cycle",
-        is_on=lambda inspection: bool(inspection.program.sources.calls(hidden.PACKED_OUTPUTS.added_by)),
+        is_on=lambda inspection: bool(inspection.program.search.calls(hidden.PACKED_OUTPUTS.added_by)),
         count=_self_saved_outputs,
     ),
     _Sign(

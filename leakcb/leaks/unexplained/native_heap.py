@@ -26,7 +26,7 @@ _CUDNN_PLAN_BYTES = 200 * KIB
 _CUDNN_CACHES = 2
 _CONVOLUTIONS = tuple(getattr(torch.nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3))
 # torch's convolution functions are built in, so a trace does not see them being called.
-_CONVOLVES = re.compile(r"\bconv(_transpose)?[123]d\(")
+_CONVOLVES = re.compile(r"\bconv(_transpose)?[123]d$")
 _SHAPED_OPS = re.compile(r"conv|lstm|gru|rnn", re.IGNORECASE)
 _CALLS_TORCH_OR_NUMPY = re.compile(r"\b(torch|np|F)\.")
 # The share of the heap's growth that one line must have to be named, and that kernels must have to be blamed.
@@ -44,7 +44,7 @@ def leaking_line(inspection: Inspection) -> Location | None:
 
     def unlikeliness(line: _Line) -> float:
         # What torch and NumPy allocate on one line is mostly freed on another.
-        is_passing = bool(_CALLS_TORCH_OR_NUMPY.search(source.location(*line).source))
+        is_passing = _calls(inspection, line, _CALLS_TORCH_OR_NUMPY)
         return abs(shares[line] - 1) + is_passing
 
     return source.location(*min(shares, key=unlikeliness), hint=True) if shares else None
@@ -69,6 +69,11 @@ def kernel_cache(inspection: Inspection, evidence: Evidence, rise: Rise) -> Evid
     return replace(evidence, cause="compile_cache", location=where, advice=advice, behaviour=behaviour)
 
 
+def _calls(inspection: Inspection, line: _Line, pattern: re.Pattern[str]) -> bool:
+    """Whether the line calls a function with such a dotted name."""
+    return any(map(pattern.search, inspection.program.search.called_on(line)))
+
+
 def _shares_by_line(inspection: Inspection) -> dict[_Line, float]:
     """The watched lines that allocate much of the heap's growth, with their share of it."""
     watch = inspection.lines.heap
@@ -85,11 +90,11 @@ def _line_with_new_shapes(inspection: Inspection) -> Location | None:
         return None
     shares = _shares_by_line(inspection)
     for line in sorted(shares, key=shares.__getitem__, reverse=True):
-        where = source.location(*line, hint=True)
         sizes = [size // 64 for size in watch.changes[HEAP][line] if size > 0]
-        runs_kernel = _SHAPED_OPS.search(" ".join([where.source, *watch.library_files.get(line, ())]))
+        layers = " ".join(watch.library_files.get(line, ()))
+        runs_kernel = _SHAPED_OPS.search(layers) or _calls(inspection, line, _SHAPED_OPS)
         if runs_kernel and len(set(sizes)) > _DISTINCT_SHARE * len(sizes) > 3:
-            return where
+            return source.location(*line, hint=True)
     return None
 
 
@@ -109,9 +114,7 @@ def _cudnn_plans(inspection: Inspection) -> tuple[bool, Location | None]:
     if not watch or not net:  # No line could be watched, so it is enough that the model has convolutions.
         return any(is_a(node.example, _CONVOLUTIONS) for _, node in inspection.walk.top.descendants()), None
     convolving = [
-        line
-        for line in net
-        if "convolution" in watch.kernels.get(line, ()) or _CONVOLVES.search(source.location(*line).source)
+        line for line in net if "convolution" in watch.kernels.get(line, ()) or _calls(inspection, line, _CONVOLVES)
     ]
     in_kernels = sum(size for line, size in net.items() if line in convolving or line in watch.kernels)
     if not convolving or in_kernels < _KERNEL_SHARE * sum(watch.net[HEAP].values()):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-
-from leakcb.code import code_reading, source
+from leakcb.code import backward, code_reading
+from leakcb.code.bytecode.routine import Site
 from leakcb.leaks import wording
 from leakcb.leaks.unexplained.orphan_search import Orphans
 from leakcb.model.advice import Advice
@@ -27,24 +26,18 @@ def describe(program: code_reading.Program, orphans: Orphans) -> tuple[str, str 
 
 def _trace(program: code_reading.Program, orphans: Orphans) -> tuple[str | None, Location | None]:
     if orphans.kind == "grad":
-        return None, code_reading.first_call(program, "backward|manual_backward", keyword="create_graph")
+        return None, code_reading.first_call(program, backward.FILLS_GRAD, keyword="create_graph")
     if orphans.kind == "hook":
         return "a tensor's _backward_hooks", code_reading.first_call(program, "register_hook")
     if not orphans.attribute:
         return None, None
-    stores = [
-        place
-        for place in program.sources.named(orphans.attribute)
-        if isinstance(getattr(place.node, "ctx", None), ast.Store) or "append" in source.identifiers(place.parent.node)
-    ]
+    stores = program.search.stores(orphans.attribute) + program.search.additions(orphans.attribute)
 
-    def unlikeliness(place: source.SyntaxNode) -> tuple[bool, bool]:
+    def unlikeliness(site: Site) -> tuple[bool, bool]:
         # The line that closes the cycle stores an object, not None or an empty list.
-        cls = place.enclosing(ast.ClassDef)
-        elsewhere = getattr(cls and cls.node, "name", "") != orphans.owner
-        return place.location().source.endswith(("None", "[]", "{}")), elsewhere
+        return site.statement.value.is_empty, program.functions.add(site.routine.code).class_name != orphans.owner
 
-    where = min(stores, key=unlikeliness).location(hint=len(stores) > 1) if stores else None
+    where = code_reading.likeliest(stores, unlikeliness)
     if orphans.kind == "ctx":
         return f"ctx.{orphans.attribute} in {orphans.owner}", where
     return f"{orphans.owner}.{orphans.attribute}", where

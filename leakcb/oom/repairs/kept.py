@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Sequence
 
-from leakcb.code import source
 from leakcb.code.liveness import Need
 from leakcb.heap.inventory import Held
 from leakcb.leaks import wording
@@ -136,7 +134,6 @@ def _for_idle_variable(failure: FailureState, largest: Held, names: Sequence[str
         return [Repair(Fix.DELETE_EACH_ROUND, listed, size, function=function)]
     repairs = [Repair(Fix.DELETE_BEFORE_LINE, listed, size, function=function, line=variable.call.line)]
     origin = stopped.origin(variable.name)
-    calls = [each for each in ast.walk(origin) if isinstance(each, ast.Call)] if origin else []
-    if not failure.on_host and any(source.identifier(each.func) == "load" for each in calls):
+    if not failure.on_host and origin and origin.calls("load"):
         repairs.append(Repair(Fix.LOAD_TO_HOST))
     return repairs
