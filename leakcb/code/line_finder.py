@@ -73,10 +73,10 @@ class LineFinder:
         elif limits:
             self.request(key, _unmeasured, limits)
 
-    def begin(self, step: int, *, allowed: bool) -> None:
+    def begin(self, step: int) -> None:
         requests, self._requests = self._requests, {}
         limits, self._limits = self._limits, {}
-        if requests and allowed and self._count < _MAX_WATCHES and line_watch.possible():
+        if requests and self._count < _MAX_WATCHES and line_watch.possible():
             self._watch = LineWatch(requests, limits, step)
             self._started = step
             self._count += 1

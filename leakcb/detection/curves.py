@@ -23,6 +23,7 @@ _LEAST = {
 _FOOTPRINTS = (Memory.used, Memory.allocated, Memory.address_space)
 _EPOCH_FLOORS = 4
 _TURNOVERS = 12
+_LEAST_SURGE = MIB / 8
 
 
 class Curves:
@@ -95,9 +96,10 @@ class Curves:
         surge, stairs = self._surges[gauge]
         return surge.growth(rises) or stairs.growth(max(2, rises - 1))
 
-    def is_stirring(self) -> bool:
-        """Whether a footprint has just risen twice to a new high: too little to judge, but worth closer readings."""
-        return any((growth := self.surge(gauge, 2)) and growth.size >= MIB / 8 for gauge in self._surges)
+    def rising_memories(self) -> list[Memory]:
+        """Those that have just risen twice to a new high, which is too little to judge but worth closer readings."""
+        surges = {gauge: self.surge(gauge, rises=2) for gauge in self._surges}
+        return [gauge.memory for gauge, growth in surges.items() if growth and growth.size >= _LEAST_SURGE]
 
     def shapes_vary(self) -> bool | None:
         """Whether the steps on a device allocate ever different amounts; None if no device tells."""

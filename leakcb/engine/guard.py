@@ -1,4 +1,4 @@
-"""For a policy that aborts on `oom_soon`: keeps an eye on each memory, and says when one is about to be full."""
+"""For a policy that aborts on `oom_soon`: follows each memory, and says when one is about to be full."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch
 
 from leakcb.detection.closeness import Closeness, ComingSteps, Danger, Headroom, Response
 from leakcb.detection.curves import Curves
-from leakcb.engine.finding_tracker import adds_to
-from leakcb.engine.lookout import Lookout
+from leakcb.engine.finding_tracker import adding_to
+from leakcb.engine.glances import Glances
 from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
-from leakcb.leaks.verdict import Suspect, Verdict
+from leakcb.leaks.verdict import Suspect
 from leakcb.model.gauges import HANDLES, HOST, WORKERS, Gauge, Memory, Readings
 from leakcb.model.position import Position
 from leakcb.model.sizes import KIB
@@ -44,6 +44,7 @@ class _GuardedLevel(NamedTuple):
     value: float
     left: float
     direct: bool = True
+    """False if it only stands for a part of the memory, such as a step's peak."""
     doubtful: float = 0.0
     """How much more is left if the step's peak was only a trial."""
 
@@ -52,13 +53,16 @@ class Guard:
     """Follows each memory's levels from sample to sample, and asks for more samples the faster the room goes."""
 
     def __init__(self, run: Run, loop: Loop, curves: Curves, progress: Progress) -> None:
-        self._run, self._loop, self._curves, self._progress = run, loop, curves, progress
+        self._run = run
+        self._loop = loop
+        self._curves = curves
+        self._progress = progress
         self._saves = run.policy.lists("oom_soon", "checkpoint") and loop.can_save()
         self._closeness: dict[Gauge, Closeness] = {}
         self._levels: list[_GuardedLevel] = []
         self._saved_at: dict[Memory, int] = {}
         self._stopped = False
-        self._lookout = progress.lookout = Lookout(run.clock)
+        self._glances = progress.glances = Glances(run.clock)
         self._sampled_at = 0
         self._deadline = NEVER
         self.urgent = False
@@ -72,13 +76,14 @@ class Guard:
         return self._sampled_at + 1 if self._sampled_at < _FIRST_STEPS else self._deadline
 
     def wants_sample(self, at: Position) -> bool:
-        lookout, self.urgent = self._lookout, False
-        if not (at.step >= self.due_step or lookout.has_risen) or not self._can_stop(at):
+        glances = self._glances
+        self.urgent = False
+        if not (at.step >= self.due_step or glances.has_risen) or not self._can_stop(at):
             return False
         # Ranks that share a limit must know each other's use from the start.
         is_early = self._run.ranks > 1 and at.step <= _STEPS_TO_AGREE
-        self.urgent = at.step >= self._deadline or lookout.is_higher or is_early
-        lookout.has_risen = lookout.is_higher = False
+        self.urgent = at.step >= self._deadline or glances.is_higher or is_early
+        glances.has_risen = glances.is_higher = False
         return True
 
     def note(self, at: Position, neighbours_bytes: float) -> None:
@@ -86,8 +91,10 @@ class Guard:
         self._levels = []
         if self._stopped or (self._closeness and not self._can_stop(at)):
             return
-        self._levels, self._deadline = list(self._read_levels(neighbours_bytes)), NEVER
-        steps, self._sampled_at = at.step - self._sampled_at, at.step
+        self._levels = list(self._read_levels(neighbours_bytes))
+        self._deadline = NEVER
+        steps = at.step - self._sampled_at
+        self._sampled_at = at.step
         notable: dict[Memory, float] = {}
         for gauge, value, left, *_ in self._levels:
             memory = gauge.memory
@@ -99,13 +106,14 @@ class Guard:
             if rise := self._closeness[gauge].add(at.step, value, steps):
                 gap = int(notable[memory] / rise * steps)
                 self._deadline = min(self._deadline, at.step + max(1, gap))
-        self._lookout.aim(self._run.sampler.glances(), notable)
+        self._glances.aim(self._run.sampler.glances(), notable)
 
     def dangers(self, at: Position, suspects: Sequence[Suspect]) -> dict[Memory, Danger]:
         """By the sample that was last noted."""
         dangers: dict[Memory, Danger] = {}
         for level in self._levels:
-            memory, danger = level.gauge.memory, self._danger(level, at, suspects)
+            memory = level.gauge.memory
+            danger = self._danger(level, at, suspects)
             if danger is None:
                 continue
             # A run that keeps coming close is saved ever more rarely.
@@ -125,17 +133,22 @@ class Guard:
         return ONLY_STOPS if too_late else ()
 
     def _danger(self, level: _GuardedLevel, at: Position, suspects: Sequence[Suspect]) -> Danger | None:
-        memory, closeness = level.gauge.memory, self._closeness[level.gauge]
-        outlook = functools.cache(lambda: self._outlook(memory, at, suspects))
-        unsure = THREAD_BYTES if self._curves.latest.get(memory.limits_address_space) else 0
-        room = Headroom(max(level.left, self._free(memory)), level.left, lambda: self._save_needs(memory), unsure)
-        danger = closeness.danger(at.step, room, outlook)
+        memory = level.gauge.memory
+        closeness = self._closeness[level.gauge]
+        coming = functools.cache(lambda: self._coming_steps(memory, at, suspects))
+        room = Headroom(
+            free=max(level.left, self._free(memory)),
+            left=level.left,
+            save=lambda: self._save_needs(memory),
+            unsure=THREAD_BYTES if self._curves.latest.get(memory.limits_address_space) else 0,
+        )
+        danger = closeness.danger(at.step, room, coming)
         if danger is None or danger.response is Response.SAVE:
             return danger if level.direct else None
         if not level.direct and danger.pace.rises < _INDIRECT_RISES:
             return None
         if level.doubtful:
-            surely = closeness.danger(at.step, room._replace(left=level.left + level.doubtful), outlook)
+            surely = closeness.danger(at.step, room._replace(left=level.left + level.doubtful), coming)
             return surely or danger._replace(response=Response.SAVE)
         return danger
 
@@ -166,19 +179,17 @@ class Guard:
                 # A step's peak can grow while the level between steps does not. After a fall the next one starts lower.
                 left = room - peak.hidden_room + peak.fall
                 yield _GuardedLevel(memory.high_water, level + peak.hidden_room, left, direct=False)
-            if memory.reserved in latest:  # small tensors that are kept can pin ever more of the cache
+            if memory.reserved in latest:
+                # Small tensors that are kept can pin ever more of the cache.
                 uncached = latest[memory.free] + latest[memory.used] - latest[memory.reserved]
-                yield _GuardedLevel(
-                    memory.stranded, latest[memory.used], max(uncached, latest[memory.free] - height), False
-                )
+                left = max(uncached, latest[memory.free] - height)
+                yield _GuardedLevel(memory.stranded, latest[memory.used], left, direct=False)
 
-    def _outlook(self, memory: Memory, at: Position, suspects: Sequence[Suspect]) -> ComingSteps:
+    def _coming_steps(self, memory: Memory, at: Position, suspects: Sequence[Suspect]) -> ComingSteps:
         length = self._progress.run_length(self._loop)
-        growing = [each for each in suspects if each.verdict < Verdict.HARMLESS and adds_to(each, memory)]
-        bounds = [_steps_to_bound(each, at) for each in growing]
-        growth_steps = min(
-            max(bounds, default=math.inf), math.inf if length.phase_steps_left is None else length.phase_steps_left
-        )
+        growth_steps = max((_steps_to_bound(each, at) for each in adding_to(memory, suspects)), default=math.inf)
+        if length.phase_steps_left is not None:
+            growth_steps = min(growth_steps, length.phase_steps_left)
         return ComingSteps(
             run_steps=length.steps_left,
             growth_steps=growth_steps if math.isfinite(growth_steps) else None,

@@ -35,15 +35,19 @@ class Run:
         *,
         writes: bool,
     ) -> None:
-        self.policy, self.clock, self.errors, self._chosen_dir, self.writes = policy, clock, errors, log_dir, writes
-        self.pid = os.getpid()
+        self.policy = policy
+        self.clock = clock
+        self.errors = errors
+        self.writes = writes
+        self._chosen_dir = log_dir
         self.rank, self.ranks = loop.ranks()
         self.budgets = Budgets(clock)
         self.sampler = Sampler(policy.memory_limit, self.budgets, errors)
         self.tracker = FindingTracker(self.rank)
         self.unexplained: dict[str, float] = {}
         """By memory, the bytes of growth that the last stage has left unexplained."""
-        self._opened, self._owner = False, loop.owner
+        self._opened = False
+        self._owner = loop.owner
 
     def open_journal(self, loop: Loop, channel: Channel | None) -> None:
         """A new one is due at the first stage, when the step axis starts again, and for each Trainer's own folder."""
@@ -52,14 +56,16 @@ class Run:
         if self._opened and not moved and (axis is None or axis >= self.journal.step):
             return
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        name = (channel and channel.first("run", name)) or name
+        if channel:
+            name = channel.first("run", name) or name
         log_dir = self._chosen_dir or self._usable(loop.default_log_dir(name), name)
         if channel and not self._chosen_dir:
             shared = channel.first("folder", str(log_dir) if loop.knows_log_dir() else None)
             log_dir = self._usable(shared, name) if shared else log_dir
         self.journal = Journal(log_dir, name, self.rank, self.ranks, self.clock, self.errors, writes=self.writes)
         self.actions = ActionRunner(self.policy, self.journal, self.sampler, self.clock, self.errors)
-        self._opened, self._owner = True, loop.owner
+        self._opened = True
+        self._owner = loop.owner
 
     def _usable(self, folder: str | Path, name: str) -> folders.AnyPath:
         """TensorBoard can write to some URLs that fsspec has no driver for, and those must not stop the watching."""

@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import SOON_SECONDS, SOON_STEPS, Forecast, Forecaster
 from leakcb.leaks import thresholds
 from leakcb.model.evidence import Behaviour, Evidence
 from leakcb.model.findings import Status
-from leakcb.model.gauges import HANDLES, SHARED_MEMORY, Memory
+from leakcb.model.gauges import HANDLES, SHARED_MEMORY, WORKERS, Memory
 from leakcb.model.position import Position, RunLength
 
 # A device of unknown size is taken to fill before the host, if it has this share of the growth.
@@ -24,6 +25,10 @@ _FULL_SHARE = 0.9
 _FILLING_SHARE = 0.5
 # Growth is to blame for a failed allocation from this share of the memory in use, or the second if it was reported.
 _BLAMED_SHARE, _BLAMED_SHARE_IF_REPORTED = 0.1, 0.02
+# Gauges can confirm growth of this size, by showing this share of it.
+_CONFIRMABLE, _CONFIRMING_SHARE = 2 * thresholds.LEAST_SIZE, 0.4
+# Growth is over once the gauges have been level for this share of its life.
+_LEVEL_SHARE = 1 / 5
 
 
 class Verdict(enum.IntEnum):
@@ -180,6 +185,25 @@ def suspects(
         else:
             merged.append((verdict, evidence))
     return [Suspect(evidence, verdict, _fills_first(evidence, forecaster), step) for verdict, evidence in merged]
+
+
+def still_grows(suspect: Suspect, inspected: Position, at: Position, curves: Curves) -> bool:
+    """By the gauges since the inspection, unless too little time has passed for them to show it."""
+    expected = suspect.rate * (curves.step - inspected.step)
+    is_resting = suspect.evidence.trains and at.phase != "train"
+    if expected < _CONFIRMABLE or suspect.memory in (WORKERS, HANDLES) or is_resting:
+        return True
+    before = inspected.readings
+    rises = [curves.latest[gauge] - before[gauge] for gauge in suspect.memory.live if gauge in before]
+    return not rises or max(rises) > _CONFIRMING_SHARE * expected
+
+
+def has_levelled_off(suspect: Suspect, at: Position, curves: Curves) -> bool:
+    """Inspections may be far apart, so a holder that is larger than at the last one can have stopped long ago."""
+    evidence = suspect.evidence
+    steps = max(_LEVEL_SHARE * (at.step - evidence.since.step), _CONFIRMABLE / (suspect.rate or 1))
+    phase = "train" if evidence.trains else at.phase
+    return not evidence.behaviour.never_intended and curves.has_levelled_off(suspect.memory, phase, steps)
 
 
 def blamed(evidence: Evidence, memory: Memory, step: int) -> Suspect:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+# Some systems count CPU time in ticks, which are too coarse for work that is shorter than this.
+_BRIEF_SECONDS = 1e-3
+
 
 class Clock:
     """Real time."""
@@ -15,12 +18,15 @@ class Clock:
 
     def stopwatch(self, usual_seconds: float) -> Callable[[], float]:
         """Return a function that gives the cost of the work done since, which usually takes `usual_seconds`."""
-        start, cpu = time.perf_counter(), time.thread_time()
+        start = time.perf_counter()
+        cpu_at_start = time.thread_time()
 
         def cost() -> float:
-            wall = time.perf_counter() - start
-            # Time spent preempted is not ours, but some systems count CPU time in coarse ticks.
-            return wall if wall < 1e-3 else min(wall, time.thread_time() - cpu or wall)
+            elapsed = time.perf_counter() - start
+            if elapsed < _BRIEF_SECONDS:
+                return elapsed
+            # The time for which the thread was preempted is no cost of the work.
+            return min(elapsed, time.thread_time() - cpu_at_start or elapsed)
 
         return cost
 
@@ -33,7 +39,8 @@ class SimulatedClock(Clock):
     """Each step takes the same time and each piece of work its usual time, so a busy machine changes no schedule."""
 
     def __init__(self, seconds_per_step: float = 0.01, *, work_is_free: bool = False) -> None:
-        self._seconds_per_step, self._price = seconds_per_step, 0.0 if work_is_free else 1.0
+        self._seconds_per_step = seconds_per_step
+        self._price = 0.0 if work_is_free else 1.0
         self._stepped = self._worked = 0.0
 
     def now(self) -> float:  # type: ignore[override]

@@ -1,91 +1,169 @@
-"""Keeps leakcb's work to a small share of the run's time."""
+"""Keeps leakcb's work to a small part of the run's time: two budgets, and the table that divides them.
+
+Each kind of work has its own part of each budget, so that no kind can crowd out another. A part is some seconds to
+begin with, and a share of the time from then on. Work that has used up its seconds runs less often, and never stops.
+"""
 
 from __future__ import annotations
 
+import enum
+import math
 import random
+from typing import NamedTuple
 
 from leakcb.support.clock import Clock
 
 NEVER = 1 << 62
-# Work that runs ahead of its share takes at most this part of a full budget per step, so costly work thins out first.
-# The part shrinks as the budget empties, so that a slow machine reads less often and does not go blind.
-_SHARE_OF_BALANCE = 0.003
-# Private, so that the user's random state is untouched.
+_CHEAP_PART = 1 / 4
+# leakcb has its own generator, so that the user's random state is untouched.
 _random = random.Random(0)
 
 
-class TimeBudget:
-    """A token bucket of seconds: it starts with `credit`, earns `share` of the time, and never holds more."""
+class Budget(enum.IntEnum):
+    """What work is paid from. The parts in the table below add up to no more than these amounts."""
 
-    def __init__(self, clock: Clock, share: float, credit: float) -> None:
-        self._clock, self._share, self.credit = clock, share, credit
-        self._balance, self._at = credit, clock.now()
-
-    @property
-    def balance(self) -> float:
-        return min(self.credit, self._balance + (self._clock.now() - self._at) * self._share)
-
-    def charge(self, seconds: float) -> None:
-        self._balance, self._at = self.balance - seconds, self._clock.now()
+    ROUTINE = 0
+    """Half a second, and 1% of the time. It pays for a healthy run, and for growth that is explained or bounded."""
+    INVESTIGATION = 1
+    """Five seconds, and 5% of the time. It pays while growth that matters is unexplained."""
 
 
-class Budgets:
-    """All that a run may spend beyond its throttles' own shares: under a second at first, five more on suspicion."""
+class Rate(NamedTuple):
+    """One kind of work's part of one budget, and how often the work runs while its seconds last."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-        self.readings = TimeBudget(clock, 0.0003, 0.3)
-        # Workers must be read a few times before anything is suspected, however much the other readings have cost.
-        self.workers = TimeBudget(clock, 0.0001, 0.3)
-        self.inspections = TimeBudget(clock, 0.0008, 0.2)
-        self.suspicion = TimeBudget(clock, 0.002, 3.0)
+    seconds: float
+    share: float
+    gap: int = 1
+    """The fewest steps between two runs."""
+    thinning: int = NEVER
+    """The gap widens to the steps so far, divided by this."""
+    spread: int = 200
+    """Costly work is held back, so that it takes at least this many steps to spend half of the seconds."""
 
-    def for_readings(self, *, suspicious: bool, workers: bool = False) -> TimeBudget:
-        """Readings leave half of the budget for suspicion to the inspections."""
-        if suspicious and self.suspicion.balance > self.suspicion.credit / 2:
-            return self.suspicion
-        return self.workers if workers else self.readings
+
+class Work(NamedTuple):
+    """One kind of repeated work. Without a rate for investigations, it is always paid from the routine budget."""
+
+    usual_seconds: float
+    routine: Rate
+    investigation: Rate | None = None
+    rest_seconds: float = 0.0
+    """However cheap the work is, time alone makes it due only after this long."""
+
+
+# fmt: off
+#                  usual  routine                                   investigation
+SAMPLE =      Work(1e-4,  Rate(0.06, 0.0008, thinning=128),         Rate(0.2, 0.0008, thinning=128))
+HEAP =        Work(2e-4,  Rate(0.05, 0.0004, thinning=96),          Rate(0.3, 0.0004, thinning=96))
+OPEN_FILES =  Work(3e-5,  Rate(0.01, 0.0001, gap=2, thinning=64),   Rate(0.05, 0.0001, gap=2, thinning=64))
+WORKERS =     Work(3e-3,  Rate(0.10, 0.0003, gap=6, thinning=2, spread=50),
+                                                                    Rate(0.45, 0.002, gap=3, thinning=16, spread=100))
+LIMITS =      Work(3e-4,  Rate(0.01, 0.0002, thinning=2, spread=20), rest_seconds=0.25)
+CURVE_POINT = Work(2e-4,  Rate(0.05, 0.0005, thinning=300, spread=50))
+LOGGERS =     Work(1e-4,  Rate(0.02, 0.0004, thinning=300, spread=50))
+INSPECTION =  Work(1e-2,  Rate(0.20, 0.003, spread=10),             Rate(4.0, 0.035, spread=50))
+# fmt: on
+
+BETWEEN_RUNS = Work(0.0, Rate(3.0, 0.005, spread=1))
+"""The investigation of what earlier runs have left. A process has these seconds once, and its steps are runs."""
+
+# The routine shares for `guard`'s glances: at the host, at all devices together, and at each of the other memories.
+HOST_GLANCES, DEVICE_GLANCES, OTHER_GLANCES = 0.0006, 0.0012, 0.0001
+
+
+class _Account:
+    """A balance of seconds. It starts full, and its share of the time refills it."""
+
+    def __init__(self, rate: Rate) -> None:
+        self.rate = rate
+        self.solvent_at = -math.inf
+        """The time at which the balance was zero, or will be."""
+
+    def balance(self, now: float) -> float:
+        return min(self.rate.seconds, (now - self.solvent_at) * self.rate.share)
+
+    def set_balance(self, seconds: float, now: float) -> None:
+        self.solvent_at = now - seconds / self.rate.share
 
 
 class Throttle:
-    """Paces one kind of repeated work. It is due once `share` of the time has paid for its last run.
+    """Paces one kind of work. It is due once its share of the time has paid for its last run, or sooner by steps."""
 
-    While a budget lasts it is due sooner: every `gap` steps at first, and then every `thinning`-th of the steps so far.
-    However cheap it is, time alone makes it due only after `rest` seconds.
-    """
+    def __init__(self, clock: Clock, work: Work) -> None:
+        self._clock = clock
+        self.work = work
+        routine = _Account(work.routine)
+        self._accounts = (routine, _Account(work.investigation) if work.investigation else routine)
+        self.cost = self._last_cost = work.usual_seconds
+        """The lesser of the last two costs, since a first or preempted run says little about the next."""
+        self._last_time = -math.inf
+        self._last_step = -NEVER
+        self._steps_apart = 0
+        self._jitter = 1.0
 
-    def __init__(
-        self, clock: Clock, usual_seconds: float, share: float, *, gap: int, thinning: int, rest: float = 0.0
-    ) -> None:
-        self._clock, self.usual_seconds, self._share = clock, usual_seconds, share
-        self._gap, self._thinning, self._rest = gap, thinning, rest
-        # The lesser of the last two costs counts, since a first or preempted run says little about the next.
-        self._costs = (usual_seconds, usual_seconds)
-        self._last_step, self._steps_apart, self._jitter = -NEVER, 0, 1.0
-        self.due_time = clock.now()
+    def due_time(self, budget: Budget) -> float:
+        account = self._accounts[budget]
+        wait = max(self.work.rest_seconds, self.cost * self._jitter / account.rate.share)
+        return max(self._last_time + wait, account.solvent_at)
 
-    @property
-    def cost(self) -> float:
-        return min(self._costs)
-
-    def due_step(self, budget: TimeBudget) -> int:
-        balance = budget.balance
-        if balance <= 0:
+    def due_step(self, budget: Budget) -> int:
+        account = self._accounts[budget]
+        balance = account.balance(self._clock.now())
+        if balance <= self.cost:
             return NEVER
-        affordable = round(self.cost * self._jitter / (balance * _SHARE_OF_BALANCE * balance / budget.credit))
-        return self._last_step + max(self._steps_apart, affordable)
+        # What a step may spend falls faster than the balance does, so the gaps widen and some is always left.
+        for_a_step = balance * balance / account.rate.seconds / account.rate.spread
+        affordable_gap = round(self.cost * self._jitter / for_a_step)
+        return self._last_step + max(self._steps_apart, affordable_gap)
 
-    def is_due(self, step: int, budget: TimeBudget) -> bool:
-        # A new stage counts its steps from 0.
-        return self._clock.now() >= self.due_time or step >= self.due_step(budget) or step < self._last_step
+    def is_due(self, step: int, budget: Budget = Budget.ROUTINE) -> bool:
+        return self._clock.now() >= self.due_time(budget) or step >= self.due_step(budget)
 
-    def done(self, step: int, cost: float, budget: TimeBudget, *, since: int = 0) -> None:
-        """`since` is the step from which to count the steps so far."""
+    def can_afford(self, budget: Budget) -> bool:
+        """Whether there are seconds left for a run that is not due."""
+        return self._accounts[budget].balance(self._clock.now()) > self.cost
+
+    def is_cheap(self, budget: Budget) -> bool:
+        """Whether a few runs beyond those that are due would hardly matter."""
+        return self.cost <= _CHEAP_PART * self._accounts[budget].rate.seconds
+
+    def done(self, step: int, cost: float, budget: Budget = Budget.ROUTINE, *, since: int = 0) -> None:
+        """`since` is the step from which the gaps widen."""
         now = self._clock.now()
-        if now - cost < self.due_time:
-            budget.charge(cost)
-        # A fixed stride can alias a sawtooth into a ramp.
-        self._jitter = 0.6 + 0.8 * _random.random()
-        self._costs, self._last_step = (self._costs[1], cost), step
-        self._steps_apart = max(self._gap, round((step - since) / self._thinning * self._jitter))
-        self.due_time = now + max(self._rest, cost * self._jitter / self._share)
+        account = self._accounts[budget]
+        # Only an emergency makes work run in debt. That debt is dropped, so that the wait is for one run at most.
+        account.set_balance(max(0.0, account.balance(now)) - cost, now)
+        self.cost = min(self._last_cost, cost)
+        self._last_cost = cost
+        self._last_time = now
+        self._last_step = step
+        # A fixed stride can make a sawtooth look like a ramp.
+        self._jitter = _random.uniform(0.6, 1.4)
+        self._steps_apart = max(account.rate.gap, round((step - since) / account.rate.thinning * self._jitter))
+
+    def charge(self, seconds: float, budget: Budget) -> None:
+        """Pay for something that the last run has led to."""
+        now = self._clock.now()
+        account = self._accounts[budget]
+        account.set_balance(account.balance(now) - seconds, now)
+
+    def restart(self) -> None:
+        """The work is due at once, unless it is in debt."""
+        self._last_time = -math.inf
+        self._last_step = -NEVER
+
+
+class Budgets:
+    """What one run has left of the two budgets. They last through all of its stages."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._throttles: dict[Work, Throttle] = {}
+
+    def throttle(self, work: Work) -> Throttle:
+        return self._throttles.setdefault(work, Throttle(self.clock, work))
+
+    def begin_stage(self) -> None:
+        """A stage counts its steps from 0."""
+        for throttle in self._throttles.values():
+            throttle.restart()

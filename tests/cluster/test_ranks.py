@@ -187,8 +187,8 @@ def share_a_host():
             dist.barrier()
             monitor.step()
         observer = monitor._engine._stage._observer
-        until(lambda: monitor.step("val") or observer._neighbours_rate)
-        curves, forecast = observer.curves, observer.forecaster.forecast(HOST, observer._neighbours_rate)
+        until(lambda: monitor.step("val") or observer.forecaster.neighbours_rate)
+        curves, forecast = observer.curves, observer.forecaster.forecast(HOST)
         dist.barrier()
     return curves.latest[HOST.free] / MIB, forecast.steps
 

@@ -1,18 +1,14 @@
-"""The verdict function, the tracker of findings and the schedule, fed by hand."""
+"""The verdict function and the tracker of findings, fed by hand."""
 
 import pytest
 
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.engine.finding_tracker import FindingTracker
-from leakcb.engine.schedule import Schedule
-from leakcb.leaks.inspector import Result
 from leakcb.leaks.verdict import Suspect, Verdict, suspects, verdict_on
 from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position, RunLength
-from leakcb.support.clock import SimulatedClock
-from leakcb.support.time_budget import NEVER, Budgets, Throttle
 
 MIB = 1 << 20
 CUDA = Memory("cuda:0")
@@ -64,7 +60,7 @@ def test_a_holder_goes_by_the_memory_that_it_fills_first(host_free, memory):
 def review(tracker, step, *names, complete=True):
     found = [Suspect(evidence(name), Verdict.LEAK, HOST, step) for name in names]
     news = tracker.review(found, at(step), RunLength(), lambda _: None, complete=complete)
-    return [(entry.finding.holder, entry.finding.status) for entry in news]
+    return [(alarm.findings[0].holder, alarm.trigger) for alarm in news]
 
 
 @pytest.mark.parametrize(("complete", "later"), [(True, [("a", "resolved")]), (False, [])])
@@ -79,31 +75,3 @@ def test_new_findings_are_told_however_many_came_before():
     for number in range(200):
         assert (f"x{number}", "leak") in review(tracker, 1000 * number, f"x{number}")
     assert len(tracker.entries) <= 64
-
-
-def inspected_steps(verdicts, seconds_each=0.0):
-    schedule, steps = Schedule(Budgets(SimulatedClock())), []
-    for step in range(1, 1001):
-        if schedule.is_due(at(step)):
-            schedule.budget.charge(seconds_each)
-            found = [Suspect(evidence(), verdict, HOST, step) for verdict in verdicts]
-            schedule.inspected(Result(at(step), found, complete=True), doubtful=False)
-            steps.append(step)
-    return steps
-
-
-def test_inspections_double_their_gaps_when_calm_and_stay_within_budget_under_suspicion():
-    assert inspected_steps([]) == [4, 8, 16, 32, 64, 128, 256, 512]
-    assert len(inspected_steps([Verdict.GROWING])) > 25
-    assert len(inspected_steps([Verdict.GROWING], seconds_each=1.0)) == 4
-
-
-def test_throttled_work_keeps_to_its_share_once_the_budget_is_spent():
-    clock = SimulatedClock(0.001)
-    budget, throttle, spent = Budgets(clock).readings, Throttle(clock, 0.01, 0.001, gap=1, thinning=NEVER), 0
-    for step in range(300_000):
-        clock.tick()
-        if throttle.is_due(step, budget):
-            throttle.done(step, 0.01, budget)
-            spent += 0.01
-    assert 0.3 < spent <= 0.3 + 300 * (0.001 + 0.0003) * 1.1

@@ -317,7 +317,8 @@ with leakcb.LeakMonitor() as monitor:
     for step in range(3000):
         kept.append(torch.ones(2048))
         if step == 600:
-            monitor._engine._run.sampler._slow[0].read = dict
+            sampler = monitor._engine._run.sampler
+            sampler._heap = sampler._heap._replace(read=dict)
         if step > 600:
             # Each block is too large for the gaps that the earlier ones have left.
             size = 40_000 + 32 * step
@@ -339,7 +340,8 @@ gc.disable()
 with leakcb.LeakMonitor() as monitor:
     for step in range(1500):
         if step == 20:
-            monitor._engine._run.sampler._slow[0].read = dict
+            sampler = monitor._engine._run.sampler
+            sampler._heap = sampler._heap._replace(read=dict)
         cycle = [torch.ones(16_384)]
         cycle.append(cycle)
         monitor.step()

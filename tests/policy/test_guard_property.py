@@ -165,8 +165,11 @@ class Job(Loop):
         engine = Engine(POLICY, None, self, clock=SimulatedClock(self.seconds_per_step), embedded=True)
         engine.open()
         # As in a run that has been going for a while, so that samples are as far apart as they get.
-        for budget in (engine._run.budgets.readings, engine._run.budgets.suspicion, engine._run.budgets.inspections):
-            budget.charge(1e6)
+        for work in vars(time_budget).values():
+            if isinstance(work, time_budget.Work):
+                throttle = engine._run.budgets.throttle(work)
+                for budget, rate in zip(time_budget.Budget, (work.routine, work.investigation), strict=True):
+                    throttle.charge(rate.seconds if rate else 0, budget)
         try:
             for self.step, level in enumerate(self.levels, 1):  # noqa: B020
                 self.used = BASE + level * self.room + draw.uniform(0, self.noise)

@@ -15,9 +15,10 @@ from leakcb import LeakMonitor
 from leakcb.model.gauges import HANDLES, HOST, WORKERS
 from leakcb.probes import handles, host, limits, macos, workers
 from leakcb.probes.sampler import Sampler
+from leakcb.support import time_budget
 from leakcb.support.clock import SimulatedClock
 from leakcb.support.internal_errors import InternalErrors
-from leakcb.support.time_budget import Budgets
+from leakcb.support.time_budget import Budget, Budgets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stands in for other systems from Linux")
 
@@ -60,9 +61,10 @@ def hide(monkeypatch, error, *names):
 def test_workers_are_read_as_often_when_other_readings_have_spent_their_budget(batches):
     def times_read(spent):
         budgets = Budgets(SimulatedClock(0.001))
-        budgets.readings.charge(spent)
+        for work in (time_budget.SAMPLE, time_budget.HEAP, time_budget.CURVE_POINT, time_budget.INSPECTION):
+            budgets.throttle(work).charge(spent, Budget.ROUTINE)
         sampler = Sampler({}, budgets, InternalErrors())
-        count = sum(WORKERS.private in sampler.read_slow(step) for step in range(400))
+        count = sum(WORKERS.private in sampler.read_slow(step, Budget.ROUTINE) for step in range(400))
         sampler.close()
         return count
 

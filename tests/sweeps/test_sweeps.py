@@ -18,6 +18,7 @@ from skips import hydra_app
 
 from leakcb import LeakCallback, LeakError, LeakMonitor
 from leakcb.cli import main
+from leakcb.leaks.inspector import Inspector
 from leakcb.probes import malloc
 
 ERRORS = []
@@ -183,6 +184,22 @@ def test_a_leak_within_a_late_run_is_still_found():
                 kept.append(torch.ones(50_000)[:1] if number == 4 else None)
                 monitor.step()
     assert [(each.status, each.cause) for each in monitor.findings] == [("leak", "view_pins_storage")]
+
+
+@pytest.mark.own_process
+@pytest.mark.parametrize(("steps", "floats"), [(40, 25_000), (300, 2000)])
+def test_a_plain_leak_in_a_short_late_run_is_found_and_the_healthy_ones_are_not_inspected(steps, floats, monkeypatch):
+    look, inspected = Inspector.look, set()
+    monkeypatch.setattr(Inspector, "look", lambda *args, **kwargs: inspected.add(number) or look(*args, **kwargs))
+    for number in range(5):
+        kept = []
+        with LeakMonitor(log_dir="logs") as monitor:
+            for _ in range(steps if number == 4 else 40):
+                if number == 4:
+                    kept.append(torch.ones(floats))
+                monitor.step()
+    assert [each.status for each in monitor.findings] == ["leak"]
+    assert inspected == {0, 1, 4}
 
 
 def test_ignore_covers_what_earlier_runs_keep():

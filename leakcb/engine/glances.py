@@ -1,4 +1,4 @@
-"""Samples are too far apart to catch a sudden leak, so cheap glances between them call for one."""
+"""Samples are too far apart to catch a sudden leak, so cheap readings between them, called glances, ask for one."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from leakcb.model.gauges import HOST, WORKERS, Memory
 from leakcb.probes.sampler import Glance
 from leakcb.support import signals
 from leakcb.support.clock import Clock
+from leakcb.support.time_budget import DEVICE_GLANCES, HOST_GLANCES, OTHER_GLANCES
 
-# The share of the time for glances at the host, at all devices together, and at each of the rest.
-_HOST_SHARE, _DEVICES_SHARE, _OTHER_SHARE = 0.0006, 0.0012, 0.0001
 _USUAL_SECONDS = 1e-5
 # A memory gets a glance at every step for this long after it has risen notably, and at a stage's start.
 _ALERT_STEPS = 32
@@ -24,7 +23,7 @@ class _Watch:
     """The glances at one memory."""
 
     read: Glance
-    share: float = _OTHER_SHARE
+    share: float = OTHER_GLANCES
     notable: float = math.inf
     due_time: float = 0.0
     last_cost: float = _USUAL_SECONDS
@@ -34,7 +33,7 @@ class _Watch:
     highest: dict[int, float] = field(default_factory=dict)
 
 
-class Lookout:
+class Glances:
     """Runs on the path that counts steps, without the engine's lock. It refers to nothing of the user's."""
 
     def __init__(self, clock: Clock) -> None:
@@ -55,10 +54,11 @@ class Lookout:
                 self._compare(watch, 0)
             watch.notable = notable.get(HOST if memory == WORKERS else memory, math.inf)
             if memory.is_device:
-                watch.share = _DEVICES_SHARE / devices
+                watch.share = DEVICE_GLANCES / devices
             elif memory == HOST:
-                watch.share = _HOST_SHARE
-        self._watches, self.due_time = watches, min(watch.due_time for watch in watches.values())
+                watch.share = HOST_GLANCES
+        self._watches = watches
+        self.due_time = min(watch.due_time for watch in watches.values())
 
     def glance(self, step: int, now: float) -> bool:
         """Read the memories that are due, and return whether a sample is needed."""
@@ -70,18 +70,22 @@ class Lookout:
                 cost = self._clock.cost(time.perf_counter() - start, _USUAL_SECONDS)
                 # The lesser of the last two costs counts, since one that was preempted says little about the next.
                 rest = 0.0 if step < watch.alert_until else min(cost, watch.last_cost) / watch.share
-                watch.due_time, watch.last_cost = now + rest, cost
+                watch.due_time = now + rest
+                watch.last_cost = cost
             due_time = min(due_time, watch.due_time)
         self.due_time = due_time
         return self.has_risen
 
     def _compare(self, watch: _Watch, step: int) -> None:
         levels: tuple[float, ...] = ()
-        with signals.suppress(Exception):  # the samples tell of a probe that fails
+        with signals.suppress(Exception):  # The samples tell of a probe that fails.
             levels = watch.read()
         for index, value in enumerate(levels):
             lowest = watch.lowest[index] = min(value, watch.lowest.get(index, value))
             if value - lowest > watch.notable:
-                self.has_risen, watch.lowest[index], watch.alert_until = True, value, step + _ALERT_STEPS
+                self.has_risen = True
+                watch.lowest[index] = value
+                watch.alert_until = step + _ALERT_STEPS
                 if value > watch.highest.get(index, 0) + watch.notable:
-                    self.is_higher, watch.highest[index] = True, value
+                    self.is_higher = True
+                    watch.highest[index] = value

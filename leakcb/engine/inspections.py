@@ -1,0 +1,108 @@
+"""A stage's inspections: makes each one, pays for it, and hands its verdicts to the tracker of findings."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from leakcb.detection.curves import Curves
+from leakcb.detection.forecast import Forecast, Forecaster
+from leakcb.engine.loop import Loop
+from leakcb.engine.progress import Progress
+from leakcb.engine.run import Run
+from leakcb.engine.schedule import Schedule
+from leakcb.leaks import remainder, verdict
+from leakcb.leaks.inspector import Inspector, Result
+from leakcb.leaks.verdict import Suspect, Verdict
+from leakcb.model.gauges import HANDLES, HOST, Memory, Readings
+from leakcb.model.position import Position, RunLength
+from leakcb.policy.actions.base import Alarm
+from leakcb.support.time_budget import INSPECTION, Budget
+
+_USUAL_LINE_WATCH_SECONDS = 0.05
+
+
+class Inspections:
+    """Owns the schedule, the inspector and the latest result."""
+
+    def __init__(self, run: Run, loop: Loop, progress: Progress, curves: Curves, forecaster: Forecaster) -> None:
+        self._run = run
+        self._loop = loop
+        self._progress = progress
+        self._curves = curves
+        self._forecaster = forecaster
+        takes_snapshots = any(run.policy.lists(trigger, "snapshot") for trigger in run.policy.actions)
+        self.inspector = Inspector(curves, run.policy.ignore, run.errors, scale=loop.scale, stacks=takes_snapshots)
+        self._throttle = run.budgets.throttle(INSPECTION)
+        self.schedule = Schedule(self._throttle, loop.inspect_every)
+        self.result = Result(progress.at, [], complete=True)
+        """The latest inspection that has found something or was complete."""
+
+    def inspect(self, at: Position, fresh: Readings, *, urgent: bool) -> list[Alarm]:
+        """`fresh` are the readings that were taken at this step."""
+        tracker = self._run.tracker
+        cost = self._run.clock.stopwatch(INSPECTION.usual_seconds)
+        result = self._look(at, fresh, urgent=urgent)
+        if result.complete or result.suspects:
+            self.result = result
+        run_length = self._progress.run_length(self._loop)
+        alarms = tracker.review(result.suspects, at, run_length, self._forecast, complete=result.complete)
+        self.schedule.inspected(result, cost(), doubtful=tracker.doubtful and result.complete)
+        self.inspector.lines.begin(at.step)
+        return alarms
+
+    def poll_line_watch(self, step: int, *, stop: bool = False) -> None:
+        if self.inspector.lines.running:
+            seconds = self.inspector.lines.poll(step, stop=stop)
+            cost = self._run.clock.cost(seconds, _USUAL_LINE_WATCH_SECONDS)
+            self._throttle.charge(cost, Budget.INVESTIGATION)
+
+    def conclude(self, at: Position, *, walk: bool) -> list[Alarm]:
+        """Judge what is still growing at the last step. Teardown resolves nothing."""
+        self.poll_line_watch(at.step, stop=True)
+        candidates = self._new_leaks_at_end(self.result, at)
+        leaks = [each for each in candidates if verdict.still_grows(each, self.result.at, at, self._curves)]
+        if walk and (candidates or self.result.pending):
+            last = self._look(at, {}, final=True)
+            # A function that has returned took its variables with it. For those, the inspection before stands.
+            leaks = [each for each in leaks if not (last.complete and last.could_see(each.evidence))]
+            leaks += [each for each in self._new_leaks_at_end(last, at) if each.evidence.root]
+        return self._run.tracker.review(leaks, at, RunLength(), self._forecast, complete=False)
+
+    def would_end_as_leak(self, suspect: Suspect) -> bool:
+        at = self._progress.at
+        return any(
+            each.evidence.keys & suspect.evidence.keys and verdict.still_grows(each, self.result.at, at, self._curves)
+            for each in self._leaks_at_end(self.result, at)
+        )
+
+    def unexplained(self) -> dict[Memory, float]:
+        """The bytes of growth that no finding and no expected end accounts for."""
+        told = (entry.suspect.evidence for entry in self._run.tracker.entries if entry.seen)
+        return remainder.unexplained(self._curves, self.result, told, self._loop.scale)
+
+    def _leaks_at_end(self, result: Result, at: Position) -> list[Suspect]:
+        leaks = (each for each in self.inspector.judge_at_end(result) if each.verdict is Verdict.LEAK)
+        return [each for each in leaks if not verdict.has_levelled_off(each, at, self._curves)]
+
+    def _new_leaks_at_end(self, result: Result, at: Position) -> list[Suspect]:
+        told = {key for entry in self._run.tracker.standing(status="leak") for key in entry.suspect.evidence.keys}
+        return [each for each in self._leaks_at_end(result, at) if not each.evidence.keys & told]
+
+    def _look(self, at: Position, fresh: Readings, *, urgent: bool = False, final: bool = False) -> Result:
+        if HOST.live_heap not in fresh or HANDLES.files not in fresh:
+            slow = self._run.sampler.read_slow(at.step, self.schedule.budget, inspecting=True)
+            more = {gauge: value for gauge, value in slow.items() if gauge not in fresh}
+            fresh = {**fresh, **more}
+            if not final:
+                self._curves.add(replace(at, boundary=False), more)
+        # An old reading of the heap would make its growth seem to have paused.
+        readings = dict(self._curves.latest)
+        readings.pop(HOST.live_heap, None)
+        readings.pop(HOST.slack, None)
+        at = replace(at, readings={**readings, **fresh})
+        run_length = self._progress.run_length(self._loop)
+        return self.inspector.look(at, run_length, self._loop.seeds(), urgent=urgent, final=final)
+
+    def _forecast(self, suspect: Suspect) -> Forecast | None:
+        whole = self._forecaster.forecast(suspect.memory)
+        return self._forecaster.forecast_for(suspect.evidence, suspect.memory, whole)
