@@ -1,1 +1,4 @@
-"""Private. Numbers in, evidence and forecasts out. Imports no torch."""
+"""Finds growth in numbers, and forecasts when it will reach a limit. It imports no torch.
+
+`curves.py` follows the gauges, `series.py` one holder's sizes, and `closeness.py` the levels that `guard` acts on.
+"""

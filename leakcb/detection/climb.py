@@ -10,7 +10,7 @@ from typing import NamedTuple
 # A pace rests on this many rises at most, each of which has at least this share of its size.
 RISES, _ALIKE = 5, 0.4
 # Two rises alone must be this much alike, since a healthy run makes a few unrelated jumps.
-_TWINS = 0.8
+_ALIKE_IF_TWO = 0.8
 # Growth is over once it has rested for this many of its longest gaps.
 _MISSED_GAPS = 2
 # A rise that comes this many times later than any before it does not continue them.
@@ -23,7 +23,7 @@ _MOST_KEPT = 48
 
 
 @dataclass
-class _Rise:
+class _Gain:
     """One gain in height. It took at most `steps`, and is forgotten once enough later ones have `outdone` it."""
 
     step: int
@@ -60,7 +60,7 @@ class Climb:
     def __init__(self, level: float, least: float) -> None:
         self.top = self._start = level
         self._least = least
-        self._rises: list[_Rise] = []
+        self._rises: list[_Gain] = []
         self._largest: list[float] = []
 
     @property
@@ -81,7 +81,7 @@ class Climb:
         for rise in self._rises:
             rise.outdone += rise.size <= size
         kept = [rise for rise in self._rises if rise.outdone < RISES]
-        self._rises = [*kept[-_MOST_KEPT:], _Rise(step, size, steps)]
+        self._rises = [*kept[-_MOST_KEPT:], _Gain(step, size, steps)]
         self._largest = sorted([*self._largest, size])[-_ONE_OFFS:]
         self.top = level
         return size
@@ -92,22 +92,37 @@ class Climb:
 
     def paces(self, now: int) -> Iterator[Pace]:
         """One for each size of rise that is still recurring, so that stairs are seen beside a creep."""
-        if not self._rises or now - self._rises[-1].step > _MISSED_GAPS * (self._rises[-1].step - self._rises[0].step):
+        if not self._rises:
+            return
+        lasted = self._rises[-1].step - self._rises[0].step
+        if now - self._rises[-1].step > _MISSED_GAPS * lasted:
             return
         for size in {rise.size for rise in self._rises}:
-            rises = [rise for rise in self._rises if rise.size >= _ALIKE * size][-RISES:]
-            sizes = [rise.size for rise in rises]
-            gaps = [max(1, b.step - a.step) for a, b in itertools.pairwise(rises)]
-            if not gaps or size not in sizes or now - rises[-1].step > _MISSED_GAPS * max(gaps):
-                continue
-            # Among rises that come at every step, one that was read late is several of them.
-            if gaps[-1] == 1 and all(rise.steps > 1 for rise in rises if rise.size == size):
-                continue
-            if len(sizes) == 2 and min(sizes) < _TWINS * max(sizes):
-                continue
-            rate = sum(min(size, each) for each in sizes[1:]) / sum(gaps)
-            since, last = max(0, rises[0].step - gaps[0]), rises[-1].step
-            yield Pace(size, max(size, _sped_up(sizes)), min(gaps), rate, since, last, len(rises), _is_steady(gaps))
+            alike = [rise for rise in self._rises if rise.size >= _ALIKE * size]
+            if pace := _pace(size, alike[-RISES:], now):
+                yield pace
+
+
+def _pace(size: float, rises: Sequence[_Gain], now: int) -> Pace | None:
+    sizes = [rise.size for rise in rises]
+    gaps = [max(1, b.step - a.step) for a, b in itertools.pairwise(rises)]
+    if not gaps or size not in sizes or now - rises[-1].step > _MISSED_GAPS * max(gaps):
+        return None
+    # Among rises that come at every step, one that was read late is several of them.
+    if gaps[-1] == 1 and all(rise.steps > 1 for rise in rises if rise.size == size):
+        return None
+    if len(sizes) == 2 and min(sizes) < _ALIKE_IF_TWO * max(sizes):
+        return None
+    return Pace(
+        size=size,
+        next_size=max(size, _sped_up(sizes)),
+        gap=min(gaps),
+        rate=sum(min(size, each) for each in sizes[1:]) / sum(gaps),
+        since=max(0, rises[0].step - gaps[0]),
+        last=rises[-1].step,
+        rises=len(rises),
+        steady=_is_steady(gaps),
+    )
 
 
 def _is_steady(gaps: Sequence[int]) -> bool:

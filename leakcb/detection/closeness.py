@@ -11,14 +11,14 @@ from leakcb.detection.climb import RISES, Climb, Pace
 _STEPS_AHEAD = 2
 # For what no reading shows, such as an allocator's waste and leakcb's own last work, this share of the room is spared.
 _SPARE_SHARE = 1 / 20
-# In least rises: the least that is spared, and the growth that is more than noise.
+# As multiples of the least rise that counts: the least that is spared, and the growth that is more than noise.
 _LEAST_SPARE, _LEAST_GROWTH = 64, 16
 # Where the next rise is foreseen to be larger than the last, it may be this much larger still.
 _ERROR = 1.25
 # A checkpoint is slow to size, so that waits until growth has taken this share of what is still free.
 _WORTH_SIZING = 1 / 32
-# As a share of the steps so far.
-_GOOD_WHILE = 1 / 4
+# No more is spared than the present pace would take in this share of the steps so far.
+_SPARED_STEPS_SHARE = 1 / 4
 # Rises are recent if they all came after this share of the steps so far.
 _RECENT = 1 / 4
 
@@ -70,14 +70,17 @@ class Closeness:
     def __init__(self, level: float, least: float) -> None:
         self._least = least
         # New heights show growth under a sawtooth, and the present climb shows it below an earlier height.
-        self._heights, self._climb = Climb(level, least), Climb(level, least)
+        self._heights = Climb(level, least)
+        self._climb = Climb(level, least)
         self._given_back = level
+        """The greatest height before the present climb."""
         self._deepest_fall = 0.0
 
     def add(self, step: int, level: float, steps: int) -> float:
         """Return by how much the level is higher than ever. `steps` have passed since the reading before."""
         if self._climb.was_given_back(level):
-            self._climb, self._given_back = Climb(level, self._least), self._heights.top
+            self._climb = Climb(level, self._least)
+            self._given_back = self._heights.top
         self._deepest_fall = max(self._deepest_fall, self._heights.top - level)
         self._climb.add(step, level, steps)
         return self._heights.add(step, level, steps)
@@ -86,7 +89,7 @@ class Closeness:
         dangers = []
         for climb in (self._heights, self._climb):
             save = room.save() if climb.gradual > _WORTH_SIZING * room.free else 0.0
-            # This spares nearly every sample the work below.
+            # Nearly every sample has far more room than the next rises could take.
             if room.left > climb.gradual + 2 * _STEPS_AHEAD * climb.reach + save + room.unsure:
                 continue
             for pace in climb.paces(step):
@@ -98,15 +101,12 @@ class Closeness:
         return max(dangers, key=lambda each: (each.response, each.pace.rate), default=None)
 
     def _judge(self, climb: Climb, pace: Pace, step: int, room: Headroom, coming: ComingSteps) -> Response:
-        spare = max(_SPARE_SHARE * (room.free + climb.gradual), _LEAST_SPARE * self._least)
-        # No more is set aside than the growth has taken, or a creep would stop a run that merely fits tightly.
-        spare = min(spare, climb.gradual)
-        # Nor more than the present pace would take in a good while, or a few late rises would stop a level run.
-        spare = min(spare, pace.rate * step * _GOOD_WHILE)
+        spare = self._spare(climb, pace, step, room)
         if coming.run_steps is not None:
             to_the_end = pace.gain(step, coming.run_steps)
             if to_the_end == 0 or to_the_end + spare / 4 <= room.left:
                 return Response.GO_ON
+        # This much more is taken while the ranks agree on a step.
         delayed = max(pace.next_size, pace.rate * coming.delay) if coming.delay else 0
         next_rise = pace.next_size + delayed
         # The last rise before a fall is made and given back within one step, so no reading has shown it.
@@ -122,7 +122,8 @@ class Closeness:
         if coming.growth_steps is not None:
             # One more step shows whether the growth has ended.
             to_its_end = max(pace.next_size, pace.gain(step, coming.growth_steps + 1)) + delayed + spare / 2
-            needed, may_end = min(needed, to_its_end), to_its_end <= room.left
+            needed = min(needed, to_its_end)
+            may_end = to_its_end <= room.left
         if room.left < needed:
             return Response.STOP
         save = room.save()
@@ -131,6 +132,12 @@ class Closeness:
             return Response.GO_ON
         # This is the last chance to save. It is too early to stop if that would leave most of the room unused.
         return Response.SAVE if may_end or save > climb.gradual else Response.STOP
+
+    def _spare(self, climb: Climb, pace: Pace, step: int, room: Headroom) -> float:
+        """The room that is set aside for what no reading shows."""
+        spare = max(_SPARE_SHARE * (room.free + climb.gradual), _LEAST_SPARE * self._least)
+        # Without these two limits, a creep or a few late rises would stop a run that merely fits tightly.
+        return min(spare, climb.gradual, pace.rate * step * _SPARED_STEPS_SHARE)
 
     def _may_be_chance(self, pace: Pace, step: int) -> bool:
         """A level that swings, as batch sizes do, may rise a few times in a row, and sets records ever more rarely."""

@@ -43,7 +43,7 @@ class Curves:
         self._trends: dict[Gauge, dict[str, Trend]] = defaultdict(dict)
         self._surges: dict[Gauge, tuple[Surge, Stairs]] = defaultdict(lambda: (Surge(), Stairs()))
         self._epoch_floors: dict[Gauge, deque[StepValue]] = defaultdict(lambda: deque(maxlen=_EPOCH_FLOORS))
-        self._pace_marks: list[Position] = []
+        self._time_marks: deque[Position] = deque(maxlen=2)
 
     def add(self, at: Position, readings: Mapping[Gauge, float]) -> None:
         if readings.get(WORKERS.replaced):
@@ -56,18 +56,14 @@ class Curves:
                 self.peaks[memory].add(at.step, readings.get(memory.allocated, on_host), value)
             elif quantity is Memory.turnover and gauge in self.latest and at.phase == self._phase:
                 self.turnovers[memory].append((value - self.latest[gauge]) / max(1, at.step - self.step))
-            elif quantity in _LEAST and (
-                quantity is not Memory.address_space or readings.get(HOST.limits_address_space)
-            ):
-                self._judge(at, gauge, value)
+            elif quantity is Memory.address_space and not readings.get(HOST.limits_address_space):
+                continue
+            elif quantity in _LEAST:
+                self._follow(at, gauge, value)
         self.latest.update(readings)
-        self._phase, self.step = at.phase, at.step
-        # The pace over the last half of the run or so, which leaves warm-up behind.
-        marks = self._pace_marks
-        if not marks or at.step >= 1.5 * marks[-1].step:
-            marks[:] = [*marks[-1:], at]
-        if at.step > marks[0].step:
-            self.seconds_per_step = (at.time - marks[0].time) / (at.step - marks[0].step)
+        self._phase = at.phase
+        self.step = at.step
+        self._measure_step_time(at)
 
     def memories(self) -> list[Memory]:
         """Those whose use is read: the host, the devices and /dev/shm."""
@@ -76,8 +72,11 @@ class Curves:
     def growth(self, gauge: Gauge) -> Growth | None:
         """Steady growth, with enough readings to rule out noise."""
         # While a run trains, the other phases show its growth too, but only in jumps.
-        trends = [self._trends.get(gauge, {}).get(phase) for phase in ("train", self._phase)]
-        return next((growth for trend in trends if trend and (growth := trend.growth)), None) or self._by_epoch(gauge)
+        for phase in ("train", self._phase):
+            trend = self._trend(gauge, phase)
+            if trend and trend.growth:
+                return trend.growth
+        return self._by_epoch(gauge)
 
     def growing(self) -> dict[Gauge, Growth]:
         return {gauge: growth for gauge in self._trends if (growth := self.growth(gauge))}
@@ -86,8 +85,9 @@ class Curves:
         return next(filter(None, map(self.growth, memory.live)), None)
 
     def has_levelled_off(self, memory: Memory, phase: str, steps: float) -> bool:
-        trends = [trend for gauge in memory.live if (trend := self._trends.get(gauge, {}).get(phase))]
-        return any(trend.has_levelled_off(steps) for trend in trends[:1]) and not self.live_growth(memory)
+        exact, rough = memory.live
+        trend = self._trend(exact, phase) or self._trend(rough, phase)
+        return trend is not None and trend.has_levelled_off(steps) and not self.live_growth(memory)
 
     def surge(self, gauge: Gauge, rises: int = RISES) -> Growth | None:
         """Growth that rests on only that many rises. A stair is large enough to count for two."""
@@ -103,7 +103,9 @@ class Curves:
 
     def shapes_vary(self) -> bool | None:
         """Whether the steps on a device allocate ever different amounts; None if no device tells."""
-        return any(len(set(each)) > _TURNOVERS // 3 for each in self.turnovers.values()) if self.turnovers else None
+        if not self.turnovers:
+            return None
+        return any(len(set(each)) > _TURNOVERS // 3 for each in self.turnovers.values())
 
     def worker_growth(self) -> Growth | None:
         """Of all workers together, from that of the largest."""
@@ -113,23 +115,39 @@ class Curves:
         copies = max(1.0, self.latest[WORKERS.private] / max(1.0, self.latest[WORKERS.largest]))
         return dataclasses.replace(growth, rate=growth.rate * copies, size=growth.size * copies, speed_up=None)
 
-    def _judge(self, at: Position, gauge: Gauge, value: float) -> None:
+    def _trend(self, gauge: Gauge, phase: str) -> Trend | None:
+        return self._trends.get(gauge, {}).get(phase)
+
+    def _measure_step_time(self, at: Position) -> None:
+        """It is measured over the last half of the run or so, which leaves out the warm-up."""
+        if not self._time_marks or at.step >= 1.5 * self._time_marks[-1].step:
+            self._time_marks.append(at)
+        start = self._time_marks[0]
+        if at.step > start.step:
+            self.seconds_per_step = (at.time - start.time) / (at.step - start.step)
+
+    def _follow(self, at: Position, gauge: Gauge, value: float) -> None:
         trends = self._trends[gauge]
         if at.phase not in trends:
             trends[at.phase] = Trend(_LEAST[gauge.quantity] * self._scale, smooth=gauge == WORKERS.largest)
         trends[at.phase].add(at.step, value)
-        for detector in self._surges[gauge] if gauge.quantity in _FOOTPRINTS else ():
-            detector.add(at.step, value)
+        if gauge.quantity in _FOOTPRINTS:
+            for detector in self._surges[gauge]:
+                detector.add(at.step, value)
         if at.boundary and gauge != WORKERS.largest:
             self._epoch_floors[gauge].append((at.step, value))
 
     def _by_epoch(self, gauge: Gauge) -> Growth | None:
+        """Growth that shows as even rises from the start of one epoch to the next."""
         floors = list(self._epoch_floors.get(gauge, ()))
         if len(floors) < _EPOCH_FLOORS:
             return None
         rises = [b[1] - a[1] for a, b in itertools.pairwise(floors)]
-        size, span = sum(rises), floors[-1][0] - floors[0][0]
-        stale = self.step - floors[-1][0] > span
-        if stale or size < (len(rises) if gauge.quantity.count else MIB) or min(rises) < size / len(rises) / 2:
+        size = sum(rises)
+        first_step, last_step = floors[0][0], floors[-1][0]
+        span = last_step - first_step
+        least = len(rises) if gauge.quantity.count else MIB
+        is_even = min(rises) >= size / len(rises) / 2
+        if size < least or not is_even or self.step - last_step > span:
             return None
-        return Growth(size / span, floors[0][0], size)
+        return Growth(size / span, first_step, size)

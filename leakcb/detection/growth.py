@@ -12,8 +12,8 @@ StepValue = tuple[int, float]
 
 # Growth speeds up if its rate gains this much from each third of the readings to the next, and no rate falls back.
 _LEAST_GAIN, _TOLERATED_FALL = 1.08, 0.98
-# A power this high is exponential growth, for any length of run.
-_POWERS = (0.5, 200.0)
+# The highest power is exponential growth, for any length of run.
+_LOWEST_POWER, _HIGHEST_POWER = 0.5, 200.0
 # Items of random size can fake a small gain in a few points, so those need more and are trusted less far.
 _LEAST_GAIN_OF_FEW, _HIGHEST_POWER_OF_FEW = 1.15, 3.0
 
@@ -28,8 +28,9 @@ class SpeedUp:
     power: float
 
     def steps_to_use(self, room: float, now: int) -> float:
-        age, exponent = self.at - self.origin, self.power + 1
-        # In logarithms, since the power can be large.
+        age = self.at - self.origin
+        exponent = self.power + 1
+        # The sum is taken in logarithms, since the power can be large.
         used = exponent * math.log((now - self.origin) / age)
         more = math.log(max(1.0, room) * exponent / (self.rate * age))
         total = max(used, more) + math.log1p(math.exp(-abs(used - more)))
@@ -60,16 +61,18 @@ def speed_up(points: Sequence[StepValue]) -> SpeedUp | None:
         return None
     thirds, middles = _thirds(points)
     few = len(points) < 7
-    if any(b < (_LEAST_GAIN_OF_FEW if few else _LEAST_GAIN) * a for a, b in itertools.pairwise(thirds)):
+    least_gain = _LEAST_GAIN_OF_FEW if few else _LEAST_GAIN
+    if any(b < least_gain * a for a, b in itertools.pairwise(thirds)):
         return None
-    power = _power(thirds, middles, _HIGHEST_POWER_OF_FEW if few else _POWERS[1])
+    power = _power(thirds, middles, _HIGHEST_POWER_OF_FEW if few else _HIGHEST_POWER)
     if not few:
         # One jump in the latest reading would pass for exponential growth, so the earlier ones must agree.
         before, their_middles = _thirds(points[:-1])
         rising = before[0] < before[1] < before[2]
-        power = _power(before, their_middles, power) if rising else _POWERS[0]
-    origin = min(middles[1] - 1, (middles[1] + middles[2]) / 2 - power * _e_foldings(thirds, middles)[1])
-    return SpeedUp(thirds[2], middles[2], origin, power)
+        power = _power(before, their_middles, power) if rising else _LOWEST_POWER
+    _, late_folding = _e_foldings(thirds, middles)
+    origin = (middles[1] + middles[2]) / 2 - power * late_folding
+    return SpeedUp(rate=thirds[2], at=middles[2], origin=min(origin, middles[1] - 1), power=power)
 
 
 def _thirds(points: Sequence[StepValue]) -> tuple[list[float], list[float]]:
@@ -86,4 +89,4 @@ def _e_foldings(thirds: list[float], middles: list[float]) -> list[float]:
 def _power(thirds: list[float], middles: list[float], highest: float) -> float:
     early, late = _e_foldings(thirds, middles)
     apart = (middles[2] - middles[0]) / 2
-    return max(_POWERS[0], apart / max(late - early, apart / highest))
+    return max(_LOWEST_POWER, apart / max(late - early, apart / highest))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from typing import Any
 from leakcb.model.gauges import Gauge
 from leakcb.model.position import Position
 
-_MAX_POINTS = 24
+# A series is thinned to this many points, apart from the latest few.
+_MAX_POINTS, _LATEST_POINTS = 24, 8
 # A holder that has lost this share of its size has been cleared. A smaller dip, as of a queue's backlog, is none.
 _CLEARED_SHARE, _DIP_SHARE = 0.3, 0.05
 # With less than this share of its growth in the second half, it has all but levelled off.
@@ -101,14 +103,18 @@ class Series:
         if rise and rise.steps > 3 * self.cycle:
             return rise
         floors = self.floors
-        if len(floors) < 2 or self.points[-1].at.epoch - floors[-1].at.epoch > floors[-1].at.epoch - floors[0].at.epoch:
+        if len(floors) < 2:
+            return None
+        latest = self.points[-1]
+        epochs_since = latest.at.epoch - floors[-1].at.epoch
+        if epochs_since > floors[-1].at.epoch - floors[0].at.epoch:
             return None
         rise = steady_rise(floors, least_rises)
+        if rise is None or latest.size < rise.last.size:
+            return None
         # Clearing every few epochs also gives rising floors, but never above those of an earlier cycle for long.
-        return rise if rise and self.points[-1].size >= rise.last.size and self._outgrew(rise) else None
-
-    def _outgrew(self, rise: Rise) -> bool:
-        return rise.steps > 3 * self.cycle or (rise.rises > 2 and self._floors_never_fell)
+        has_outgrown_cycle = rise.steps > 3 * self.cycle or (rise.rises > 2 and self._floors_never_fell)
+        return rise if has_outgrown_cycle else None
 
     def _extend(self, points: list[Point], point: Point) -> None:
         if points:
@@ -121,8 +127,9 @@ class Series:
                 points.pop()
         points.append(point)
         if len(points) > _MAX_POINTS:
-            crowded = min(range(1, len(points) - 8), key=lambda i: points[i + 1].at.step - points[i - 1].at.step)
-            del points[crowded]
+            older = range(1, len(points) - _LATEST_POINTS)
+            most_crowded = min(older, key=lambda i: points[i + 1].at.step - points[i - 1].at.step)
+            del points[most_crowded]
 
 
 def steady_rise(points: Sequence[Point], least_rises: int = 3) -> Rise | None:
@@ -130,46 +137,57 @@ def steady_rise(points: Sequence[Point], least_rises: int = 3) -> Rise | None:
         return None
     # A pause in training, for a long validation or a final test, is no pause in a training step's leak.
     trains = points[-1].at.train_step > points[0].at.train_step
-    xs = [point.at.train_step if trains else point.at.step for point in points]
+    steps = [point.at.train_step if trains else point.at.step for point in points]
+    # These are the indices of the points that are higher than the one before.
     ups = [i for i in range(1, len(points)) if points[i].size > points[i - 1].size]
     if len(ups) < least_rises:
         return None
     end = ups[-1]
 
     def rate(start: int, stop: int) -> float:
-        return (points[stop].size - points[start].size) / max(1, xs[stop] - xs[start])
+        return (points[stop].size - points[start].size) / max(1, steps[stop] - steps[start])
 
     # A bump long before the growth began is no part of it.
     while len(ups) > least_rises and rate(ups[0] - 1, ups[1] - 1) < rate(ups[0] - 1, end) / 4:
         del ups[0]
     start = ups[0] - 1
     size = points[end].size - points[start].size
-    gaps = [xs[b] - xs[a] for a, b in itertools.pairwise([start, *ups])]
-    pauses = [xs[b] - xs[a] for a, b in itertools.pairwise(ups) if b > a + 1]
-    if size <= 0 or xs[-1] - xs[end] > 1.5 * max([min(gaps), *pauses]):
+    gaps = [steps[b] - steps[a] for a, b in itertools.pairwise([start, *ups])]
+    pauses = [steps[b] - steps[a] for a, b in itertools.pairwise(ups) if b > a + 1]
+    has_stopped = steps[-1] - steps[end] > 1.5 * max([min(gaps), *pauses])
+    if size <= 0 or has_stopped:
         return None
-    late_share = (points[end].size - _at(xs, points, (xs[start] + xs[end]) / 2)) / size
+    halfway = _size_at((steps[start] + steps[end]) / 2, steps, points)
+    late_share = (points[end].size - halfway) / size
     if late_share < _LEAST_LATE_SHARE:
         return None
-    replaced = len({point.identity for point in points[start:]}) > 1
     began = points[ups[0]].at
-    epochs = max(0, points[end - 1].at.epoch - (began.epoch - began.boundary))
-    passes = _passes(points[start : end + 1]) if trains else 0
-    return Rise(points[start], points[end], len(ups), epochs, late_share, replaced, passes)
+    return Rise(
+        first=points[start],
+        last=points[end],
+        rises=len(ups),
+        epochs=max(0, points[end - 1].at.epoch - (began.epoch - began.boundary)),
+        late_share=late_share,
+        replaced=len({point.identity for point in points[start:]}) > 1,
+        passes=_passes(points[start : end + 1]) if trains else 0,
+    )
 
 
 def _passes(points: Sequence[Point]) -> int:
-    grew: dict[tuple[bool, bool], set[bool]] = {}
+    """The ends of validation among the points, if they show that the growth is outside training; otherwise 0."""
+    is_outside_training = False
     for a, b in itertools.pairwise(points):
         trained = b.at.train_step - a.at.train_step
-        grew.setdefault((trained > 0, b.at.step - a.at.step > trained), set()).add(b.size > a.size)
-    in_training, outside = grew.get((True, False), set()), grew.get((False, True), set())
-    if True in in_training or not (in_training or True in outside):
-        return 0
-    return max(0, points[-2].at.passes - points[1].at.passes)
+        others = b.at.step - a.at.step - trained
+        grew = b.size > a.size
+        only_trained = trained > 0 and others <= 0
+        if only_trained and grew:
+            return 0
+        is_outside_training |= only_trained or (grew and others > 0 and trained <= 0)
+    return max(0, points[-2].at.passes - points[1].at.passes) if is_outside_training else 0
 
 
-def _at(xs: Sequence[int], points: Sequence[Point], x: float) -> float:
-    after = next(i for i in range(1, len(xs)) if xs[i] >= x)
-    share = (x - xs[after - 1]) / max(1, xs[after] - xs[after - 1])
+def _size_at(step: float, steps: Sequence[int], points: Sequence[Point]) -> float:
+    after = bisect.bisect_left(steps, step, lo=1)
+    share = (step - steps[after - 1]) / max(1, steps[after] - steps[after - 1])
     return points[after - 1].size + share * (points[after].size - points[after - 1].size)

@@ -8,13 +8,14 @@ from leakcb.detection.surge import Surge
 
 # Two peaks are taken for the same one recurring if the lower is at least this share of the higher.
 _ALIKE = 0.7
-_KEPT_HIGHEST, _KEPT_LATEST = 6, 2
+# Besides the last two moves of the mark, so many of the highest are kept.
+_KEPT_HIGHEST = 6
 # A recurring peak is forgotten once it has stayed away for this many of its usual gaps.
 _MISSED_GAPS = 4
 _LEAST_GAP_STEPS = 16
 
 
-class _Sighting(NamedTuple):
+class _Move(NamedTuple):
     """A step at which the high-water mark moved, and how far above the resting level it then stood."""
 
     step: int
@@ -39,7 +40,7 @@ class StepPeak:
         self._level = 0.0
         self._mark: float | None = None
         self._may_be_reset = True
-        self._sightings: list[_Sighting] = []
+        self._moves: list[_Move] = []
         self._recurring: float | None = None
         self._heights = Surge()
 
@@ -49,7 +50,7 @@ class StepPeak:
 
     @property
     def present_height(self) -> float:
-        """No step has passed the mark, so part of a height that would is in the level already, as atop a sawtooth."""
+        """The height above the present level. No step has passed the mark, so the distance to it is the most."""
         return self.height if self.measured and self._may_be_reset else min(self.height, self.hidden_room)
 
     @property
@@ -60,34 +61,32 @@ class StepPeak:
 
     @property
     def known(self) -> bool:
-        # A mark that only equals the level may have just been reset by the user.
         return bool(self._recurring) or self.measured is not None
 
     def add(self, step: int, level: float, mark: float) -> None:
         self.hidden_room = max(0.0, mark - level)
-        self.fall, self._level = max(0.0, self._level - level), level
+        self.fall = max(0.0, self._level - level)
+        self._level = level
         # A user who resets the mark just before each reading leaves it at the level.
         has_fallen = self._mark is not None and mark < self._mark
-        self._may_be_reset = not self.hidden_room and (self._may_be_reset or has_fallen or not self._sightings)
+        self._may_be_reset = not self.hidden_room and (self._may_be_reset or has_fallen or not self._moves)
         self.moved = self._mark is not None and mark != self._mark
         if self.moved:
-            earlier = sorted(self._sightings[: -_KEPT_LATEST + 1], key=lambda each: each.height)[-_KEPT_HIGHEST:]
-            self._sightings = [
-                *sorted(earlier),
-                *self._sightings[-_KEPT_LATEST + 1 :],
-                _Sighting(step, self.hidden_room),
-            ]
+            highest = sorted(self._moves[:-1], key=lambda each: each.height)[-_KEPT_HIGHEST:]
+            self._moves = [*sorted(highest), *self._moves[-1:], _Move(step, self.hidden_room)]
             self._heights.add(step, self.hidden_room)
         self._mark = mark
         self._recurring = self._highest_recurring(step)
 
     def _highest_recurring(self, now: int) -> float | None:
-        for sighting in sorted(self._sightings, key=lambda each: -each.height):
-            alike = [each for each in self._sightings if _ALIKE * sighting.height <= each.height <= sighting.height]
+        for move in sorted(self._moves, key=lambda each: -each.height):
+            alike = [each for each in self._moves if _ALIKE * move.height <= each.height <= move.height]
             if len(alike) < 2:
                 continue
             gap = max(_LEAST_GAP_STEPS, (alike[-1].step - alike[0].step) / (len(alike) - 1))
-            would_show = _ALIKE * sighting.height > self.hidden_room or alike[-1] is not self._sightings[-1]
-            if not (would_show and now - alike[-1].step > _MISSED_GAPS * gap):
-                return sighting.height
+            # A peak is forgotten only if it would have moved the mark, had it come again.
+            would_show = _ALIKE * move.height > self.hidden_room or alike[-1] is not self._moves[-1]
+            is_overdue = now - alike[-1].step > _MISSED_GAPS * gap
+            if not (would_show and is_overdue):
+                return move.height
         return None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
+from typing import NamedTuple
 
 from leakcb.detection.growth import Growth, StepValue, rates
 from leakcb.model.sizes import MIB
@@ -21,7 +23,7 @@ class Surge:
 
     def __init__(self) -> None:
         self._points: deque[StepValue] = deque(maxlen=RISES + 1)
-        self._highest = float("-inf")
+        self._highest = -math.inf
 
     def add(self, step: int, value: float) -> None:
         if self._points:
@@ -34,34 +36,51 @@ class Surge:
             return None
         ranked = sorted(rates(points))
         middle = ranked[(len(ranked) - 1) // 2]
-        if ranked[0] <= 0 or ranked[0] < _EVENNESS * middle or (rises < RISES and _EVENNESS * ranked[-1] > middle):
+        if ranked[0] <= 0 or ranked[0] < _EVENNESS * middle:
             return None
-        return Growth(middle, points[0][0], points[-1][1] - points[0][1])
+        # Among fewer rises than usual, none may be far larger than the others either.
+        if rises < RISES and _EVENNESS * ranked[-1] > middle:
+            return None
+        since, start = points[0]
+        return Growth(middle, since, points[-1][1] - start)
+
+
+class _Jump(NamedTuple):
+    """One stair, and the level after it."""
+
+    step: int
+    level: float
+    height: float
 
 
 class Stairs:
     """Growth in large jumps, with rests between them."""
 
     def __init__(self) -> None:
-        # The step of each jump, the level after it, and its height.
-        self._jumps: deque[tuple[int, float, float]] = deque(maxlen=RISES)
-        self._last: StepValue | None = None
+        self._jumps: deque[_Jump] = deque(maxlen=RISES)
+        self._step = 0
+        self._level = math.inf
 
     def add(self, step: int, value: float) -> None:
         jumps = self._jumps
-        if jumps and value < jumps[-1][1] - jumps[-1][2] / 2:  # it was given back
-            jumps.clear()
-        elif self._last and value - self._last[1] >= max(_LEAST_STAIR, jumps[-1][2] / 8 if jumps else 0):
-            jumps.append((step, value, value - self._last[1]))
-        self._last = (step, value)
+        height = value - self._level
+        if jumps and value < jumps[-1].level - jumps[-1].height / 2:
+            jumps.clear()  # The last jump was given back.
+        elif height >= _LEAST_STAIR and (not jumps or height >= jumps[-1].height / 8):
+            jumps.append(_Jump(step, value, height))
+        self._step = step
+        self._level = value
 
     def growth(self, rises: int) -> Growth | None:
-        jumps = list(self._jumps)[-rises:]
-        if len(jumps) < rises or self._last is None:
+        if len(self._jumps) < rises:
             return None
-        gaps, heights = [b[0] - a[0] for a, b in itertools.pairwise(jumps)], [each[2] for each in jumps]
-        even = all(min(values) >= _STAIR_EVENNESS * max(values) for values in (gaps, heights))
-        if not even or min(gaps) < 2 or self._last[0] - jumps[-1][0] > 2 * max(gaps):
+        jumps = list(self._jumps)[-rises:]
+        gaps = [b.step - a.step for a, b in itertools.pairwise(jumps)]
+        heights = [jump.height for jump in jumps]
+        is_even = all(min(values) >= _STAIR_EVENNESS * max(values) for values in (gaps, heights))
+        is_over = self._step - jumps[-1].step > 2 * max(gaps)
+        if not is_even or is_over or min(gaps) < 2:
             return None
         stride = sum(gaps) / len(gaps)
-        return Growth(sum(heights) / len(heights) / stride, max(0, int(jumps[0][0] - stride)), sum(heights), stride)
+        since = max(0, int(jumps[0].step - stride))
+        return Growth(sum(heights) / rises / stride, since, sum(heights), stride)

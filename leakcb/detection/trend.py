@@ -1,7 +1,7 @@
 """Finds growth in one gauge, online and in bounded memory.
 
 Readings are folded into floors (minima) over blocks of 1, 2, 4, ... readings. Growth is eight floors of one block
-size that rise evenly onto new ground. Noise, level shifts and sawteeth have no such floors. A buffer that is
+size that rise evenly to a new high. Noise, level shifts and sawteeth have no such floors. A buffer that is
 filling has, so growth starts an inspection of the holders and is never a message by itself.
 """
 
@@ -24,6 +24,7 @@ class _BlockFloors:
         self.floors: deque[StepValue] = deque(maxlen=FLOORS)
         self.before = float("-inf")
         self.pending: StepValue | None = None
+        """A floor that waits for the next one, with which it makes a block of twice the size."""
         self.growth: Growth | None = None
 
 
@@ -31,7 +32,8 @@ class Trend:
     """`least` is the smallest rise that counts, in the gauge's unit. A `smooth` gauge has no noise to fold away."""
 
     def __init__(self, least: float, *, smooth: bool = False) -> None:
-        self._least, self._smooth = least, smooth
+        self._least = least
+        self._smooth = smooth
         self._levels: list[_BlockFloors] = []
         self._origin: StepValue | None = None
         self._record: StepValue = (0, float("-inf"))
@@ -58,7 +60,9 @@ class Trend:
             if level.pending is None:
                 level.pending = point
                 break
-            point, level.pending = (level.pending if level.pending[1] < point[1] else point), None
+            if level.pending[1] < point[1]:
+                point = level.pending
+            level.pending = None
         if changed:
             self._combine()
 
@@ -68,11 +72,11 @@ class Trend:
 
     @property
     def stalled(self) -> bool:
-        """Whether new ground has not been reached for much longer than this growth ever paused."""
+        """Whether no new high has been reached for much longer than this growth ever paused."""
         return self.last[0] - self._record[0] > 2 * self._longest_pause
 
     def has_levelled_off(self, steps: float) -> bool:
-        """Whether it grew, and has now reached no new ground for at least this many steps."""
+        """Whether it grew, and has now reached no new high for at least this many steps."""
         return self._longest_pause > 0 and self.stalled and self.last[0] - self._record[0] >= steps
 
     def _note_record(self, step: int, floor: float) -> None:
@@ -83,31 +87,40 @@ class Trend:
 
     def _judge(self, level: _BlockFloors) -> Growth | None:
         floors = level.floors
-        if len(floors) < FLOORS or floors[-1][1] - floors[0][1] < self._least:
+        (first_step, first), (last_step, last) = floors[0], floors[-1]
+        size = last - first
+        if len(floors) < FLOORS or size < self._least:
             return None
         slopes = rates(floors)
-        span = max(1, floors[-1][0] - floors[0][0])
+        span = max(1, last_step - first_step)
         ranked = sorted(slopes)
+        # The lowest slope is left out, so that one pause or slight dip does not hide the growth.
         low = ranked[1]
-        even = low * span >= self._least and slopes[-1] >= low / 2 and ranked[0] >= -low / 2
-        if not even or floors[-1][1] < level.before + max(self._least, 3 * low * span / (FLOORS - 1)):
+        is_even = low * span >= self._least and slopes[-1] >= low / 2 and ranked[0] >= -low / 2
+        is_new_high = last >= level.before + max(self._least, 3 * low * span / (FLOORS - 1))
+        if not (is_even and is_new_high):
             return None
-        size = floors[-1][1] - floors[0][1]
-        # The median shrugs off one jump, such as warm-up; the mean is right for stairs.
-        rate, faster = min(size / span, 1.5 * ranked[len(ranked) // 2]), speed_up(floors)
-        return Growth(slopes[-1] if faster else rate, floors[0][0], size, speed_up=faster)
+        if faster := speed_up(floors):
+            return Growth(slopes[-1], first_step, size, speed_up=faster)
+        # The median is not moved by one jump, such as warm-up, and the mean is right for stairs.
+        median = ranked[len(ranked) // 2]
+        return Growth(min(size / span, 1.5 * median), first_step, size)
 
     def _combine(self) -> None:
+        """Make one growth of those that the block sizes show."""
         found = [(level.growth, level.floors) for level in self._levels if level.growth]
         if not found:
-            self._growth, self._origin = None, None
+            self._growth = self._origin = None
             return
-        widest, finest = found[-1][0], found[0][0]
+        finest, fine_floors = found[0]
+        widest, wide_floors = found[-1]
         # The widest view is the steadiest, unless something much faster has just begun.
-        best = finest if finest.rate > 4 * widest.rate else widest
-        floors = found[0][1]
+        rate = finest.rate if finest.rate > 4 * widest.rate else widest.rate
+        last_step, last = fine_floors[-1]
         if self._origin is None:
-            self._longest_pause = 2 * ((floors[-1][0] - floors[0][0]) // (FLOORS - 1) + 1)
+            steps_per_floor = (last_step - fine_floors[0][0]) // (FLOORS - 1) + 1
+            self._longest_pause = 2 * steps_per_floor
         if self._origin is None or widest.since < self._origin[0]:
-            self._origin = found[-1][1][0]
-        self._growth = Growth(best.rate, self._origin[0], floors[-1][1] - self._origin[1], speed_up=widest.speed_up)
+            self._origin = wide_floors[0]
+        since, start = self._origin
+        self._growth = Growth(rate, since, last - start, speed_up=widest.speed_up)

@@ -26,35 +26,44 @@ class CensusRequests:
     """The folder is looked at on the writer's thread, so a stalled disk holds up no step. The file is never read."""
 
     def __init__(self, journal: Journal, loop: Loop, progress: Progress) -> None:
-        self._journal, self._loop, self._progress = journal, loop, progress
-        self._look = _Look(progress)
+        self._journal = journal
+        self._loop = loop
+        self._progress = progress
+        self._check = _FolderCheck(progress)
         self._period = _REMOTE_POLL_SECONDS if journal.is_remote else _POLL_SECONDS
         self._next_poll = time.monotonic() + self._period
 
     def attend(self, step: int) -> None:
-        look, now = self._look, time.monotonic()
-        if now >= self._next_poll and not look.pending:
-            slow = now >= self._next_poll + _SLOW_STEP_SECONDS and not self._journal.is_remote
-            self._next_poll, look.pending = now + self._period, True
-            self._journal.save(look)
-            while slow and look.pending and time.monotonic() < now + _AWAIT_SECONDS:
-                time.sleep(_AWAIT_SECONDS / 10)
-        if look.asked:
-            look.asked = False
-            if self._loop.unit == "request":  # The latest ones may only have been counted.
-                step += self._progress.steps - self._progress.at.step
-            with main_thread.held():
-                census = take_census(self._loop.seeds())
-            notes = list(census.notes)
-            if len(census.rows) > _MOST_ROWS:
-                notes.append(f"Only the {_MOST_ROWS} largest holders are counted.")
-            self._journal.note("census", step, holders=[asdict(row) for row in census.rows[:_MOST_ROWS]], notes=notes)
-            self._journal.flush()
+        now = time.monotonic()
+        if now >= self._next_poll and not self._check.pending:
+            self._poll(now)
+        if self._check.asked:
+            self._check.asked = False
+            self._answer(step)
             self._next_poll = max(self._next_poll, now + _REST_FACTOR * (time.monotonic() - now))
 
+    def _poll(self, now: float) -> None:
+        was_slow = now >= self._next_poll + _SLOW_STEP_SECONDS and not self._journal.is_remote
+        self._next_poll = now + self._period
+        self._check.pending = True
+        self._journal.save(self._check)
+        while was_slow and self._check.pending and time.monotonic() < now + _AWAIT_SECONDS:
+            time.sleep(_AWAIT_SECONDS / 10)
 
-class _Look:
-    """One look into the folder. It is apart from the loop, which a job that waits on a stalled disk must not keep."""
+    def _answer(self, step: int) -> None:
+        if self._loop.unit == "request":  # The latest requests may only have been counted.
+            step += self._progress.steps - self._progress.at.step
+        with main_thread.held():
+            census = take_census(self._loop.seeds())
+        notes = list(census.notes)
+        if len(census.rows) > _MOST_ROWS:
+            notes.append(f"Only the {_MOST_ROWS} largest holders are counted.")
+        self._journal.note("census", step, holders=[asdict(row) for row in census.rows[:_MOST_ROWS]], notes=notes)
+        self._journal.flush()
+
+
+class _FolderCheck:
+    """Looks for a request. It may wait on a stalled disk for ever, so it must not refer to the user's objects."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -62,7 +71,8 @@ class _Look:
 
     def __call__(self, folder: AnyPath) -> None:
         try:
-            if (request := folder / lines.CENSUS_REQUEST).is_file():
+            request = folder / lines.CENSUS_REQUEST
+            if request.is_file():
                 request.unlink(missing_ok=True)
                 self.asked = True
                 self._progress.wake()

@@ -20,8 +20,12 @@ class CoordinatedStop:
     """Holds a request until its step has come. The channel's thread refers to it, so it keeps no `Loop`."""
 
     def __init__(self, progress: Progress, channel: Channel | None, ranks: int, *, fits: bool) -> None:
-        self._progress, self._channel, self._ranks, self._fits = progress, channel, ranks, fits
+        self._progress = progress
+        self._channel = channel
+        self._ranks = ranks
+        self._fits = fits
         self._alone: StopRequest | None = None
+        """A request that this rank could not put to any others."""
         self._offset = _EPOCH
         self.request: StopRequest | None = None
         """The request that is being carried out. One that aborts stays here."""
@@ -33,38 +37,46 @@ class CoordinatedStop:
         return self.request is None and bool(self._alone or (self._channel and self._channel.round))
 
     def end_epoch(self) -> None:
+        """Move the position to the start of the next epoch."""
         steps = self._progress.train_steps
-        self._offset = ((self._offset + steps) // _EPOCH + 1) * _EPOCH - steps
+        next_epoch = (self._offset + steps) // _EPOCH + 1
+        self._offset = next_epoch * _EPOCH - steps
 
     def ask(self, request: StopRequest) -> None:
-        if not (self.request and self.request.abort) and not (self._channel and self._channel.propose(request)):
-            earlier = self._alone or request
-            self._alone = dataclasses.replace(
-                request, checkpoint=request.checkpoint or earlier.checkpoint, abort=request.abort or earlier.abort
-            )
+        if self.request and self.request.abort:
+            return
+        if self._channel and self._channel.propose(request):
+            return
+        earlier = self._alone or request
+        self._alone = dataclasses.replace(
+            request, checkpoint=request.checkpoint or earlier.checkpoint, abort=request.abort or earlier.abort
+        )
 
     def arrive(self, loop: Loop, seconds_per_step: float) -> Attendance | None:
         """If the pending request's step has come, make it `request` and return which ranks are at that step."""
-        channel, phase = self._channel, self._progress.phase
+        channel = self._channel
+        phase = self._progress.phase
         round_ = channel and channel.round
         request = round_.request if round_ else self._alone
         if request is None or (round_ and self._trains and phase != "train"):
             return None
-        seconds = 0.0
+        timeout = 0.0
         if channel and round_ and (target := channel.target(round_)):
-            seconds = max(TIMEOUT_SECONDS if self._trains else BRIEF_SECONDS, _STEPS_TO_WAIT * seconds_per_step)
+            timeout = max(TIMEOUT_SECONDS if self._trains else BRIEF_SECONDS, _STEPS_TO_WAIT * seconds_per_step)
             if self._position() < target:
                 # A rank that has run out of inputs votes for the next epoch, which may be further off than the limit.
-                if target // _EPOCH == self._position() // _EPOCH or time.monotonic() < round_.since + seconds:
+                is_this_epoch = target // _EPOCH == self._position() // _EPOCH
+                if is_this_epoch or time.monotonic() < round_.since + timeout:
                     return None
-                seconds = 0.0
+                timeout = 0.0
         if request.checkpoint and loop.can_save() and not loop.is_resumable(phase):
             return None
         self.request = request
         if channel and round_:
-            return channel.meet(everyone=loop.saves_together, seconds=seconds)
+            return channel.meet(everyone=loop.saves_together, seconds=timeout)
         self._alone = None
-        return "everyone" if not channel and (self._ranks == 1 or not loop.saves_together) else "incomplete"
+        needs_others = channel is not None or (self._ranks > 1 and loop.saves_together)
+        return "incomplete" if needs_others else "everyone"
 
     def go_on(self) -> None:
         """The checkpoint is over, and the run continues."""

@@ -39,7 +39,7 @@ class Engine:
         embedded: For an engine inside an assertion. It writes no files, hooks nothing and cannot be turned off.
     """
 
-    _stage: Stage | None = None
+    stage: Stage | None = None
     _is_behind = False
     _run: Run | None
     _expected: Loop | None
@@ -56,7 +56,10 @@ class Engine:
         clock: clocks.Clock | None = None,
         embedded: bool = False,
     ) -> None:
-        self.policy, self._log_dir, self.plain_loop, self._embedded = policy, log_dir, plain_loop, embedded
+        self.policy = policy
+        self.plain_loop = plain_loop
+        self._log_dir = log_dir
+        self._embedded = embedded
         self._given_clock = clock
         self._inherited: list[Finding] = []
         self._relay: Relay | None = None
@@ -74,7 +77,7 @@ class Engine:
     def open(self) -> None:
         """Begin the plain loop before its first step, so that a kill within that step leaves a record."""
         with self._locked():
-            if self._stage is None and self._relay is None:
+            if self.stage is None and self._relay is None:
                 first = self._run is None
                 self.begin(self.plain_loop)
                 self._opened_early = first
@@ -92,26 +95,38 @@ class Engine:
                 self._run = self._run or Run(
                     self.policy, self._log_dir, loop, self._clock, self.errors, writes=not self._embedded
                 )
-                self._stage = Stage(self._run, loop, alone=alone)
+                self.stage = Stage(self._run, loop, alone=alone)
                 _open_engines.add(self)
                 self._announce()
-            self._disabled = self._stage is None  # a start that failed would fail at every step
+            self._disabled = self.stage is None  # A start that failed would fail at every step.
 
     def step(self, phase: str) -> None:
         """Count one batch. Raises `LeakError` if the policy stops the run."""
-        stage = self._stage
+        stage = self.stage
+        if stage is None or stage.progress.count(phase):
+            self.advance(stage, phase)
+
+    def advance(self, stage: Stage | None, phase: str) -> None:
+        """The rare half of `step`: do the work that is due in `stage`, or open one if there was none."""
         if stage is None:
             self._first_step(phase)
-        elif stage.progress.count(phase):
-            self._advance(stage, phase)
+            return
+        # A thread does not wait for another's inspection, and a step inside an action starts none.
+        lock = self._locked()
+        if lock.acquire(blocking=False):
+            try:
+                if stage is self.stage and not self._advancing:
+                    self._advance(stage, phase)
+            finally:
+                lock.release()
 
     def end_epoch(self) -> None:
-        if stage := self._stage:
+        if stage := self.stage:
             stage.end_epoch()
 
     def count(self, phase: str) -> None:
         """As `step`, but past the first few hundred the work that falls due is left for `catch_up`."""
-        stage = self._stage
+        stage = self.stage
         if stage is None or stage.progress.steps < _PROMPT_STEPS:
             self.step(phase)
         elif stage.progress.count(phase):
@@ -119,36 +134,37 @@ class Engine:
 
     def catch_up(self) -> None:
         """Do the work that `count` has left. Raises `LeakError` if the policy stops the run."""
-        if self._is_behind and (stage := self._stage):
+        if self._is_behind and (stage := self.stage):
             self._is_behind = False
-            self._advance(stage, stage.progress.phase)
+            self.advance(stage, stage.progress.phase)
 
     def attend(self) -> None:
         """Answer a request for a census while no steps come."""
-        if (lock := self._locked()).acquire(blocking=False):
+        lock = self._locked()
+        if lock.acquire(blocking=False):
             try:
-                if self._stage and not self._advancing:
-                    self._stage.attend()
+                if self.stage and not self._advancing:
+                    self.stage.attend()
             finally:
                 lock.release()
 
     def next_run(self) -> None:
         """Within one stage, the steps from here on train another model."""
-        if stage := self._stage:
+        if stage := self.stage:
             stage.next_run()
 
     def draw_last_point(self) -> None:
         """Training is about to end, and the Trainer's loggers are still open."""
         with self._locked():
-            if self._stage:
-                self._stage.draw_last_point()
+            if self.stage:
+                self.stage.draw_last_point()
 
     def saved(self, failure: str = "") -> None:
         """The loop has written its checkpoint, or `failure` says why not. Raises `LeakError` if the run is to stop."""
         with self._locked():
             try:
-                if self._stage:
-                    self._stage.saved(failure)
+                if self.stage:
+                    self.stage.saved(failure)
             finally:
                 self._forget_if_ended()
 
@@ -162,11 +178,14 @@ class Engine:
         excepthook.release_reserve()
         with self._locked(), self.errors.contained("closing"):
             out_of_memory = is_out_of_memory(error) or is_out_of_shared_memory(error)
-            if out_of_memory and (excepthook.is_new(error) or self._stage):
-                early = self._stage is None or self._stage.progress.steps < _TRIAL_STEPS
-                if not early or time.monotonic() >= self._explained_at + _TRIAL_SECONDS:
-                    self._explain(error, loop or self._expected or self.plain_loop)
-            if self._stage:
+            if out_of_memory and (excepthook.is_new(error) or self.stage) and not self._is_another_trial():
+                if self.stage is None:
+                    self.begin(loop or self._expected or self.plain_loop, alone=True)
+                if self.stage:
+                    self._explained_at = time.monotonic()
+                    self._opened_early = False
+                    self.stage.explain(error)
+            if self.stage:
                 self._end("oom" if out_of_memory else "error")
 
     def disable(self) -> None:
@@ -178,7 +197,7 @@ class Engine:
     @property
     def loop(self) -> Loop | None:
         """The loop of the open stage."""
-        return self._stage.loop if self._stage and self._pid == os.getpid() else None
+        return self.stage.loop if self.stage and self._pid == os.getpid() else None
 
     @property
     def is_watching(self) -> bool:
@@ -186,18 +205,19 @@ class Engine:
 
     @property
     def status(self) -> StageStatus | None:
-        return self._stage.status if self._stage else None
+        return self.stage.status if self.stage else None
 
     @property
     def findings(self) -> list[Finding]:
         own = self._run.tracker.findings if self._run else self._inherited
-        return self._relay.merged(own) if self._relay and self._stage is None else list(own)
+        return self._relay.merged(own) if self._relay and self.stage is None else list(own)
 
     @property
     def growing_at_end(self) -> list[Finding]:
         """The findings that the last inspection still saw growing."""
         entries = self._run.tracker.entries if self._run else []
-        return [each for each in self.findings if any(entry.finding is each and not entry.missed for entry in entries)]
+        growing = [entry.finding for entry in entries if not entry.missed]
+        return [each for each in self.findings if each in growing]
 
     @property
     def unexplained(self) -> dict[str, float]:
@@ -214,18 +234,25 @@ class Engine:
         self._reset()
 
     def __del__(self) -> None:
-        if self._stage:
+        if self.stage:
             self.end(walk=False)
 
     def _reset(self) -> None:
-        self._pid, self._lock, self._advancing = os.getpid(), threading.RLock(), False
-        self._clock, self.errors = self._given_clock or clocks.default(), InternalErrors()
+        """Set all the state that belongs to one process."""
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._clock = self._given_clock or clocks.default()
+        self.errors = InternalErrors()
         self._disabled = switches.is_disabled() and not self._embedded
-        self._run = self._stage = self._expected = self._aborted = None
-        self._opened_early, self._explained_at = False, -math.inf
+        self.stage = self._run = self._expected = self._aborted = None
+        self._advancing = False
+        self._opened_early = False
+        """Whether the stage was opened before its first step, and has done nothing yet."""
+        self._explained_at = -math.inf
 
     def _locked(self) -> threading.RLock:
-        if self._pid != os.getpid():  # a forked child must not write to its parent's files, or wait for its lock
+        # A forked child must not write to its parent's files, or wait for its lock.
+        if self._pid != os.getpid():
             self._reset()
         return self._lock
 
@@ -241,52 +268,41 @@ class Engine:
             # An abort stops every thread. Only the one that has caught it may begin again with a step.
             if self._aborted and self._aborted[0] != threading.get_ident():
                 raise LeakError(*self._aborted[1:])
-            if self._stage is None:
+            if self.stage is None:
                 self.begin(self.plain_loop)
-        if self._stage:
+        if self.stage:
             self.step(phase)
 
     def _advance(self, stage: Stage, phase: str) -> None:
-        # A thread does not wait for another's inspection, and a step inside an action starts none.
-        lock = self._locked()
-        if not lock.acquire(blocking=False):
+        if self._opened_early and not stage.knows_its_ranks:
+            self.begin(self.plain_loop)
+            self.step(phase)
             return
+        self._opened_early = False
+        self._advancing = True
         try:
-            if stage is not self._stage or self._advancing:
-                return
-            if self._opened_early and not stage.knows_its_ranks:
-                self.begin(self.plain_loop)
-                self.step(phase)
-                return
-            self._opened_early, self._advancing = False, True
-            try:
-                stage.advance()
-            except LeakError as error:
-                self._aborted = (threading.get_ident(), str(error), error.findings)
-                raise
-            finally:
-                self._advancing = False
-                self._forget_if_ended()
+            stage.advance()
+        except LeakError as error:
+            self._aborted = (threading.get_ident(), str(error), error.findings)
+            raise
         finally:
-            lock.release()
+            self._advancing = False
+            self._forget_if_ended()
 
-    def _explain(self, error: BaseException, loop: Loop) -> None:
-        if self._stage is None:
-            self.begin(loop, alone=True)
-        if self._stage:
-            self._explained_at, self._opened_early = time.monotonic(), False
-            self._stage.explain(error)
+    def _is_another_trial(self) -> bool:
+        is_early = self.stage is None or self.stage.progress.steps < _TRIAL_STEPS
+        return is_early and time.monotonic() < self._explained_at + _TRIAL_SECONDS
 
     def _discard_if_unused(self) -> None:
-        if self._opened_early and self._stage:
-            self._stage.discard()
-            self._stage = self._run = None
+        if self._opened_early and self.stage:
+            self.stage.discard()
+            self.stage = self._run = None
         self._opened_early = False
 
     def _end(self, outcome: str, *, walk: bool = True) -> None:
         try:
-            if self._stage:
-                self._stage.end(outcome, walk=walk)
+            if self.stage:
+                self.stage.end(outcome, walk=walk)
         finally:
             self._forget_if_ended()
             if self._expected is None:
@@ -296,8 +312,9 @@ class Engine:
                 sweep.current().between_stages(_NextRun(self._log_dir))
 
     def _forget_if_ended(self) -> None:
-        if self._stage and self._stage.ended:
-            self._stage, self._opened_early = None, False
+        if self.stage and self.stage.ended:
+            self.stage = None
+            self._opened_early = False
             if self._relay and self._run:
                 with self.errors.contained("passing the findings to the parent process"):
                     self._relay.send(self._run.rank, self._run.tracker.findings)

@@ -27,7 +27,8 @@ class ErrorExplainer(Protocol):
 _listeners: weakref.WeakKeyDictionary[ErrorExplainer, None] = weakref.WeakKeyDictionary()
 _reserve: mmap.mmap | None = None
 _shell: Any = None
-_last_error = (0, 0, 0.0)
+_last_error: tuple[int, int] | None = None
+_last_error_time = 0.0
 
 
 class _ExceptHook:
@@ -57,7 +58,7 @@ def listen(listener: ErrorExplainer) -> None:
         if shell is not _shell:
             shell.events.register("post_run_cell", _after_cell)
             _shell = shell
-    elif not isinstance(sys.excepthook, _ExceptHook):  # a hook that has come since may not chain to ours
+    elif not isinstance(sys.excepthook, _ExceptHook):  # A hook that has come since may not chain to ours.
         sys.excepthook = _ExceptHook()
 
 
@@ -67,7 +68,7 @@ def forget(listener: ErrorExplainer) -> None:
     if _listeners:
         return
     release_reserve()
-    if isinstance(sys.excepthook, _ExceptHook):  # otherwise someone has chained to it, and it must stay
+    if isinstance(sys.excepthook, _ExceptHook):  # Otherwise another hook chains to it, and it must stay.
         sys.excepthook = sys.excepthook.previous
     if _shell is not None:
         with contextlib.suppress(ValueError):
@@ -77,10 +78,13 @@ def forget(listener: ErrorExplainer) -> None:
 
 def is_new(error: BaseException) -> bool:
     """One error may pass through several hooks. It can be neither kept nor marked, so its address stands for it."""
-    global _last_error
-    *last, then = _last_error
-    _last_error = (id(error), hash(str(error)), time.monotonic())
-    return last != list(_last_error[:2]) or _last_error[2] > then + _UNWINDING_SECONDS
+    global _last_error, _last_error_time
+    identity = (id(error), hash(str(error)))
+    now = time.monotonic()
+    is_same = identity == _last_error and now <= _last_error_time + _UNWINDING_SECONDS
+    _last_error = identity
+    _last_error_time = now
+    return not is_same
 
 
 def has_room() -> bool:
@@ -102,7 +106,8 @@ def notify(error: BaseException) -> None:
     """Tell those that are watching, or else the latest listener."""
     release_reserve()
     everyone = list(_listeners)
-    for listener in [each for each in everyone if each.is_watching] or everyone[-1:]:
+    watching = [each for each in everyone if each.is_watching]
+    for listener in watching or everyone[-1:]:
         listener.fail(error)
 
 

@@ -17,7 +17,8 @@ class HiddenPeaks:
     """On CUDA the allocator's history gives the peak exactly. Elsewhere, or if that is taken, a thread samples it."""
 
     def __init__(self, sampler: Sampler, history: History) -> None:
-        self._sampler, self._history = sampler, history
+        self._sampler = sampler
+        self._history = history
         self._since = 0
         self._measuring: dict[Memory, PeakSampler | None] = {}
 
@@ -40,7 +41,8 @@ class HiddenPeaks:
     def finish(self, curves: Curves) -> None:
         for memory, sampler in self._measuring.items():
             height = sampler.stop() if sampler else self._history.height(memory.number)
-            if height is not None or self._history.running:  # otherwise the user has taken the history meanwhile
+            # If the user has taken the history over meanwhile, the peak stays unknown.
+            if height is not None or self._history.running:
                 curves.peaks[memory].measured = height or 0
         self._measuring = {}
         self._history.need("peak", False)

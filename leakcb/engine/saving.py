@@ -45,17 +45,19 @@ def save(
     failed = False
     try:
         place = _free_place(run, loop, channel, claims)
-        with _ordinary_errors(), NoCollectives() if present == "watchers" else contextlib.nullcontext():
+        collectives = NoCollectives() if present == "watchers" else contextlib.nullcontext()
+        with _ordinary_errors(), collectives:
             outcome = Outcome(loop.save(place, stopping=stopping), saved=True)
     except NeedsEveryRank:
         outcome = unsaved("saving needs every rank and some are not watching")
     except Exception as error:
         run.errors.caught("the action checkpoint", error)
         # The error's text stays out of the record, since it may quote the user's data.
-        outcome, failed = unsaved(f"saving failed with {type(error).__name__}"), True
+        outcome = unsaved(f"saving failed with {type(error).__name__}")
+        failed = True
     if channel:
         channel.end_save(failed=failed)
-        # Often one rank does all the writing, and the others must not stop with the word that it has been done.
+        # Often one rank does all the writing, and the others must not report a save that it has not finished.
         if stopping and outcome.saved and not loop.is_saving and not channel.all_saved():
             return unsaved("saving failed or did not end on another rank")
     return outcome
@@ -67,7 +69,7 @@ def _free_place(run: Run, loop: Loop, channel: Channel | None, claims: contextli
         place = loop.checkpoint_place(run.journal.log_dir, f"v{attempt}" if attempt else "")
         if place is None:
             return None
-        found = _look(place, claims if run.rank == 0 else None)
+        found = _check_place(place, claims if run.rank == 0 else None)
         total = channel.total(f"place/{attempt}", found) if channel else found
         if total == _FREE:
             return place
@@ -79,7 +81,7 @@ def _free_place(run: Run, loop: Loop, channel: Channel | None, claims: contextli
     return loop.checkpoint_place(run.journal.log_dir, agreed or version)
 
 
-def _look(place: str, claims: contextlib.ExitStack | None) -> int:
+def _check_place(place: str, claims: contextlib.ExitStack | None) -> int:
     """With `claims`, a marker keeps other jobs from the place until the save is over."""
     with signals.suppress(OSError, ValueError):
         path = folders.locate(place)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import Loop
@@ -110,8 +110,12 @@ class LeakMonitor:
 
     def step(self, phase: str = "train") -> None:
         """Mark the end of one batch of `train`, `val`, `test` or `predict`. Raises `LeakError` on `abort`."""
-        if not is_compiling():  # inside a compiled function, anything more would break its graph
-            self._engine.step(phase)
+        if is_dynamo_compiling():  # Inside a compiled function, anything more would break its graph.
+            return
+        # This repeats `Engine.step`, and leaves the slower check to the end, since most steps cost only their calls.
+        stage = self._engine.stage
+        if (stage is None or stage.progress.count(phase)) and not is_compiling():
+            self._engine.advance(stage, phase)
 
     def epoch_end(self) -> None:
         """Mark the end of a training epoch."""

@@ -148,7 +148,7 @@ def change_quietly():
     trained(300, lambda _: monitor.step(), leaky=True)
     (entry,) = monitor._engine._run.tracker.entries
     monitor._engine._run.tracker.end_stage()
-    monitor._engine._stage.progress.steps = 0
+    monitor._engine.stage.progress.steps = 0
     entry.finding = dataclasses.replace(entry.finding, steps_to_oom=7)
     monitor.close()
     return json.loads(json.dumps(dataclasses.asdict(entry.finding)))

@@ -186,7 +186,7 @@ def share_a_host():
             time.sleep(0.02)
             dist.barrier()
             monitor.step()
-        observer = monitor._engine._stage._observer
+        observer = monitor._engine.stage._observer
         until(lambda: monitor.step("val") or observer.forecaster.neighbours_rate)
         curves, forecast = observer.curves, observer.forecaster.forecast(HOST)
         dist.barrier()
@@ -314,7 +314,7 @@ def fork_from_a_rank():
     if (pid := os.fork()) == 0:
         for _ in range(50):
             monitor.step()
-        os._exit(monitor._engine._stage._channel is not None)
+        os._exit(monitor._engine.stage._channel is not None)
     channels = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     threads = [thread.name for thread in threading.enumerate()]
     monitor.close()
