@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from leakcb.model.findings import Finding, finding_from_dict, weightiest_first
+from leakcb.model.findings import Finding, finding_from_dict, worst_first
 from leakcb.record import writer
 
 
@@ -44,7 +44,7 @@ class Relay:
                 for each in map(finding_from_dict, json.loads(path.read_bytes())):
                     self._received[each.rank, each.memory, each.cause, each.holder] = each
                 path.unlink()
-        return weightiest_first([*own, *self._received.values()])
+        return worst_first([*own, *self._received.values()])
 
 
 def _unused_folder() -> Path | None:

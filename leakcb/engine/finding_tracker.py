@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from leakcb.detection.forecast import NOTABLE_RATIO, Forecast
 from leakcb.leaks.verdict import Suspect, Verdict
-from leakcb.model.findings import Finding, Status, weightiest_first
+from leakcb.model.findings import Finding, Status, worst_first
 from leakcb.model.gauges import HANDLES, HOST, MPS, WORKERS, Memory
 from leakcb.model.position import Position, RunLength
 from leakcb.policy.actions.base import Alarm
@@ -63,7 +63,7 @@ class FindingTracker:
     @property
     def findings(self) -> list[Finding]:
         # Any thread may ask, so this reads a copy of the list.
-        return weightiest_first(entry.finding for entry in self.entries.copy())
+        return worst_first(entry.finding for entry in self.entries.copy())
 
     @property
     def doubtful(self) -> bool:
@@ -73,7 +73,7 @@ class FindingTracker:
     @property
     def of_this_stage(self) -> list[Finding]:
         """What the open stage answers for: the unresolved findings that it has made or seen again."""
-        return weightiest_first(entry.finding for entry in self.entries if not (entry.earlier or entry.is_resolved))
+        return worst_first(entry.finding for entry in self.entries if not (entry.earlier or entry.is_resolved))
 
     def standing(self, memory: Memory | None = None, status: Status | None = None) -> list[TrackedFinding]:
         """The unresolved findings of this stage's inspections, or those that add to a memory or have a status."""

@@ -87,23 +87,13 @@ def _check_place(place: str, claims: contextlib.ExitStack | None) -> int:
         path = folders.locate(place)
         if claims is not None:
             marker = path.parent / f".{path.name}.leakcb"
-            if not _create(marker):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            if not folders.create_empty(marker):
                 return _TAKEN
             claims.callback(_remove, marker)
         exists = os.path.lexists(path) if isinstance(path, Path) else path.exists()
         return _TAKEN if exists else _FREE
     return _UNKNOWN
-
-
-def _create(marker: folders.AnyPath) -> bool:
-    if not isinstance(marker, Path):
-        return marker.create(b"")
-    marker.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        marker.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
 
 
 def _remove(marker: folders.AnyPath) -> None:

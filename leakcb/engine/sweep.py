@@ -17,7 +17,7 @@ from leakcb.engine.run import Run
 from leakcb.leaks import thresholds, verdict
 from leakcb.leaks.runs.between_runs import BetweenRuns, RunGrowth
 from leakcb.leaks.verdict import Suspect
-from leakcb.model.findings import Finding, Status, place, runs_outlook
+from leakcb.model.findings import Finding, Status, describe_runs_left, place
 from leakcb.model.gauges import HOST, Memory, Readings
 from leakcb.policy.actions.base import Alarm
 from leakcb.probes.limits import THREAD_BYTES
@@ -193,7 +193,7 @@ def current() -> Sweep:
 
 def _oom_soon(memory: Memory, findings: list[Finding]) -> Alarm:
     worst = findings[0]
-    text = f"memory {place(memory)} is running out: {runs_outlook(worst.runs_to_oom or 0)}"
+    text = f"memory {place(memory)} is running out: {describe_runs_left(worst.runs_to_oom or 0)}"
     if worst.holder:
         text += f"; held by {worst.holder}"
     return Alarm("oom_soon", tuple(findings), memory, text)

@@ -50,7 +50,7 @@ class LeakCallback(TrainerHooks):
 
     @property
     def findings(self) -> list[Finding]:
-        """What has been told so far: standing findings first, the weightiest first.
+        """What has been told so far: standing findings first, the worst first.
 
         Each rank has its own. The process that spawned or forked the ranks has those of all, once the stage is over.
         """

@@ -105,7 +105,7 @@ class LeakMonitor:
 
     @property
     def findings(self) -> list[Finding]:
-        """What has been told so far: standing findings first, the weightiest first."""
+        """What has been told so far: standing findings first, the worst first."""
         return self._engine.findings
 
     def step(self, phase: str = "train") -> None:

@@ -96,13 +96,13 @@ class LeakError(RuntimeError):
         self.findings = list(findings)
 
 
-def weight_order(finding: Finding) -> tuple[int, int, int]:
+def severity_order(finding: Finding) -> tuple[int, int, int]:
     """A sort key that puts the most serious status first, and the fastest growth first within a status."""
     return STATUS_ORDER.index(finding.status), -finding.bytes_per_step, -finding.bytes_per_unit
 
 
-def weightiest_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=weight_order)
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=severity_order)
 
 
 def finding_from_dict(data: Mapping[str, Any]) -> Finding:
@@ -170,7 +170,7 @@ def forecast(finding: Finding) -> str:
     if finding.status == "resolved":
         return ""
     if finding.unit == "run":
-        return "" if finding.runs_to_oom is None else runs_outlook(finding.runs_to_oom)
+        return "" if finding.runs_to_oom is None else describe_runs_left(finding.runs_to_oom)
     if finding.unit == "minute":
         if finding.seconds_to_oom is None:
             return ""
@@ -199,7 +199,7 @@ def time_left(finding: Finding) -> str:
     return text
 
 
-def runs_outlook(runs: int) -> str:
+def describe_runs_left(runs: int) -> str:
     if not runs:
         return "the next run will not fit"
     return f"about {count(rounded(runs), 'more run')} will fit"

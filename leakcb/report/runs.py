@@ -10,7 +10,7 @@ from functools import cached_property
 
 from leakcb.leaks.verdict import Interruption, Verdict, judge
 from leakcb.model.evidence import UNKNOWN
-from leakcb.model.findings import STATUS_ORDER, Finding, weight_order
+from leakcb.model.findings import STATUS_ORDER, Finding, severity_order
 from leakcb.model.folders import AnyPath
 from leakcb.model.gauges import Memory
 from leakcb.record.entries import is_number
@@ -176,7 +176,7 @@ class Attempt:
         """The findings of all ranks, the most serious first."""
         histories = [history for rank in self.ranks for history in rank.findings.values()]
         same: dict[object, list[FindingHistory]] = {}
-        for history in sorted(histories, key=lambda each: weight_order(each.finding)):
+        for history in sorted(histories, key=lambda each: severity_order(each.finding)):
             finding = history.finding
             # Each rank has a device of its own, and may have its own copy of the code.
             line = finding.location and (os.path.basename(finding.location.file), finding.location.line)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from leakcb.model.findings import weight_order
+from leakcb.model.findings import severity_order
 from leakcb.report.runs import Attempt, Group, Rank, RunData
 
 # Fewer runs than this make no useful curve, so they are shown only if they have a finding.
@@ -58,7 +58,7 @@ def _sweep(attempts: list[Attempt]) -> SweepRecord | None:
         for group in attempt.groups:
             if group.is_between_runs:
                 latest[group.finding.cause, group.finding.holder] = (group, attempt)
-    findings = sorted(latest.values(), key=lambda pair: weight_order(pair[0].finding))
+    findings = sorted(latest.values(), key=lambda pair: severity_order(pair[0].finding))
     # Of the ranks that have seen the most runs, that of the worst finding is preferred, and then the newest.
     candidates = [group.worst.rank for group, _ in findings[:1]]
     candidates += [rank for attempt in reversed(attempts) for rank in attempt.ranks]
