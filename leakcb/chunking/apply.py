@@ -15,7 +15,6 @@ from leakcb.chunking.batch import Batch, checked_dim, checked_kwargs
 from leakcb.chunking.callee import Callee
 from leakcb.chunking.fill import Fill
 from leakcb.chunking.loader import apply_to_loader
-from leakcb.chunking.loop import run
 from leakcb.chunking.modules import evaluating, named_module, with_fields
 from leakcb.chunking.recompute import Recompute
 from leakcb.chunking.sizing import Sizer
@@ -62,7 +61,8 @@ def chunked_apply(
             default it is measured.
         verify: False accepts a result that depends on the split.
     """
-    module, kwargs = named_module(fn, module), checked_kwargs(kwargs)
+    module = named_module(fn, module)
+    kwargs = checked_kwargs(kwargs)
     from_loader = len(inputs) == 1 and isinstance(inputs[0], DataLoader)
     tiled = isinstance(dim, tuple | list) or overlap not in (None, 0)
     _check_combination(grad=grad, has_out=out is not None, from_loader=from_loader, tiled=tiled)
@@ -75,19 +75,30 @@ def chunked_apply(
         if tiled:
             dims, overlaps, sides = checked_tiling(dim, overlap, chunk_size)
             batch = Batch(inputs, kwargs, dims, device, tiled=True)
-            callee, sizer = Callee(with_fields(fn, inputs), module, batch), Sizer(sides and max(sides), max_memory)
-            return Tiling(callee, batch, sizer, out, verify).run(sides, overlaps, progress)
-        dim = checked_dim(dim)
+            callee = Callee(with_fields(fn, inputs), module, batch)
+            sizer = Sizer(sides and max(sides), max_memory)
+            return Tiling(callee, batch, sizer, verify, out, sides=sides, overlaps=overlaps).run(progress)
+        dims = [checked_dim(dim)]
         if from_loader:
             # The loader's batch size is the user's choice, so a batch stays whole unless there is a reason.
             sizer = Sizer(sys.maxsize if chunk_size is None else chunk_size, max_memory)
-            options: dict[str, Any] = {"dim": dim, "out": out, "kwargs": kwargs, "module": module, "device": device}
-            return apply_to_loader(fn, inputs[0], sizer=sizer, progress=progress, verify=verify, **options)
-        sizer, batch = Sizer(chunk_size, max_memory), Batch(inputs, kwargs, [dim], device)
+            return apply_to_loader(
+                fn,
+                inputs[0],
+                sizer=sizer,
+                dims=dims,
+                out=out,
+                kwargs=kwargs,
+                module=module,
+                device=device,
+                progress=progress,
+                verify=verify,
+            )
+        sizer = Sizer(chunk_size, max_memory)
+        batch = Batch(inputs, kwargs, dims, device)
         callee = Callee(with_fields(fn, inputs), module, batch)
-        job = Recompute(callee, batch, sizer, verify) if recompute else Fill(callee, batch, sizer, out, verify)
-        run(job, batch.rows, progress)
-        return job.result()
+        job = Recompute if recompute else Fill
+        return job(callee, batch, sizer, verify, out).run(progress)
 
 
 def _check_combination(*, grad: bool, has_out: bool, from_loader: bool, tiled: bool) -> None:

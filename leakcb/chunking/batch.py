@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from leakcb.chunking import columns
 from leakcb.chunking.checks.aliasing import same_elements
-from leakcb.chunking.nesting import Nest
+from leakcb.chunking.nesting import Nest, has_dim, is_dense
 from leakcb.support import torch_private
 
 _KEEP_WHOLE = "pass what every chunk needs whole in kwargs"
@@ -33,7 +33,11 @@ class Batch:
         tiled: bool = False,
         loaded: bool = False,
     ) -> None:
-        self.dims, self.dim, self.is_tiled, self.is_loaded = dims, dims[0], tiled, loaded
+        self.dims = dims
+        self.dim = dims[0]
+        self.is_tiled = tiled
+        #: Whether this is one of a loader's batches.
+        self.is_loaded = loaded
         self.device = None if device is None else torch.device(device)
         self._inputs = Nest(inputs)
         self.names = [f"inputs{path}" for path in self._inputs.tensors]
@@ -51,12 +55,14 @@ class Batch:
         self._kwargs = Nest(dict(kwargs), is_column)
         self.shared = [_versioned(self.move(tensor)) for tensor in self._kwargs.tensors.values()]
         self.columns = self._columns_in(self._inputs)
-        self.split = set(self.columns)
+        self.split: Sequence[str] = list(self.columns)
 
     @property
     def home(self) -> torch.device | None:
         """Where the output is gathered, if that is not where the function leaves it."""
-        return None if self.device is None else self.tensors[0].device if self.tensors else torch.device("cpu")
+        if self.device is None:
+            return None
+        return self.tensors[0].device if self.tensors else torch.device("cpu")
 
     def others(self) -> list[Any]:
         """The arguments that are neither tensors nor columns."""
@@ -67,12 +73,12 @@ class Batch:
         """The names of `tensors`, and then of `shared`."""
         return [*self.names, *(f"kwargs{path}" for path in self._kwargs.tensors)]
 
-    def cut(self, start: int, stop: int) -> list[Tensor]:
-        return [tensor.narrow(self.dim, start, stop - start) for tensor in self.tensors]
+    def cut(self, rows: range) -> list[Tensor]:
+        return [tensor.narrow(self.dim, rows.start, len(rows)) for tensor in self.tensors]
 
     def take(self, rows: Sequence[int]) -> list[Tensor]:
         """Copies of these rows, which have no graph."""
-        runs: list[list[int]] = []
+        runs: list[list[int]] = []  # Each has a first row and a length.
         for row in rows:
             if runs and row == sum(runs[-1]):
                 runs[-1][1] += 1
@@ -87,9 +93,9 @@ class Batch:
     def move(self, tensor: Tensor) -> Tensor:
         return tensor if self.device is None else tensor.to(self.device)
 
-    def inputs(self, chunk: Iterable[Tensor], rows: Sequence[int], whole: Mapping[str, Any] | None = None) -> Any:
+    def inputs(self, chunk: Iterable[Tensor], rows: Sequence[int], stand_ins: Mapping[str, Any] = {}) -> Any:
         """The positional arguments for a chunk that has these `rows`."""
-        others = dict(whole or {})
+        others = dict(stand_ins)
         if rows != range(self.rows):
             for path in self.split:
                 others[path] = columns.take(self.columns[path], rows)
@@ -101,11 +107,11 @@ class Batch:
         chunk: Sequence[Tensor],
         rows: Sequence[int] = (),
         shared: Iterable[Tensor] | None = None,
-        whole: Mapping[str, Any] | None = None,
+        stand_ins: Mapping[str, Any] = {},
     ) -> Any:
-        """Run `fn` on a chunk. `whole` has stand-ins, by path, for the columns that are not split."""
-        inputs = self.inputs(self._moved(chunk), rows, whole)
-        return fn(*inputs, **self._kwargs.rebuild(self.shared if shared is None else shared, whole))
+        """Run `fn` on a chunk. `stand_ins` replace columns that are not split, by path."""
+        inputs = self.inputs(self._moved(chunk), rows, stand_ins)
+        return fn(*inputs, **self._kwargs.rebuild(self.shared if shared is None else shared, stand_ins))
 
     def whole_columns(self) -> dict[str, Any]:
         """The columns that every chunk gets in full, by path."""
@@ -126,8 +132,8 @@ class Batch:
         return [f"kwargs{path}" for path in paths]
 
     def advice_on_fields(self) -> str | None:
-        """What to write if the function has choked on a lone container."""
-        (value, *rest) = self.inputs(self.tensors, range(self.rows))
+        """What to write if the function has failed on a lone container."""
+        value, *rest = self.inputs(self.tensors, range(self.rows))
         if rest or not self.tensors or not isinstance(value, Mapping | list | tuple):
             return None
         call = "model(**batch)" if isinstance(value, Mapping) else "model(batch[0])"
@@ -168,9 +174,9 @@ class Batch:
     def _length(self, dim: int) -> int:
         lengths = {}
         for name, tensor in zip(self.names, self.tensors, strict=True):
-            if tensor.layout != torch.strided or tensor.is_nested:
+            if not is_dense(tensor):
                 raise TypeError(f"{name} is sparse or nested, and cannot be split; make it dense, or {_KEEP_WHOLE}")
-            if not -tensor.ndim <= dim < tensor.ndim:
+            if not has_dim(tensor, dim):
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}, so no dim {dim} to split; {_KEEP_WHOLE}")
             lengths[name] = tensor.size(dim)
         return _common_length(lengths, dim)
@@ -205,7 +211,7 @@ def _versioned(tensor: Tensor) -> Tensor:
     """`tensor`, or an alias that counts its writes: those made in inference mode do not."""
     if not torch.is_inference_mode_enabled():
         return tensor
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    plain = type(tensor) is Tensor and is_dense(tensor) and not tensor.is_quantized
     if not (plain and tensor.is_inference()):
         return tensor
     with torch.inference_mode(False):

@@ -46,11 +46,13 @@ class Callee:
         tables = [module._parameters for module in self.modules.values()]
         return [parameter for table in tables for parameter in table.values() if parameter is not None]
 
-    def buffers(self) -> list[Tensor]:
-        return [buffer for module in self.modules.values() for buffer in module.buffers(recurse=False)]
+    def known_tensors(self) -> list[Any]:
+        """The tensors and arrays that the function could read besides its arguments."""
+        buffers = [buffer for module in self.modules.values() for buffer in module.buffers(recurse=False)]
+        return self.references.tensors + self.parameters() + buffers
 
     @contextlib.contextmanager
-    def meeting(self, on_module: Callable[[nn.Module], object]) -> Iterator[None]:
+    def finding_modules(self, on_module: Callable[[nn.Module], object]) -> Iterator[None]:
         """Call `on_module` just before the block first runs a module that no reference led to.
 
         The block must not compile anything, since the hook would be traced into the user's graph.
@@ -70,18 +72,25 @@ class Callee:
         with register_module_forward_pre_hook(on_call):
             yield
 
-    def meeting_wrappers(
-        self, on_wrapper: Callable[[DistributedDataParallel], object] | None = None
+    def finding_wrappers(
+        self, on_module: Callable[[nn.Module], object] = lambda module: None
     ) -> contextlib.AbstractContextManager[None]:
-        """Look out for a DDP wrapper that no reference led to, where there can be one."""
+        """`finding_modules`, but only where there can be a DDP wrapper that no reference led to."""
         if not self.is_distributed or self.wrappers or self.references.compiled or torch_private.compilations():
             return contextlib.nullcontext()
+        return self.finding_modules(on_module)
+
+    def stop_syncing(self, stack: contextlib.ExitStack) -> None:
+        """Keep DDP from reducing gradients until `stack` is closed."""
 
         def on_module(module: nn.Module) -> None:
-            if on_wrapper and isinstance(module, DistributedDataParallel):
-                on_wrapper(module)
+            if isinstance(module, DistributedDataParallel):
+                stack.enter_context(module.no_sync())
 
-        return self.meeting(on_module)
+        for wrapper in self.wrappers:
+            stack.enter_context(wrapper.no_sync())
+        if self.is_distributed:
+            stack.enter_context(self.finding_wrappers(on_module))
 
     def can_be_watched(self) -> bool:
         """Whether a mode or a hook may be used. Before torch 2.6 compiled code cannot be made to run eagerly."""

@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from leakcb.chunking.batch import Batch
-from leakcb.chunking.callee import Callee
 from leakcb.chunking.checks import aliasing
-from leakcb.chunking.checks.rows import RowComparison
-from leakcb.chunking.checks.verify import Verifier
+from leakcb.chunking.checks.rows import RowCheck
 from leakcb.chunking.loop import RowJob
 from leakcb.chunking.nesting import Nest
-from leakcb.chunking.outputs import Buffer, Layout
-from leakcb.chunking.sizing import Sizer
+from leakcb.chunking.outputs import Layout
 
 
 class Fill(RowJob):
     """Copies each chunk's output into its place in one buffer."""
 
-    def __init__(self, callee: Callee, batch: Batch, sizer: Sizer, out: Any, verify: bool) -> None:
-        super().__init__(callee, batch, sizer)
-        self.buffer = Buffer(out)
-        self.layout: Layout | None = None
-        self._verify = verify
-        self._in_place = False
+    layout: Layout | None = None
+    _in_place = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        batch = self.batch
         aliasing.check_out(self.buffer.tensors, batch.shared)
         for path, target in self.buffer.tensors.items():
             for name, tensor in zip(batch.names, batch.tensors, strict=True):
@@ -36,18 +30,13 @@ class Fill(RowJob):
                 self._in_place |= aliasing.overlap(target, tensor)
 
     def check(self) -> None:
-        batch = self.batch
-        # Even without `verify`, only trials can tell which lists to split.
-        if not self._verify and not (batch.columns and batch.tensors and not batch.is_loaded):
-            return
-        out = list(self.buffer.tensors.values()) if self.buffer.is_given else []
-        comparison = RowComparison(functools.partial(self.buffer.check_values, is_sample=True))
-        # A loop that writes to `out` can be trusted from call to call, unless the function could read from there.
-        verifier = Verifier(self.callee, batch, self.sizer, comparison, out)
-        verifier.verdict(strict=self._verify, afresh=reaches(self.callee, out))
+        if self.needs_trials():
+            # An earlier call's check does not cover this one if the function could read from `out`.
+            out = self.buffer.given
+            RowCheck(self).run(afresh=bool(out) and aliasing.any_overlap(self.callee.known_tensors(), out))
 
     def compute(self, rows: range) -> Any:
-        return self.batch.call(self.callee.fn, self.batch.cut(rows.start, rows.stop), rows)
+        return self.batch.call(self.callee.fn, self.batch.cut(rows), rows)
 
     def keep(self, rows: range, result: Any) -> None:
         chunk = Nest(result)
@@ -72,15 +61,3 @@ class Fill(RowJob):
         if self.layout is None:
             self.sizer.reserve(self.buffer.prepare(chunk, layout.shapes(self.batch.rows), self.batch.home))
         return piece.start
-
-    def result(self) -> Any:
-        return self.buffer.value
-
-
-def reaches(callee: Callee, out: list[Tensor]) -> bool:
-    """Whether the function refers to some of the memory of `out`."""
-    if not out:
-        return False
-    tensors = (*callee.references.tensors, *callee.parameters(), *callee.buffers())
-    real = [tensor for tensor in tensors if not (isinstance(tensor, Tensor) and torch.nn.parameter.is_lazy(tensor))]
-    return any(aliasing.overlap(tensor, target) for tensor in real for target in out)

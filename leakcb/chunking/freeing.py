@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from leakcb.chunking.nesting import is_dense
 from leakcb.chunking.owners import owner_of
 from leakcb.support import torch_private
 from leakcb.support.signals import pass_on_signals
@@ -29,7 +30,7 @@ def release(tensor: Tensor) -> int:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"release takes a tensor, not a {type(tensor).__name__}")
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if wrapper or tensor.layout != torch.strided or tensor.is_nested:
+    if wrapper or not is_dense(tensor):
         raise TypeError("release takes a dense tensor, not a sparse, nested or wrapper one; delete its names instead")
     _check_sole_owner(tensor)
     if owner := owner_of(tensor):
@@ -42,7 +43,8 @@ def release(tensor: Tensor) -> int:
     # and the old one dies of having no references.
     with torch.inference_mode(False):
         placeholder = torch.empty(0, device="meta").as_subclass(ReleasedTensor)
-    kind, tensor.__class__ = type(tensor), ReleasedTensor
+    kind = type(tensor)
+    tensor.__class__ = ReleasedTensor
     if not torch_private.swap_contents(tensor, placeholder):
         tensor.__class__ = kind
         raise RuntimeError(
@@ -70,7 +72,8 @@ class ReleasedTensor(Tensor):
 
 
 def _check_sole_owner(tensor: Tensor) -> None:
-    counts, alone = _reference_counts(tensor), _counts_when_alone(torch_private.view_base(tensor) is not None)
+    counts = _reference_counts(tensor)
+    alone = _counts_when_alone(torch_private.view_base(tensor) is not None)
     if None in counts:
         raise RuntimeError(f"torch {torch.__version__} does not say what uses a storage; delete the names instead")
     if counts != alone:
@@ -97,7 +100,8 @@ def _check_sole_owner(tensor: Tensor) -> None:
 
 def _reference_counts(tensor: Tensor) -> tuple[int | None, ...]:
     """The references to the storage, and those to the tensors on it that are not Python names for `tensor`."""
-    storage, base = tensor.untyped_storage(), torch_private.view_base(tensor)
+    storage = tensor.untyped_storage()
+    base = torch_private.view_base(tensor)
     counts = (
         torch_private.storage_use_count(storage),
         sys.getrefcount(storage),

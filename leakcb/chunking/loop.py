@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import gc
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,6 +18,7 @@ from leakcb.chunking.batch import Batch
 from leakcb.chunking.callee import Callee
 from leakcb.chunking.checks.refusal import Refusal
 from leakcb.chunking.modules import without_autocast_cache
+from leakcb.chunking.outputs import OutputBuffer
 from leakcb.chunking.sizing import Sizer, log
 from leakcb.chunking.trimming import Trimmer
 from leakcb.support.oom_errors import is_out_of_memory
@@ -24,17 +27,33 @@ Advance = Callable[[int], object]
 Piece = TypeVar("Piece")
 
 
+@dataclasses.dataclass(eq=False)
 class Job(abc.ABC, Generic[Piece]):
     """One way of working through a batch, a piece at a time."""
 
+    callee: Callee
+    batch: Batch
+    sizer: Sizer
+    verify: bool = False
+    out: Any = None
+    #: What the progress bar counts.
+    unit = "row"
     #: What is said when the smallest piece does not fit.
-    too_large: str
+    too_large = "even on one row, so splitting cannot help; free other memory, or split along another dim"
 
-    def __init__(self, callee: Callee, batch: Batch, sizer: Sizer) -> None:
-        self.callee, self.batch, self.sizer = callee, batch, sizer
-        self.trimmer = Trimmer(callee.devices)
+    def __post_init__(self) -> None:
+        self.buffer = OutputBuffer(self.out)
+        self.trimmer = Trimmer(self.callee.devices)
         #: Once the current piece can no longer be run again, this says why.
         self.no_retry: str | None = None
+
+    def run(self, progress: bool) -> Any:
+        with without_autocast_cache(), progress_bar(math.prod(self.batch.lengths), progress, self.unit) as advance:
+            work_through(self, advance)
+        return self.result()
+
+    def result(self) -> Any:
+        return self.buffer.value
 
     @abc.abstractmethod
     def next_piece(self) -> Piece | None:
@@ -60,19 +79,18 @@ class Job(abc.ABC, Generic[Piece]):
 class RowJob(Job[range]):
     """Works through the rows. An empty batch is one empty chunk, so that the outputs get their shapes."""
 
-    too_large = "even on one row, so splitting cannot help; free other memory, or split along another dim"
     #: Whether what a chunk frees will be needed all at once later, as in a recomputation.
     keeps_all = False
+    #: The first row that is still to do, or None when all are done.
+    start: int | None = 0
+    is_checked = False
 
-    def __init__(self, callee: Callee, batch: Batch, sizer: Sizer) -> None:
-        super().__init__(callee, batch, sizer)
-        #: The first row that is still to do, or None when all are done.
-        self.start: int | None = 0
-        self.is_checked = False
-
-    @abc.abstractmethod
     def check(self) -> None:
         """Raise if the split would change the result."""
+
+    def needs_trials(self) -> bool:
+        """Even without `verify`, only trials can tell which lists to split."""
+        return self.verify or bool(self.batch.columns and self.batch.tensors)
 
     def begin(self, rows: range) -> bool:
         """Prepare a chunk. False means that it needs no work, and so says nothing about memory."""
@@ -104,11 +122,11 @@ class RowJob(Job[range]):
         if self.begin(piece):
             self._note_collectives(piece)
             # The last chunk sizes no other, but it too must keep to `max_memory`.
-            if not self.sizer.is_measuring or (is_last and not self.sizer.max_bytes):
-                result = self.compute(piece)
-            else:
-                with self.sizer.measure(len(piece), self.callee.devices, keeps_all=self.keeps_all):
+            if self.sizer.is_measuring and (self.sizer.max_bytes or not is_last):
+                with self.sizer.measure(len(piece), self.callee.devices, self.keeps_all):
                     result = self.compute(piece)
+            else:
+                result = self.compute(piece)
             self.keep(piece, result)
         self.start = None if is_last else piece.stop
         return len(piece)
@@ -132,59 +150,46 @@ class RowJob(Job[range]):
                 self.no_retry = "the other DDP ranks would not repeat it; pass a smaller chunk_size, or none"
 
 
-def run(job: Job[Any], total: int, progress: bool, unit: str = "row") -> None:
-    with without_autocast_cache():
-        if not progress:
-            return work_through(job)
-        with progress_bar(total, progress, unit) as advance:
-            return work_through(job, advance)
-
-
-def work_through(job: Job[Any], advance: Advance | None = None) -> None:
+def work_through(job: Job[Any], advance: Advance = lambda amount: None) -> None:
     piece = job.next_piece()
     while piece is not None:
         job.no_retry = None
         writes = None
+        change = None
         try:
             piece = job.prepare(piece)
             writes = job.batch.write_counts()
             amount = job.work(piece)
         except BaseException as error:
+            if writes is None and isinstance(error, Refusal):
+                raise  # It is about the whole call, not about this piece.
             if writes is not None and writes != job.batch.write_counts() and not job.no_retry:
                 job.no_retry = "the function has already changed its input in place; make it return a new tensor"
-            change = _back_off(job, piece, error)
+            if not is_out_of_memory(error):
+                _explain(job, piece, error)
+                raise
+            traceback.clear_frames(error.__traceback__)
+            change = None if job.no_retry else job.shrink(piece)
+            if change is None:
+                where, done = job.describe(piece)
+                problem = f"on {where}, which cannot be tried again: {job.no_retry}" if job.no_retry else job.too_large
+                raise torch.cuda.OutOfMemoryError(f"out of memory {problem} ({done})") from error
+        if change:
+            # This cannot be done in the handler, since the failed attempt's tensors live as long as its error.
+            free_leftovers(job.callee.devices)
+            log.warning("leakcb: out of memory on %s", change)
         else:
-            if advance:
-                advance(amount)
-            if (piece := job.next_piece()) is not None:
-                job.trimmer.between_chunks()
-            continue
-        # This cannot be done in the handler, since the failed attempt's tensors live as long as its error.
-        free_leftovers(job.callee.devices)
-        log.warning("leakcb: out of memory on %s", change)
+            advance(amount)
         piece = job.next_piece()
+        if piece is not None:
+            job.trimmer.between_chunks()
 
 
-def _back_off(job: Job[Any], piece: Any, error: BaseException) -> str:
-    """Make the pieces smaller if that can mend `error`, and say how. Otherwise raise."""
+def _explain(job: Job[Any], piece: Any, error: BaseException) -> None:
     where, done = job.describe(piece)
-    try:
-        if not is_out_of_memory(error):
-            if not isinstance(error, Refusal) or job.no_retry:
-                add_note(error, f"leakcb: raised in {where}; {done}")
-            if isinstance(error, AttributeError | TypeError) and (advice := job.batch.advice_on_fields()):
-                add_note(error, advice)
-            raise error
-        traceback.clear_frames(error.__traceback__)
-        if job.no_retry:
-            problem = f"on {where}, which cannot be tried again: {job.no_retry}"
-        elif change := job.shrink(piece):
-            return change
-        else:
-            problem = job.too_large
-        raise torch.cuda.OutOfMemoryError(f"out of memory {problem} ({done})") from error
-    finally:
-        del error  # The traceback holds this frame, and a cycle would keep the chunk's tensors alive.
+    add_note(error, f"leakcb: raised in {where}; {done}")
+    if isinstance(error, AttributeError | TypeError) and (advice := job.batch.advice_on_fields()):
+        add_note(error, advice)
 
 
 def add_note(error: BaseException, note: str) -> None:

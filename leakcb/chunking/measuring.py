@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import weakref
 from collections.abc import Iterator
@@ -10,14 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leakcb.chunking.nesting import Nest
+from leakcb.chunking.nesting import Nest, is_dense
 from leakcb.support import torch_private
 
 Changes = list[tuple[torch.device, int]]
+Peaks = dict[torch.device, int]
 
 
 @contextlib.contextmanager
-def record_allocations(devices: set[torch.device]) -> Iterator[Changes]:
+def measuring_peaks(devices: set[torch.device], keeps_all: bool = False) -> Iterator[Peaks]:
+    """Yield a dict that, after the block, has the most bytes that it held. With `keeps_all`, frees do not count."""
+    peaks: Peaks = collections.Counter()
+    with _recording(devices) as changes:
+        yield peaks
+    live: Peaks = collections.Counter()
+    for device, change in changes:
+        if change > 0 or not keeps_all:
+            # Freeing something that was allocated before the block must not make the block look smaller.
+            live[device] = max(0, live[device] + change)
+            peaks[device] = max(peaks[device], live[device])
+
+
+@contextlib.contextmanager
+def _recording(devices: set[torch.device]) -> Iterator[Changes]:
     """Yield a list that, after the block, holds each allocation (positive bytes) and each free, in order.
 
     `devices` are those that the block is known to use.
@@ -48,9 +64,9 @@ def _is_profiled(devices: set[torch.device]) -> bool:
 
 def _count(given: Any, result: Any, changes: Changes) -> None:
     """Count the storages that one operator made, and guess its scratch: one more result or first operand."""
-    operands, results = _dense_tensors(given), _dense_tensors(result)
+    operands = _dense_tensors(given)
     known = {id(tensor.untyped_storage()) for tensor in operands}
-    for tensor in results:
+    for tensor in _dense_tensors(result):
         storage = tensor.untyped_storage()
         if id(storage) not in known:
             known.add(id(storage))
@@ -60,5 +76,4 @@ def _count(given: Any, result: Any, changes: Changes) -> None:
 
 
 def _dense_tensors(value: Any) -> list[Tensor]:
-    tensors = Nest(value).tensors.values()
-    return [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
+    return list(filter(is_dense, Nest(value).tensors.values()))

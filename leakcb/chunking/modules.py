@@ -23,13 +23,16 @@ def named_module(fn: Any, module: nn.Module | None) -> nn.Module | None:
         raise TypeError(f"module is a {type(module).__name__}; pass the torch.nn.Module that the function calls")
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return next((m for m in (module, fn, getattr(fn, "__self__", None)) if isinstance(m, nn.Module)), None)
+    candidates = (module, fn, getattr(fn, "__self__", None))
+    return next((each for each in candidates if isinstance(each, nn.Module)), None)
 
 
 def with_fields(fn: Callable[..., Any], inputs: tuple[Any, ...], *, from_loader: bool = False) -> Callable[..., Any]:
     """`fn`, or a function that hands it a lone input's fields one by one where it plainly takes them so."""
-    if len(inputs) != 1 or not isinstance(value := inputs[0], (Mapping, list, tuple) if from_loader else Mapping):
+    containers = (Mapping, list, tuple) if from_loader else Mapping
+    if len(inputs) != 1 or not isinstance(inputs[0], containers):
         return fn
+    value = inputs[0]
     target = _forward_of(fn)
     try:
         parameters = inspect.signature(target).parameters

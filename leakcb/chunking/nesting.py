@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _Builder = Callable[[Iterator[Tensor], Mapping[str, Any]], Any]
@@ -27,9 +28,9 @@ class Nest:
         self._singled_out = singled_out
         self._build = self._walk(value, "")
 
-    def rebuild(self, tensors: Iterable[Tensor], others: Mapping[str, Any] | None = None) -> Any:
+    def rebuild(self, tensors: Iterable[Tensor], others: Mapping[str, Any] = {}) -> Any:
         """A copy of the containers that holds `tensors`, in the order of `self.tensors`, and any new `others`."""
-        return self._build(iter(tensors), others or {})
+        return self._build(iter(tensors), others)
 
     def _walk(self, value: Any, path: str) -> _Builder:
         if isinstance(value, Tensor):
@@ -50,6 +51,14 @@ class Nest:
         if self._singled_out is None or (path and self._singled_out(value)):
             return False
         return _holds(value, self._singled_out)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def has_dim(tensor: Tensor, dim: int) -> bool:
+    return -tensor.ndim <= dim < tensor.ndim
 
 
 def _next_tensor(tensors: Iterator[Tensor], _: Mapping[str, Any]) -> Tensor:

@@ -10,19 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from leakcb.chunking.batch import Batch
-from leakcb.chunking.callee import Callee
 from leakcb.chunking.checks import rounding
 from leakcb.chunking.checks.lineage import Lineage
 from leakcb.chunking.checks.refusal import Refusal
-from leakcb.chunking.checks.rows import RowComparison
+from leakcb.chunking.checks.rows import RowCheck
 from leakcb.chunking.checks.state import RandomState
-from leakcb.chunking.checks.verify import Verifier
 from leakcb.chunking.loop import RowJob
 from leakcb.chunking.modules import bypassing
-from leakcb.chunking.nesting import Nest
+from leakcb.chunking.nesting import Nest, is_dense
 from leakcb.chunking.outputs import Layout
-from leakcb.chunking.sizing import Sizer
 from leakcb.support import torch_private
 
 # A fingerprint has about this many of an output's elements, beside the sum of all.
@@ -34,33 +30,34 @@ class Recompute(RowJob):
 
     keeps_all = True
 
-    def __init__(self, callee: Callee, batch: Batch, sizer: Sizer, verify: bool) -> None:
-        super().__init__(callee, batch, sizer)
-        self.verify = verify
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        batch = self.batch
         self.lineage = Lineage([*batch.tensors, *batch.shared], batch.all_names(), len(batch.tensors))
         #: Whether the function may draw from generators that `checkpoint` does not rewind.
         self.has_other_noise = True
+        #: The inputs of the chunks to come, which are split off all at once.
         self._ahead: collections.deque[tuple[Tensor, ...]] = collections.deque()
         self._outputs: list[Nest] = []
         self._layout: Layout | None = None
 
     def check(self) -> None:
-        if self.verify or (self.batch.columns and self.batch.tensors):
-            verifier = Verifier(self.callee, self.batch, self.sizer, RowComparison())
-            is_random = verifier.verdict(strict=self.verify)
-            self.has_other_noise = is_random or bool(self.callee.references.generators)
+        if self.needs_trials():
+            draws_nothing = RowCheck(self).run().value
+            self.has_other_noise = not draws_nothing or bool(self.callee.references.generators)
 
     def compute(self, rows: range) -> Any:
-        batch, dim = self.batch, self.batch.dim
+        batch = self.batch
+        dim = batch.dim
         if not batch.tensors:
             self._ahead = collections.deque([()])
         elif not self._ahead or self._ahead[0][0].size(dim) != len(rows):
-            pieces = (rest.split(max(1, len(rows)), dim) for rest in batch.cut(rows.start, batch.rows))
+            pieces = (rest.split(max(1, len(rows)), dim) for rest in batch.cut(range(rows.start, batch.rows)))
             self._ahead = collections.deque(zip(*pieces, strict=True))
         # checkpoint replays the random state only of the devices that its arguments are on.
         markers = [torch.empty(0, device=device) for device in self.callee.devices]
         # A recomputation runs to its end, so that its result can be compared with the first.
-        with set_checkpoint_early_stop(not self.verify), self.callee.meeting_wrappers():
+        with set_checkpoint_early_stop(not self.verify), self.callee.finding_wrappers():
             return checkpoint(_Replay(self, rows), *self._ahead[0], *markers, use_reentrant=False)
 
     def keep(self, rows: range, result: Any) -> None:
@@ -85,16 +82,23 @@ class _Replay:
 
     def __init__(self, job: Recompute, rows: range) -> None:
         # The job is not kept, or the graph would keep the chunks' outputs alive through it.
-        self._callee, self._batch, self._lineage, self._trimmer = job.callee, job.batch, job.lineage, job.trimmer
-        self._rows, self._verify = rows, job.verify
+        self._callee = job.callee
+        self._batch = job.batch
+        self._lineage = job.lineage
+        self._trimmer = job.trimmer
+        self._verify = job.verify
+        self._rows = rows
         self._random_state = RandomState(job.callee.references.generators) if job.has_other_noise else None
         self._has_run = False
+        #: The write count of each tensor in kwargs that the function itself does not write, by index.
         self._writes: dict[int, int | None] = {}
-        self._fingerprints: list[Tensor] | None = None
+        self._fingerprints: list[Tensor] = []
 
     def __call__(self, *tensors: Tensor) -> Any:
-        batch, callee = self._batch, self._callee
-        is_first, self._has_run = not self._has_run, True
+        batch = self._batch
+        callee = self._callee
+        is_first = not self._has_run
+        self._has_run = True
         if not is_first:
             self._trimmer.between_chunks()
             self._check_kwargs()
@@ -115,8 +119,14 @@ class _Replay:
             after = map(torch_private.write_count, batch.shared)
             self._writes = {index: count for index, count in enumerate(after) if count == before[index]}
             self._fingerprints = list(map(_fingerprint, outputs))
-        elif self._fingerprints is not None:  # A function that takes a derivative is recomputed before it returns.
-            self._compare(outputs, self._fingerprints)
+        # A function that takes a derivative is recomputed before it first returns, and has no fingerprints then.
+        elif not all(map(_matches, outputs, self._fingerprints)):
+            raise Refusal(
+                "the function gave another result when backward recomputed it, so the gradients would not be "
+                "those of the result. It may draw from a generator that it makes itself, or read a tensor, a "
+                "weight or a mode that has changed since. Pass noise as an input and change things only after "
+                "backward, or pass verify=False to accept that."
+            )
         return result
 
     def _check_kwargs(self) -> None:
@@ -128,30 +138,21 @@ class _Replay:
                     "chunked_apply and backward, which recomputes with it; change it after backward, or pass a clone"
                 )
 
-    def _compare(self, outputs: list[Tensor], fingerprints: list[Tensor]) -> None:
-        for output, first in zip(outputs, fingerprints, strict=False):
-            if not _agree(first.cpu(), _fingerprint(output).cpu(), output):
-                raise Refusal(
-                    "the function gave another result when backward recomputed it, so the gradients would not be "
-                    "those of the result. It may draw from a generator that it makes itself, or read a tensor, a "
-                    "weight or a mode that has changed since. Pass noise as an input and change things only after "
-                    "backward, or pass verify=False to accept that."
-                )
 
-
-def _agree(first: Tensor, second: Tensor, output: Tensor) -> bool:
-    if first.shape != second.shape:
+def _matches(output: Tensor, fingerprint: Tensor) -> bool:
+    before = fingerprint.cpu().nan_to_num(0, 0, 0)
+    now = _fingerprint(output).cpu().nan_to_num(0, 0, 0)
+    if before.shape != now.shape:
         return False
     tolerance = rounding.tolerance([output.dtype], [output.device])
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    change = before - now
     # The last entry is the output's norm, which is the scale of its sum. The others have their own norm.
-    totals_agree = (first - second)[-2:].abs().max() <= tolerance * first[-1].abs()
-    return bool(totals_agree and (first - second)[:-2].norm() <= tolerance * first[:-2].norm())
+    totals_agree = change[-2:].abs().max() <= tolerance * before[-1].abs()
+    return bool(totals_agree and change[:-2].norm() <= tolerance * before[:-2].norm())
 
 
 def _has_fingerprint(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return tensor.requires_grad and is_dense and not tensor.is_meta and tensor.numel() > 0
+    return tensor.requires_grad and is_dense(tensor) and not tensor.is_meta and tensor.numel() > 0
 
 
 def _fingerprint(output: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from leakcb.chunking.nesting import has_dim, is_dense
+
 # Making this many views in one call is as fast as making all of them, and takes little memory.
 _WINDOW_ROWS = 512
 
@@ -19,10 +21,10 @@ def iter_rows(tensor: Tensor, dim: int = 0) -> Iterator[Tensor]:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"iter_rows takes a tensor, not a {type(tensor).__name__}")
-    if not -tensor.ndim <= dim < tensor.ndim:
+    if not has_dim(tensor, dim):
         raise IndexError(f"dim is {dim}, but the tensor has {tensor.ndim} dimensions")
     rows = tensor.size(dim)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         return (tensor.select(dim, row) for row in range(rows))
     windows: Iterable[Tensor]
     if tensor.requires_grad and torch.is_grad_enabled():

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from leakcb.chunking.measuring import Changes, record_allocations
+from leakcb.chunking.measuring import measuring_peaks
 from leakcb.model.sizes import MIB, format_bytes, parse_bytes
 from leakcb.probes import devices as device_probes
 from leakcb.probes.limits import host_available_bytes
@@ -27,7 +27,8 @@ MAX_GROWTH = 16
 # Measuring stops once it would make the next chunk larger by less than this factor.
 _MIN_GROWTH = 1.1
 # On the host, chunks beyond both of these are no faster, so free memory alone is no reason to take them.
-AMPLE_HOST_BYTES, _AMPLE_ROWS = 64 * MIB, 32
+AMPLE_HOST_BYTES = 64 * MIB
+_AMPLE_ROWS = 32
 
 
 class Sizer:
@@ -37,9 +38,10 @@ class Sizer:
     """
 
     def __init__(self, chunk_size: Any, max_memory: int | str | None) -> None:
-        self._max_rows = None if chunk_size is None else checked_rows(chunk_size)
+        self._max_rows = None if chunk_size is None else _checked_rows(chunk_size)
         self.max_bytes = None if max_memory is None else _checked_bytes(max_memory)
         self.is_automatic = self.is_measuring = chunk_size is None or max_memory is not None
+        #: The sizes of the chunks that were measured.
         self._measured: tuple[int, ...] = ()
         #: What a row took in the last chunk that was measured.
         self.row_bytes = 0.0
@@ -63,7 +65,9 @@ class Sizer:
         """Rows now have `factor` times the elements, so what was measured holds no more."""
         if self.max_bytes:
             # Attention takes the square of a sequence's length.
-            self._rows, self.is_measuring, self._measured = max(1, int(self._rows / factor**2)), True, ()
+            self._rows = max(1, int(self._rows / factor**2))
+            self.is_measuring = True
+            self._measured = ()
 
     def budget_bytes(self, device: torch.device) -> int:
         if device not in self._free_bytes:
@@ -76,23 +80,23 @@ class Sizer:
             self._free_bytes[torch.device("cpu")] -= host_bytes
 
     @contextlib.contextmanager
-    def measure(self, rows: int, devices: set[torch.device], *, keeps_all: bool) -> Iterator[None]:
+    def measure(self, rows: int, devices: set[torch.device], keeps_all: bool = False) -> Iterator[None]:
         """Size later chunks by the one in this block. With `keeps_all`, count as if it freed nothing."""
         # A loader's batches may all be smaller than the budget allows, and one that is no larger shows nothing new.
-        if not self.is_measuring or (len(self._measured) > 1 and rows <= max(self._measured)):
+        if len(self._measured) > 1 and rows <= max(self._measured):
             yield
             return
-        with record_allocations(devices) as changes:
+        with measuring_peaks(devices, keeps_all) as peaks:
             yield
-        peaks = peak_bytes(changes, keeps_all)
-        if self.max_bytes and rows == 1 and (peak := max(peaks.values(), default=0)) > self.max_bytes:
+        peak = max(peaks.values(), default=0)
+        if self.max_bytes and rows == 1 and peak > self.max_bytes:
             raise ValueError(
                 f"one row takes {format_bytes(peak)}, and max_memory is {format_bytes(self.max_bytes)}; "
                 "raise max_memory, or split along another dim"
             )
-        self.row_bytes = max(peaks.values(), default=0) / max(1, rows)
-        fitting = [self._rows_that_fit(device, peak / rows) for device, peak in peaks.items() if peak and rows]
-        self._rows = max(1, min(rows * MAX_GROWTH, self._max_rows or rows * MAX_GROWTH, *fitting))
+        self.row_bytes = peak / max(1, rows)
+        fitting = [self._rows_that_fit(device, size / rows) for device, size in peaks.items() if size and rows]
+        self._rows = max(1, min(rows * MAX_GROWTH, self._max_rows or sys.maxsize, *fitting))
         # The first chunk also pays for what is set up once, so the second is always measured too.
         self.is_measuring = self._rows > _MIN_GROWTH * rows or not self._measured
         self._measured += (rows,)
@@ -107,17 +111,6 @@ class Sizer:
         return min(rows, max(_AMPLE_ROWS, int(AMPLE_HOST_BYTES / row_bytes)))
 
 
-def peak_bytes(changes: Changes, keeps_all: bool) -> dict[torch.device, int]:
-    live: dict[torch.device, int] = {}
-    peaks: dict[torch.device, int] = {}
-    for device, change in changes:
-        if change > 0 or not keeps_all:
-            # Freeing something that was allocated before the chunk must not make the chunk look smaller.
-            live[device] = max(0, live.get(device, 0) + change)
-            peaks[device] = max(peaks.get(device, 0), live[device])
-    return peaks
-
-
 def _device_free_bytes(device: torch.device) -> int:
     room = device_probes.room(device)
     # MPS shares the host's memory. A device that cannot tell relies on halving after a failure.
@@ -126,7 +119,7 @@ def _device_free_bytes(device: torch.device) -> int:
     return room.free
 
 
-def checked_rows(chunk_size: Any) -> int:
+def _checked_rows(chunk_size: Any) -> int:
     if isinstance(chunk_size, bool) or not hasattr(chunk_size, "__index__"):
         raise TypeError(f"chunk_size is {chunk_size!r}; pass a whole number of rows, or a size as max_memory")
     if chunk_size < 1:

@@ -23,7 +23,8 @@ _SECONDS_BETWEEN_LOOKS = 0.008
 # A look would be a noticeable part of a shorter call.
 _SECONDS_TO_FIRST_LOOK = 0.03
 # glibc takes blocks of this size from its heap, and maps only larger ones. It never keeps more than the second size.
-_HEAP_BLOCK_BYTES, _MOST_KEPT_BYTES = 120 * 1024, 64 * MIB
+_HEAP_BLOCK_BYTES = 120 * 1024
+_MOST_KEPT_BYTES = 64 * MIB
 _MAX_BLOCKS = 2000
 
 
@@ -66,7 +67,8 @@ class Trimmer:
             libc.free(ctypes.c_void_p(blocks[-1]))
 
     def between_chunks(self) -> None:
-        if not self._wanted or (now := time.monotonic()) < self._next_look:
+        now = time.monotonic()
+        if not self._wanted or now < self._next_look:
             return
         self._next_look = now + _SECONDS_BETWEEN_LOOKS
         try:

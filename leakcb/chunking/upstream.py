@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,11 +24,13 @@ class Upstream:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self._sources = [*batch.tensors, *batch.shared]
+        #: The gradient so far of each tensor that needs one, by its index among the sources.
         self.sums = {
             index: torch.zeros_like(tensor)
             for index, tensor in enumerate(self._sources)
             if tensor.grad_fn or (tensor.requires_grad and self.is_split(index))
         }
+        #: The indices of those that some chunk has given a gradient.
         self.reached: set[int] = set()
         self.in_forward = False
         self._lineage = Lineage(self._sources, batch.all_names(), len(self._sources))
@@ -36,20 +38,20 @@ class Upstream:
     def is_split(self, index: int) -> bool:
         return index < len(self.batch.tensors)
 
-    def arguments(self, start: int, stop: int, last: bool) -> contextlib.AbstractContextManager[_Arguments]:
+    def arguments(self, rows: range, last: bool) -> contextlib.AbstractContextManager[_Arguments]:
         """A chunk's split tensors and its shared ones, for a call of the function in this block."""
         if self.sums or self._lineage.has_paths:
-            return self._gathering(start, stop, last)
-        return contextlib.nullcontext((self.batch.cut(start, stop), self.batch.shared))
+            return self._gathering(rows, last)
+        return contextlib.nullcontext((self.batch.cut(rows), self.batch.shared))
 
     @contextlib.contextmanager
-    def _gathering(self, start: int, stop: int, last: bool) -> Iterator[_Arguments]:
-        tensors = [*self.batch.cut(start, stop), *self.batch.shared]
+    def _gathering(self, rows: range, last: bool) -> Iterator[_Arguments]:
+        tensors = [*self.batch.cut(rows), *self.batch.shared]
         if self.sums:
             sources = [self._sources[index] for index in self.sums]
             if not last:
                 sources = [source.detach().requires_grad_() for source in sources]
-            for index, tensor in zip(self.sums, _GatherGradients.apply(self, start, stop, last, *sources), strict=True):
+            for index, tensor in zip(self.sums, _GatherGradients.apply(self, rows, last, *sources), strict=True):
                 tensors[index] = tensor
         with self._lineage.guarding(tensors) as tensors:
             self.in_forward = True
@@ -68,10 +70,11 @@ class _GatherGradients(torch.autograd.Function):
     """Adds a chunk's gradients to the sums in its backward, and passes the sums on in the last chunk's."""
 
     @staticmethod
-    def forward(ctx: Any, upstream: Upstream, start: int, stop: int, last: bool, *sources: Tensor) -> Any:
+    def forward(ctx: Any, upstream: Upstream, rows: range, last: bool, *sources: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.upstream, ctx.last = upstream, last
-        ctx.window = (upstream.batch.dim, start, stop - start)
+        ctx.upstream = upstream
+        ctx.last = last
+        ctx.window = (upstream.batch.dim, rows.start, len(rows))
         # The views are cloned, since autograd forbids in-place work on a view made in here.
         return tuple(
             source.narrow(*ctx.window).clone() if upstream.is_split(index) else source.detach()
@@ -88,9 +91,10 @@ class _GatherGradients(torch.autograd.Function):
             )
         for (index, total), grad in zip(upstream.sums.items(), grads, strict=True):
             if grad is not None:
-                (total.narrow(*ctx.window) if upstream.is_split(index) else total).add_(grad)
+                part = total.narrow(*ctx.window) if upstream.is_split(index) else total
+                part.add_(grad)
                 upstream.reached.add(index)
-        sent: Sequence[Tensor | None] = [
+        sent = [
             upstream.sums.pop(index) if ctx.last and index in upstream.reached else None for index in [*upstream.sums]
         ]
-        return None, None, None, None, *sent
+        return None, None, None, *sent

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from leakcb.chunking.nesting import has_dim, is_dense
+
 # Exact overlap is NP-hard. Slices and transposes are settled at once; what takes more steps counts as overlapping.
 _MAX_WORK = 100_000
 _TooHard = getattr(np, "exceptions", np).TooHardError  # type: ignore[union-attr]
 
 
-def overlap(a: Tensor | np.ndarray[Any, Any], b: Tensor) -> bool:
-    """Whether some byte belongs to both."""
-    if (a.device if isinstance(a, Tensor) else torch.device("cpu")) != b.device:
+def overlap(a: Any, b: Tensor) -> bool:
+    """Whether some byte belongs to both. `a` is a tensor or a NumPy array."""
+    is_tensor = isinstance(a, Tensor)
+    if b.device != (a.device if is_tensor else torch.device("cpu")):
         return False
-    first, second = _addresses(a) if isinstance(a, Tensor) else a, _addresses(b)
+    first = _addresses(a) if is_tensor else a
+    second = _addresses(b)
     if first is None or second is None:
         return a is b
     try:
@@ -29,10 +33,14 @@ def overlap(a: Tensor | np.ndarray[Any, Any], b: Tensor) -> bool:
         return True
 
 
+def any_overlap(some: Iterable[Any], others: Sequence[Tensor]) -> bool:
+    return any(overlap(one, other) for one in some for other in others)
+
+
 def overwrites_later_rows(out: Tensor, source: Tensor, dim: int) -> bool:
     """Whether writing some row of `out` changes a later row of `source`."""
     rows = source.size(dim)
-    if rows < 2 or not -out.ndim <= dim < out.ndim or not overlap(out, source):
+    if rows < 2 or not has_dim(out, dim) or not overlap(out, source):
         return False
     if out.stride(dim) * out.element_size() != source.stride(dim) * source.element_size():
         return True
@@ -41,7 +49,8 @@ def overwrites_later_rows(out: Tensor, source: Tensor, dim: int) -> bool:
 
 
 def same_elements(a: Tensor, b: Tensor) -> bool:
-    first, second = _addresses(a), _addresses(b)
+    first = _addresses(a)
+    second = _addresses(b)
     if first is None or second is None:
         return a is b
     return a.device == b.device and first.__array_interface__ == second.__array_interface__
@@ -52,7 +61,7 @@ def check_out(out: Mapping[str, Tensor], shared: Iterable[Tensor]) -> None:
     for path, target in out.items():
         if _overlaps_itself(target):
             raise ValueError(f"several elements of out{path} are one place in memory, as after expand(); pass a clone")
-        if any(overlap(target, tensor) for tensor in shared):
+        if any_overlap(shared, [target]):
             raise ValueError(
                 f"out{path} has memory that is also in kwargs, so later chunks would read updated values; "
                 "put a clone in kwargs"
@@ -71,7 +80,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 def _addresses(tensor: Tensor) -> np.ndarray[Any, Any] | None:
     """An array over the tensor's addresses, for NumPy to reason about. It is never read: they may be a device's."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or not tensor.numel():
+    if torch.nn.parameter.is_lazy(tensor) or not is_dense(tensor) or tensor.is_meta or not tensor.numel():
         return None
     try:
         address = tensor.data_ptr()

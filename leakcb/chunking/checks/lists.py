@@ -1,4 +1,4 @@
-"""A list that is as long as the batch may have an entry for each row, or may have that length by chance."""
+"""Decides which lists to split. One as long as the batch may have an entry a row, or have that length by chance."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from leakcb.chunking.checks.refusal import Misfit, Refusal
+from leakcb.chunking.checks.refusal import OutputMismatch, Refusal
 from leakcb.chunking.checks.trials import Trials
 
 T = TypeVar("T")
 
-_MAX_CHOICES, _TRIED_ROWS = 8, 8
+_MAX_CHOICES = 8
+_TRIED_ROWS = 8
 
 
 def choose_columns(trials: Trials, chunk_rows: int, compare: Callable[[Sequence[str]], T | None]) -> T | None:
@@ -19,60 +20,63 @@ def choose_columns(trials: Trials, chunk_rows: int, compare: Callable[[Sequence[
 
     None if the function fails with any of them.
     """
-    batch, paths = trials.batch, list(trials.batch.columns)
+    batch = trials.batch
+    paths = list(batch.columns)
     if not paths or batch.is_loaded:
         return compare(paths)
-    counts = range(len(paths), -1 if batch.tensors else 0, -1)
-    choices = itertools.chain.from_iterable(itertools.combinations(paths, count) for count in counts)
-    objection: ValueError | None = None
+    fewest = 0 if batch.tensors else 1
+    counts = reversed(range(fewest, len(paths) + 1))
+    choices = (choice for count in counts for choice in itertools.combinations(paths, count))
+    rows = range(min(chunk_rows, batch.rows - 1, _TRIED_ROWS))
+    first_error: ValueError | None = None
     for choice in itertools.islice(choices, _MAX_CHOICES):
         try:
             result = compare(choice)
-        except (Refusal, Misfit) as error:
-            objection = objection or error
+        except (Refusal, OutputMismatch) as error:
+            first_error = first_error or error
             continue
-        if result is not None:
-            rows = range(min(chunk_rows, batch.rows - 1, _TRIED_ROWS))
-            for path in choice if batch.tensors else ():
-                _refuse_ambiguity(trials, rows, path, [each for each in choice if each != path], compare)
-            return result
-    if objection:
-        raise objection
+        if result is None:
+            continue
+        for path in choice:
+            others = [each for each in choice if each != path]
+            if batch.tensors and _is_read_to_its_end(trials, rows, path, others) and _passes(compare, others):
+                raise Refusal(
+                    f"inputs{path} is as long as the batch, and a sample does not show whether it has one entry a row. "
+                    "If it has, pass it as a tensor; if every chunk needs all of it, pass it in kwargs."
+                )
+        return result
+    if first_error:
+        raise first_error
     return None
 
 
-def _refuse_ambiguity(
-    trials: Trials, rows: range, path: str, others: list[str], compare: Callable[[Sequence[str]], object]
-) -> None:
-    """Refuse a column that is read to its end, as a table is, but has no effect on the sample either way."""
-    batch, column = trials.batch, trials.batch.columns[path]
+def _is_read_to_its_end(trials: Trials, rows: range, path: str, others: list[str]) -> bool:
+    """Whether the function, given the whole column, reads entries beyond its rows, as it would in a lookup table."""
+    column = trials.batch.columns[path]
     if all(entry is column[0] or (type(entry) is str and entry == column[0]) for entry in column):
-        return
-    batch.split = set(others)
+        return False
+    trials.batch.split = others
     if trials.failure(rows):
-        return
-    trials.whole = {path: [*column[: len(rows)], *[_Untouchable()] * (batch.rows - len(rows))]}
-    is_read_to_its_end = isinstance(trials.failure(rows), _Touched)
-    trials.whole = {}
+        return False
+    trials.stand_ins = {path: list(column[: len(rows)]) + [_UnreadableEntry()] * (len(column) - len(rows))}
+    failure = trials.failure(rows)
+    trials.stand_ins = {}
+    return isinstance(failure, _EntryWasRead)
+
+
+def _passes(compare: Callable[[Sequence[str]], object], split: list[str]) -> bool:
     try:
-        if not is_read_to_its_end or compare(others) is None:
-            return
-    except (Refusal, Misfit):
-        return
-    raise Refusal(
-        f"inputs{path} is as long as the batch, and a sample does not show whether it has one entry a row. "
-        "If it has, pass it as a tensor; if every chunk needs all of it, pass it in kwargs."
-    )
+        return compare(split) is not None
+    except (Refusal, OutputMismatch):
+        return False
 
 
-class _Touched(Exception):
+class _EntryWasRead(Exception):
     pass
 
 
-class _Untouchable:
-    """Stands for an entry that a function must not use."""
+class _UnreadableEntry:
+    def _raise(self, *_: object) -> Any:
+        raise _EntryWasRead
 
-    def _touch(self, *_: object) -> Any:
-        raise _Touched
-
-    __eq__ = __hash__ = __lt__ = __gt__ = __radd__ = __float__ = _touch
+    __eq__ = __hash__ = __lt__ = __gt__ = __radd__ = __float__ = _raise

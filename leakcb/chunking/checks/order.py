@@ -18,7 +18,8 @@ from leakcb.support import signals
 
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _UNDERSTOOD = (data.SequentialSampler, data.BatchSampler, data.DistributedSampler, list, tuple, range)
-_MAX_WRAPPERS, _COMPARED_ENTRIES = 8, 1000
+_MAX_WRAPPERS = 8
+_COMPARED_ENTRIES = 1000
 
 
 def check_order(loader: data.DataLoader[Any]) -> None:
@@ -30,7 +31,7 @@ def check_order(loader: data.DataLoader[Any]) -> None:
             "the loader shuffles, so the output's rows would not be in the data set's order. Make it with "
             "shuffle=False and no random sampler, or pass verify=False to accept the loader's order."
         )
-    if _stream_drops(loader) if is_stream else any(_drops(sampler, loader.dataset) for sampler in samplers):
+    if (is_stream and _stream_drops(loader)) or any(_drops(sampler, loader.dataset) for sampler in samplers):
         raise Refusal(
             "the loader has drop_last=True, so the output would lack the last rows. Make it with drop_last=False, "
             "or pass verify=False to accept that."
@@ -42,7 +43,8 @@ def _samplers(loader: data.DataLoader[Any]) -> list[Any]:
     found: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
     while len(found) < _MAX_WRAPPERS:
         inner = getattr(found[-1], "batch_sampler", None)
-        inner = getattr(found[-1], "sampler", None) if inner is None else inner
+        if inner is None:
+            inner = getattr(found[-1], "sampler", None)
         if inner is None:
             break
         found.append(inner)
@@ -55,7 +57,7 @@ def _shuffles(sampler: Any, dataset: Any) -> bool:
     if type(sampler) in _UNDERSTOOD or isinstance(sampler, Tensor | np.ndarray):
         return False
     # Any other sampler shuffles if two epochs differ.
-    epochs = _rehearse(sampler, dataset, 2, _COMPARED_ENTRIES)
+    epochs = _trial_epochs(sampler, dataset, 2, _COMPARED_ENTRIES)
     return epochs is not None and epochs[0] != epochs[1]
 
 
@@ -68,27 +70,28 @@ def _drops(sampler: Any, dataset: Any) -> bool:
         return sampler.total_size < len(dataset)
     if hasattr(sampler, "batch_sampler"):
         return False  # It only passes on the setting of the sampler inside.
-    epochs = _rehearse(sampler, dataset, 1, None)
+    epochs = _trial_epochs(sampler, dataset, 1, None)
     return epochs is None or sum(np.size(entry) for entry in epochs[0]) < len(dataset)
 
 
 def _stream_drops(loader: data.DataLoader[Any]) -> bool:
-    if not loader.drop_last or (loader.batch_size or 1) == 1:
+    size = loader.batch_size or 1
+    if not loader.drop_last or size == 1:
         return False
     # Each worker drops its own last batch.
     is_counted = isinstance(loader.dataset, Sized) and loader.num_workers < 2
-    return not is_counted or len(loader.dataset) % (loader.batch_size or 1) != 0  # type: ignore[arg-type]
+    return not is_counted or len(loader.dataset) % size != 0  # type: ignore[arg-type]
 
 
-def _rehearse(sampler: Any, dataset: Any, epochs: int, most: int | None) -> list[list[Any]] | None:
+def _trial_epochs(sampler: Any, dataset: Any, epochs: int, most: int | None) -> list[list[Any]] | None:
     """What a copy of the sampler gives in some epochs. None if it cannot be copied."""
     if isinstance(sampler, Iterator):
         return None
     state = RandomState(References(sampler).generators)
     try:
         with signals.suppress(Exception):
-            twin = copy.deepcopy(sampler, {id(dataset): dataset})
-            return [[np.asarray(each).tolist() for each in itertools.islice(twin, most)] for _ in range(epochs)]
+            copied = copy.deepcopy(sampler, {id(dataset): dataset})
+            return [[np.asarray(each).tolist() for each in itertools.islice(copied, most)] for _ in range(epochs)]
         return None
     finally:
         state.restore()

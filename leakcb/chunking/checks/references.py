@@ -7,7 +7,7 @@ import gc
 import itertools
 import random
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from leakcb.support import torch_private, user_code
 
 # These bounds keep a search near a millisecond. The nearest objects come first.
-_MAX_OBJECTS, _MAX_ITEMS = 1000, 64
+_MAX_OBJECTS = 1000
+_MAX_ITEMS = 64
 # Small integers choose dimensions and branches. Larger ones count steps, and would make each call look new.
 _LARGEST_SETTING = 8
+_SETTINGS = frozenset({bool, str, type(None), torch.dtype, torch.device})
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_SETTINGS = frozenset({bool, str, type(None), torch.dtype, torch.device})
-
-_Visit = Callable[["References", Any], Iterable[Any]]
+_NATIVE_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType, torch.jit.ScriptFunction)
 
 
 class References:
@@ -32,86 +32,89 @@ class References:
 
     def __init__(self, *roots: Any) -> None:
         self.modules: list[nn.Module] = []
-        self.tensors: list[Tensor | np.ndarray[Any, Any]] = []
+        #: Tensors and NumPy arrays.
+        self.tensors: list[Any] = []
         #: The arrays that a function names itself, and so presumably reads.
-        self.named_arrays: list[np.ndarray[Any, Any]] = []
+        self.named_arrays: list[Any] = []
         self.generators: list[Any] = []
         #: The cells, dicts, lists and objects in which a function could keep state from one call to the next.
         self.stores: list[Any] = []
-        #: The namespaces of functions, each with the globals that the function names.
-        self.globals: list[tuple[dict[str, Any], tuple[str, ...]]] = []
+        #: The namespaces of functions, each with the names that the function uses.
+        self.globals: list[tuple[dict[str, Any], list[str]]] = []
         self.has_iterator = False
         #: Whether any of it runs through torch.compile, which would trace a hook or a mode into the user's graphs.
         self.compiled = False
         #: The code and the settings that were met. Calls that share these run the same computation.
-        self.outline: list[Any] = []
+        self.signature: list[Any] = []
         self._seen: dict[int, Any] = {}
         self._names: set[str] = set()
-        queue: list[Any] = []
-        self._add(roots, queue)
+        queue = self._unseen(roots)
         for item in itertools.islice(queue, _MAX_OBJECTS):
-            self._add(_visit_for(type(item))(self, item), queue)  # type: ignore[arg-type]
+            queue += self._unseen(self._visit(item))
         self._seen.clear()
 
-    def _add(self, items: Iterable[Any], queue: list[Any]) -> None:
-        outline, seen = self.outline, self._seen
+    def _unseen(self, items: Iterable[Any]) -> list[Any]:
+        """The objects that are still to visit. Plain values go straight into the signature."""
+        unseen = []
         for item in items:
             kind = type(item)
             if kind in _SETTINGS:
-                outline.append(item)
+                self.signature.append(item)
             elif kind is int:
-                outline.append(2 * min(item, _LARGEST_SETTING))  # Python gives -1 and -2 one hash.
+                self.signature.append(2 * min(item, _LARGEST_SETTING))  # Python gives -1 and -2 one hash.
             elif kind is float:
-                outline.append(item == 0)
-            elif id(item) not in seen:
-                seen[id(item)] = item
-                queue.append(item)
+                self.signature.append(item == 0)
+            elif id(item) not in self._seen:
+                self._seen[id(item)] = item
+                unseen.append(item)
+        return unseen
 
-    def _visit_tensor(self, tensor: Any) -> Iterable[Any]:
-        self.tensors.append(tensor)
+    def _visit(self, item: Any) -> Iterable[Any]:
+        """Note an object, and return those that it refers to."""
+        # Types are compared directly, since `isinstance` would wake lazy proxies.
+        kind: Any = type(item)
+        if kind is tuple:
+            return list(item[:_MAX_ITEMS])
+        if kind is list:
+            self.stores.append(item)
+            # A list of floats is a log, whose length is no setting.
+            return [each for each in item[:_MAX_ITEMS] if type(each) is not float]
+        if kind is types.FunctionType:
+            return self._visit_function(item)
+        if kind is types.MethodType:
+            return item.__func__, item.__self__
+        if issubclass(kind, nn.Module):
+            return self._visit_module(item)
+        if issubclass(kind, dict):
+            self.stores.append(item)
+            return list(itertools.islice(dict.values(item), _MAX_ITEMS))
+        if issubclass(kind, functools.partial):
+            return item.func, *item.args, *item.keywords.values()
+        if issubclass(kind, (types.ModuleType, type)):
+            return self._visit_namespace(item)
+        if issubclass(kind, (Tensor, np.ndarray)):
+            self.tensors.append(item)
+        elif issubclass(kind, _GENERATORS):
+            self.generators.append(item)
+        elif issubclass(kind, _NATIVE_FUNCTIONS):
+            self.signature.append(getattr(item, "__name__", None) or id(item))
+        elif not kind.__dictoffset__ and issubclass(kind, Iterator):
+            self.has_iterator = True
+        else:
+            return self._visit_object(item)
         return ()
-
-    def _visit_generator(self, generator: Any) -> Iterable[Any]:
-        self.generators.append(generator)
-        return ()
-
-    def _visit_iterator(self, _: Any) -> Iterable[Any]:
-        self.has_iterator = True
-        return ()
-
-    def _visit_native(self, function: Any) -> Iterable[Any]:
-        self.outline.append(getattr(function, "__name__", None) or id(function))
-        return ()
-
-    def _visit_method(self, method: types.MethodType) -> Iterable[Any]:
-        return method.__func__, method.__self__
-
-    def _visit_partial(self, partial: functools.partial[Any]) -> Iterable[Any]:
-        return partial.func, *partial.args, *partial.keywords.values()
 
     def _visit_namespace(self, owner: Any) -> Iterable[Any]:
         names = vars(owner) if issubclass(type(owner), type) else user_code.namespace(owner)
-        self.outline.append(id(owner))
-        home = names.get("__file__")
-        if home and not user_code.is_user_file(str(home)):
+        self.signature.append(id(owner))
+        file = names.get("__file__")
+        if file and not user_code.is_user_file(str(file)):
             return ()
         return [names[name] for name in self._names if name in names]
 
-    def _visit_dict(self, mapping: dict[Any, Any]) -> Iterable[Any]:
-        self.stores.append(mapping)
-        return list(itertools.islice(dict.values(mapping), _MAX_ITEMS))
-
-    def _visit_list(self, items: list[Any]) -> Iterable[Any]:
-        self.stores.append(items)
-        # A list of floats is a log, whose length is no setting.
-        return [item for item in items[:_MAX_ITEMS] if type(item) is not float]
-
-    def _visit_tuple(self, items: tuple[Any, ...]) -> Iterable[Any]:
-        return items[:_MAX_ITEMS]
-
     def _visit_object(self, item: Any) -> Iterable[Any]:
         kind = type(item)
-        self.outline.append(id(kind))
+        self.signature.append(id(kind))
         if not kind.__dictoffset__ and not hasattr(kind, "__slots__"):
             return ()
         self.stores.append(item)
@@ -120,36 +123,32 @@ class References:
 
     def _visit_module(self, root: nn.Module) -> Iterable[Any]:
         found: list[Any] = []
-        kinds: dict[type, None] = {}
         modules = [root]
         for module in modules:
             attributes = vars(module)
-            self.outline += (id(type(module)), attributes.get("training"))
+            self.signature += (id(type(module)), attributes.get("training"))
             self.compiled |= torch_private.is_compiled(attributes)
             found += [attributes[name] for name in attributes.keys() - _MODULE_INTERNALS]
             found += attributes["_forward_hooks"].values()
-            if not type(module).__module__.startswith("torch.nn."):
-                kinds[type(module)] = None
-            for child in module._modules.values():
-                if child is not None and id(child) not in self._seen:
-                    self._seen[id(child)] = child
-                    modules.append(child)
+            modules += self._unseen(module._modules.values())
         self.modules += modules
         # A loss module may be made anew for each step, whereas a new model has weights of its own.
         if len(modules) > 1 or len(root._parameters):
-            self.outline.append(id(root))
+            self.signature.append(id(root))
         # Sizes and shapes are the bulk of the attributes, and hold nothing.
         found = [each for each in found if type(each) is not tuple or (each and type(each[0]) is not int)]
-        return found + [vars(kind).get("forward") for kind in kinds]
+        kinds = dict.fromkeys(map(type, modules))
+        return found + [vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch.nn.")]
 
     def _visit_function(self, function: types.FunctionType) -> Iterable[Any]:
-        code, cells = function.__code__, function.__closure__ or ()
-        self.outline += (code, id(code))
+        code = function.__code__
+        cells = function.__closure__ or ()
+        self.signature += (code, id(code))
         self.compiled |= torch_private.is_compiled(vars(function))
         self.stores += cells
         found = gc.get_referents(*cells)
         if user_code.is_user_file(code.co_filename):
-            names = tuple(_names_in(code))
+            names = list(_names_in(code))
             self._names.update(names)
             self.globals.append((function.__globals__, names))
             found += function.__defaults__ or ()
@@ -157,29 +156,6 @@ class References:
             found += [function.__globals__[name] for name in names if name in function.__globals__]
             self.named_arrays += [each for each in found if issubclass(type(each), np.ndarray)]
         return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _visit_for(kind: type) -> _Visit:
-    # Types are compared directly, since `isinstance` would wake lazy proxies.
-    visits: list[tuple[Any, _Visit]] = [
-        ((Tensor, np.ndarray), References._visit_tensor),
-        (_GENERATORS, References._visit_generator),
-        (nn.Module, References._visit_module),
-        (types.FunctionType, References._visit_function),
-        ((types.BuiltinFunctionType, types.MethodDescriptorType, torch.jit.ScriptFunction), References._visit_native),
-        (types.MethodType, References._visit_method),
-        (functools.partial, References._visit_partial),
-        ((types.ModuleType, type), References._visit_namespace),
-        (dict, References._visit_dict),
-    ]
-    for kinds, visit in visits:
-        if issubclass(kind, kinds):
-            return visit
-    if kind in (list, tuple):
-        return References._visit_list if kind is list else References._visit_tuple
-    is_iterator = issubclass(kind, Iterator) and not kind.__dictoffset__
-    return References._visit_iterator if is_iterator else References._visit_object
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -9,13 +9,13 @@ class Refusal(ValueError):
     """The split call would not give the unsplit result."""
 
 
-class Misfit(ValueError):
-    """A chunk's result does not have the form that the helper needs."""
+class OutputMismatch(ValueError):
+    """A chunk's output cannot be joined with the others. In a trial, another number of rows may mend that."""
 
 
 class Unrepeatable(Exception):
     """The function gave two results for the same rows and the same random state, so nothing can be compared."""
 
 
-def depends_on_split(cause: str, way_out: str) -> Refusal:
-    return Refusal(f"the result depends on the split: {cause}. {way_out}, or pass verify=False to accept that.")
+def depends_on_split(cause: str, remedy: str) -> Refusal:
+    return Refusal(f"the result depends on the split: {cause}. {remedy}, or pass verify=False to accept that.")

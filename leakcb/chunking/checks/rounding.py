@@ -9,9 +9,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-# Kernels sum in an order that depends on the shape. Half precision rounds once a layer, after summing in single
-# precision, so few of its last places are lost. Wider types lose more of theirs, and have them to spare.
-_PLACES_IN_HALF, _PLACES_IN_SINGLE, _PLACES_IN_DOUBLE = 4, 500, 1_000_000
+# How many units of the last place may be lost, by a dtype's bits. Kernels sum in an order that depends on the shape.
+# Half precision rounds once a layer, after summing in single precision, so it loses few. Wider types lose more.
+_LOST_PLACES = {8: 4, 16: 4, 32: 500, 64: 1_000_000}
 # Results are compared this many elements at a time, since the comparison takes several copies.
 _WINDOW_ELEMENTS = 1 << 18
 
@@ -36,9 +36,23 @@ def tolerance(dtypes: Iterable[torch.dtype], devices: Iterable[torch.device]) ->
             used.add(torch.get_autocast_dtype(kind))
         if kind == "cuda" and torch.float32 in used:
             used.add(torch.float16)  # Convolutions use TensorFloat-32, which is as precise as this.
-    coarsest = max((torch.finfo(dtype) for dtype in used), key=lambda info: info.eps)
-    places = _PLACES_IN_HALF if coarsest.bits <= 16 else _PLACES_IN_SINGLE if coarsest.bits == 32 else _PLACES_IN_DOUBLE
-    return places * min(coarsest.eps, torch.finfo(torch.bfloat16).eps)
+    coarsest = max(map(torch.finfo, used), key=lambda info: info.eps)
+    return _LOST_PLACES[coarsest.bits] * min(coarsest.eps, torch.finfo(torch.bfloat16).eps)
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def magnitudes(tensor: Tensor) -> Tensor:
+    """The absolute values, with zero for those that are not finite."""
+    return tensor.abs().nan_to_num(0, 0)
+
+
+def differs(a: Tensor, b: Tensor, margin: Tensor | float | None = None) -> Tensor:
+    """Which elements differ, or differ by more than `margin`. NaN equals NaN."""
+    unequal = (a != b) & ~(a.isnan() & b.isnan())
+    return unequal if margin is None else unequal & ~((a - b).abs() <= margin)
 
 
 def difference(a: Tensor, b: Tensor, tolerance: float) -> Difference | None:
@@ -47,20 +61,21 @@ def difference(a: Tensor, b: Tensor, tolerance: float) -> Difference | None:
         return None
     largest = scale = 0.0
     count = 0
-    wide = torch.complex128 if a.is_complex() else torch.float64
     for pieces in zip(a.flatten().split(_WINDOW_ELEMENTS), b.flatten().split(_WINDOW_ELEMENTS), strict=True):
-        x, y = (piece.cpu().to(wide) for piece in pieces)
-        differs = (x != y) & ~(x.isnan() & y.isnan())
-        # Equal values set the scale only through their lower quartile, or a mask's -1e9 would excuse anything.
-        sizes = x.abs().nan_to_num(0, 0)
-        if (nonzero := sizes[sizes > 0]).numel():
+        x, y = map(_widened, pieces)
+        unequal = differs(x, y)
+        sizes = magnitudes(x)
+        nonzero = sizes[sizes > 0]
+        # Equal values set the scale only through their lower quartile, or a mask's -1e9 would hide any difference.
+        if nonzero.numel():
             scale = max(scale, float(nonzero.kthvalue(1 + len(nonzero) // 4).values))
-        if differs.any():
-            count += int(differs.sum())
-            scale = max(scale, float(sizes[differs].max()))
-            largest = max(largest, float((x - y)[differs].abs().nan_to_num(math.inf, math.inf).max()))
+        if unequal.any():
+            count += int(unequal.sum())
+            scale = max(scale, float(sizes[unequal].max()))
+            gaps = (x - y)[unequal].abs().nan_to_num(math.inf, math.inf)
+            largest = max(largest, float(gaps.max()))
     found = Difference(largest, scale, count / a.numel())
-    if a.is_floating_point() or a.is_complex():
+    if is_continuous(a):
         return found if largest > tolerance * scale else None
     # Rounding flips a near tie in an argmax or a threshold, and then the size of the difference means nothing.
     return found if found.share > tolerance else None
@@ -68,13 +83,17 @@ def difference(a: Tensor, b: Tensor, tolerance: float) -> Difference | None:
 
 def is_systematic(a: Tensor, b: Tensor, margin: float, dim: int) -> bool:
     """Whether the results differ in many elements, or at the same place in most rows."""
-    wide = torch.complex128 if a.is_complex() else torch.float64
-    x, y = (each.cpu().to(wide).movedim(dim, 0).reshape(each.size(dim), -1) for each in (a, b))
-    is_exact = not (a.is_floating_point() or a.is_complex())
-    differs = (x != y) & ~(x.isnan() & y.isnan()) & ~((x - y).abs() <= (0 if is_exact else margin))
-    if differs.sum() < 2:
+    rows = a.size(dim)
+    unequal = differs(_widened(a), _widened(b), margin if is_continuous(a) else None)
+    if unequal.sum() < 2:
         return False
-    shares = differs.double().mean(0)
-    # Among the many places of a large output, a few rows agree somewhere by chance.
-    by_chance = len(shares) * float(shares.mean()) ** (len(differs) // 2 + 1)
-    return bool(shares.mean() > 0.25 or (shares.max() > 0.5 and (by_chance < 0.01 or shares.max() == 1 < len(x) - 2)))
+    share_by_place = unequal.movedim(dim, 0).reshape(rows, -1).double().mean(0)
+    overall = float(share_by_place.mean())
+    worst = float(share_by_place.max())
+    # Among the many places of a large output, most of a few rows differ somewhere by chance.
+    chance = len(share_by_place) * overall ** (rows // 2 + 1)
+    return overall > 0.25 or (worst > 0.5 and chance < 0.01) or (worst == 1 and rows > 3)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from leakcb.chunking.checks import rounding
-from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Misfit, Refusal, Unrepeatable, depends_on_split
-from leakcb.chunking.checks.sampling import Sample, replaced, shifted
+from leakcb.chunking.checks.guard import varies
+from leakcb.chunking.checks.refusal import AMONG_THE_INPUTS, Refusal, Unrepeatable, depends_on_split
+from leakcb.chunking.checks.sampling import RowSample
 from leakcb.chunking.checks.tape import TapeNode, ancestors
 from leakcb.chunking.checks.trials import Trial, Trials
-from leakcb.chunking.checks.verify import ComparisonResult
-from leakcb.chunking.checks.witness import varies
+from leakcb.chunking.checks.verify import CheckResult, SplitCheck
 from leakcb.chunking.nesting import Nest
-from leakcb.chunking.outputs import Layout, check_rows
-
-Outputs = dict[str, Tensor]
+from leakcb.chunking.outputs import Layout
 
 # A difference this many times larger than that between two equal calls is no noise.
 _ABOVE_NOISE = 10
@@ -28,79 +26,137 @@ _MORE_SAMPLES = 12
 
 
 @dataclasses.dataclass
-class _Run:
+class _RowTrial:
     trial: Trial
-    outputs: Outputs
+    outputs: dict[str, Tensor]
     nodes: list[TapeNode]
 
 
-class RowComparison:
-    """Its verdict says whether the function may draw random numbers. `inspect` sees each sample's outputs."""
+class RowCheck(SplitCheck):
+    """Its result's value is true if the function draws no random numbers."""
 
-    fewest_rows = 0
+    #: Whether the function's calls suggest that it looks across rows.
+    _is_suspect = False
 
-    def __init__(self, inspect: Callable[[Mapping[str, Tensor]], None] | None = None) -> None:
-        self._inspect = inspect
+    def across_sizes(self, chosen: list[RowSample]) -> CheckResult:
         self._is_suspect = False
+        is_telling = [self._compare_with_parts(sample) for sample in chosen]
+        if self._is_suspect:
+            for sample in chosen[0].shifted(self.batch.rows, _MORE_SAMPLES):
+                self._compare_with_parts(sample)
+        return CheckResult(not self.trials.is_random, lasts=is_telling[0] and not self._is_suspect)
 
-    def unchecked(self) -> ComparisonResult[bool]:
-        return ComparisonResult(True)
-
-    def across_sizes(self, trials: Trials, sample: list[Sample]) -> ComparisonResult[bool]:
-        self._is_suspect = False
-        is_telling = [self._compare(trials, each) for each in sample]
-        for each in shifted(trials.batch, sample[0], _MORE_SAMPLES) if self._is_suspect else ():
-            self._compare(trials, each)
-        return ComparisonResult(trials.is_random, is_telling[0] and not self._is_suspect)
-
-    def at_one_size(self, trials: Trials, sample: Sample) -> ComparisonResult[bool]:
-        (whole,) = _series(trials, sample.rows)
+    def at_one_size(self, sample: RowSample) -> CheckResult:
+        (whole,) = self._series(sample.rows)
         if sample.first:
-            _refuse_noise(trials, sample, whole.outputs, None)
-            if problem := _other_rows_matter(trials, sample):
-                raise mixed_rows(trials, problem)
-        return ComparisonResult(trials.is_random, lasts=True)
+            self._require_repeatable(sample, whole.outputs, 0)
+            if problem := self._effect_of_other_rows(sample):
+                raise mixed_rows(self.trials, problem)
+        return CheckResult(not self.trials.is_random, lasts=True)
 
-    def _compare(self, trials: Trials, sample: Sample) -> bool:
+    def _series(self, *chunks: Sequence[int], jitter: float = 0, layout: Layout | None = None) -> list[_RowTrial]:
+        runs = []
+        with self.trials.series():
+            for rows in chunks:
+                trial = self.trials.run(rows, jitter=jitter)
+                self.trials.refuse_what_was_seen()
+                nest = Nest(trial.result)
+                trial.result = None
+                self._layout = layout or Layout(nest, self.batch.dims)
+                self._layout.check(nest, len(rows))
+                nodes = list(map(trial.watcher.node_of, nest.tensors.values()))
+                # An output may be a buffer that the next call overwrites.
+                outputs = {path: tensor.detach().clone() for path, tensor in nest.tensors.items()}
+                runs.append(_RowTrial(trial, outputs, nodes))
+        return runs
+
+    def _compare_with_parts(self, sample: RowSample) -> bool:
         """Return whether the sample has shown enough to speak for other data."""
-        dim = trials.batch.dim
-        (whole,) = _series(trials, sample.rows)
-        first, second = _series(trials, sample.first, sample.second)
-        trials.refuse_prefixes(whole.trial, second.trial)
-        for part, rows in ((first, sample.first), (second, sample.second)):
-            _check_fit(trials, whole.outputs, part.outputs, len(rows))
+        dim = self.batch.dim
+        (whole,) = self._series(sample.rows)
+        first, second = self._series(sample.first, sample.second, layout=self._layout)
+        self.trials.refuse_prefixes(whole.trial, second.trial)
         # A number that Python reads once for any rows is a statistic of them. Models read those only as a check.
-        reads_once = 0 < len(whole.trial.mode.numbers) == len(first.trial.mode.numbers)
+        reads_once = 0 < len(whole.trial.watcher.numbers) == len(first.trial.watcher.numbers)
         self._is_suspect |= reads_once and all(node.is_cheap for node in whole.nodes)
         self._is_suspect |= pools_rows(whole.nodes, first.nodes)
-        if self._inspect:
-            self._inspect(whole.outputs)
-        joined = {path: torch.cat([first.outputs[path], second.outputs[path]], dim) for path in whole.outputs}
-        for path, tensor in whole.outputs.items():
-            if found := rounding.difference(tensor, joined[path], trials.tolerance(tensor)):
-                self._look_closer(trials, sample, whole.outputs, path, found, joined[path])
+        self.job.buffer.check_values(whole.outputs, is_sample=True)
+        for path in whole.outputs:
+            joined = torch.cat([first.outputs[path], second.outputs[path]], dim)
+            self._compare_output(sample, whole.outputs, path, joined)
         # Equal rows would pass whatever the function does with them.
         return all(varies(tensor, dim) for tensor in whole.outputs.values())
 
-    def _look_closer(
-        self, trials: Trials, sample: Sample, whole: Outputs, path: str, found: rounding.Difference, joined: Tensor
-    ) -> None:
+    def _compare_output(self, sample: RowSample, whole: dict[str, Tensor], path: str, joined: Tensor) -> None:
         """Refuse a difference, unless noise or rounding explains it."""
-        sizes = f"a chunk of {len(sample.rows)} rows and its two parts"
-        problem = f"output{path} differs {found}, between {sizes}"
-        _refuse_noise(trials, sample, whole, found)
+        trials = self.trials
+        found = self._difference(whole[path], joined)
+        if found is None:
+            return
+        self._require_repeatable(sample, whole, found.largest)
         if trials.is_random:
-            if other := _other_rows_matter(trials, sample):
-                raise mixed_rows(trials, other)
+            if problem := self._effect_of_other_rows(sample):
+                raise mixed_rows(trials, problem)
             return
         # Kernels round by the chunk's size, which may flip an argmax here and there. At one size they do not.
-        if self._is_suspect or _other_rows_matter(trials, sample):
-            raise mixed_rows(trials, problem)
-        if _is_as_sensitive(trials, sample, whole[path], path, found):
-            return
-        margin, dim = trials.tolerance(joined) * found.scale, trials.batch.dim
-        if rounding.is_systematic(whole[path], joined, margin, dim) or _place_matters(trials, sample, whole):
-            raise mixed_rows(trials, problem)
+        if not self._is_suspect and not self._effect_of_other_rows(sample):
+            if self._is_as_sensitive(sample, whole[path], path, found):
+                return
+            margin = trials.tolerance(joined) * found.scale
+            is_systematic = rounding.is_systematic(whole[path], joined, margin, self.batch.dim)
+            if not is_systematic and not self._place_matters(sample, whole):
+                return
+        raise mixed_rows(
+            trials, f"output{path} differs {found}, between a chunk of {len(sample.rows)} rows and its two parts"
+        )
+
+    def _difference(self, a: Tensor, b: Tensor) -> rounding.Difference | None:
+        return rounding.difference(a, b, self.trials.tolerance(a))
+
+    def _require_repeatable(self, sample: RowSample, whole: dict[str, Tensor], split_difference: float) -> None:
+        """Raise `Unrepeatable` if the function differs from itself by about as much as the splits do."""
+        (again,) = self._series(sample.rows)
+        for path, tensor in whole.items():
+            if tensor.shape != again.outputs[path].shape:
+                raise Unrepeatable
+            noise = self._difference(tensor, again.outputs[path])
+            if noise and split_difference < _ABOVE_NOISE * noise.largest:
+                raise Unrepeatable
+
+    def _effect_of_other_rows(self, sample: RowSample) -> str | None:
+        """Replace some rows and look at the rest. The shape stays, and with it each row's noise and rounding."""
+        (whole,) = self._series(sample.rows)
+        random_state = self.trials.random_state
+        cut = len(sample.first)
+        kept = [(0, cut), (cut, len(sample.second))]
+        for rows, span in zip(sample.replaced(self.batch.rows), kept, strict=True):
+            (other,) = self._series(rows)
+            if self.trials.random_state != random_state:
+                continue  # The values decide how many numbers are drawn, so the other rows' noise has moved.
+            for path, tensor in whole.outputs.items():
+                mine = tensor.narrow(self.batch.dim, *span)
+                theirs = other.outputs[path].narrow(self.batch.dim, *span)
+                if mine.shape != theirs.shape:
+                    return f"output{path} has shape {tuple(mine.shape)} or {tuple(theirs.shape)}, by the rows beside it"
+                if found := self._difference(mine, theirs):
+                    return f"output{path} differs {found}, when other rows of the chunk are replaced"
+        return None
+
+    def _is_as_sensitive(self, sample: RowSample, whole: Tensor, path: str, found: rounding.Difference) -> bool:
+        """Whether rounding the inputs changes the output as much, as where large numbers cancel."""
+        (jittered,) = self._series(sample.rows, jitter=self.trials.tolerance(whole) / _ABOVE_NOISE)
+        if jittered.outputs[path].shape != whole.shape:
+            return False
+        noise = self._difference(whole, jittered.outputs[path])
+        return noise is not None and found.largest < 4 * noise.largest and found.share < 4 * noise.share
+
+    def _place_matters(self, sample: RowSample, whole: dict[str, Tensor]) -> bool:
+        (swapped,) = self._series(sample.second + sample.first)
+        for path, tensor in whole.items():
+            back = swapped.outputs[path].roll(len(sample.first), self.batch.dim)
+            if back.shape != tensor.shape or self._difference(tensor, back):
+                return True
+        return False
 
 
 def pools_rows(whole: Iterable[TapeNode], part: Iterable[TapeNode]) -> bool:
@@ -117,107 +173,25 @@ def pools_rows(whole: Iterable[TapeNode], part: Iterable[TapeNode]) -> bool:
     return bool(shapes(whole) & shapes(part))
 
 
-def mixed_rows(trials: Trials, problem: str, way_out: str | None = None) -> Refusal:
+def mixed_rows(trials: Trials, problem: str, remedy: str | None = None) -> Refusal:
     """A refusal that names the likely reason."""
-    batch = trials.batch
-    if names := batch.unsplit_arguments():
-        return depends_on_split(
-            f"{problem}. Likely reason: {names[0]} has one entry a row but is not split",
-            AMONG_THE_INPUTS,
-        )
+    dim = trials.batch.dim
+    problem += ". Likely reason: "
+    if names := trials.batch.unsplit_arguments():
+        return depends_on_split(f"{problem}{names[0]} has one entry a row but is not split", AMONG_THE_INPUTS)
     if trials.batch_norm() is not None:  # It runs unseen in a scripted model.
-        return trials.batch_norm_refusal(f"{problem}. Likely reason: ")
-    is_sequence_first = any(getattr(each, "batch_first", True) is False for each in trials.callee.modules.values())
-    if is_sequence_first and batch.dim == 0:
+        return trials.batch_norm_refusal(problem)
+    if dim == 0 and any(getattr(each, "batch_first", True) is False for each in trials.callee.modules.values()):
         return depends_on_split(
-            f"{problem}. Likely reason: rows depend on each other, since a layer with batch_first=False takes dim 0 "
-            "for the sequence",
+            f"{problem}rows depend on each other, since a layer with batch_first=False takes dim 0 for the sequence",
             "Pass dim=1, or make the layer with batch_first=True",
         )
-    if way_out is None and batch.dim == 0:
-        way_out = "Split along another dim, or do that step outside the function"
-    elif way_out is None:
-        way_out = f"For a convolution pass dim=({batch.dim},), which gives tiles an overlap. Otherwise split elsewhere"
+    if dim == 0:
+        usual_remedy = "Split along another dim, or do that step outside the function"
+    else:
+        usual_remedy = f"For a convolution pass dim=({dim},), which gives tiles an overlap. Otherwise split elsewhere"
     return depends_on_split(
-        f"{problem}. Likely reason: rows depend on each other or on their place in the chunk, as with a mean, a "
-        f"softmax or attention along dim {batch.dim}",
-        way_out,
+        f"{problem}rows depend on each other or on their place in the chunk, as with a mean, a softmax or attention "
+        f"along dim {dim}",
+        remedy or usual_remedy,
     )
-
-
-def _series(trials: Trials, *chunks: Sequence[int], jitter: float = 0) -> list[_Run]:
-    runs = []
-    with trials.series():
-        for rows in chunks:
-            trial = trials.run(rows, jitter=jitter)
-            trials.refuse_what_was_seen(trial)
-            nest, trial.result = Nest(trial.result), None
-            Layout(nest, trials.batch.dims)
-            check_rows(nest, trials.batch.dim, len(rows))
-            nodes = [trial.mode.node_of(tensor) for tensor in nest.tensors.values()]
-            # An output may be a buffer that the next call overwrites.
-            outputs = {path: tensor.detach().clone() for path, tensor in nest.tensors.items()}
-            runs.append(_Run(trial, outputs, nodes))
-    return runs
-
-
-def _check_fit(trials: Trials, whole: Outputs, part: Outputs, rows: int) -> None:
-    if whole.keys() != part.keys():
-        raise Misfit("the output's structure differs between chunks; return the same fields for every chunk")
-    for path, tensor in whole.items():
-        if tensor.dtype != part[path].dtype:
-            raise Misfit(f"the dtype of output{path} differs between chunks; cast it to one")
-        if (expected := tensor.narrow(trials.batch.dim, 0, rows).shape) != part[path].shape:
-            raise Refusal(
-                f"the shape of output{path} differs between chunks: {tuple(part[path].shape)} where a larger chunk "
-                f"implies {tuple(expected)}, so rows depend on each other. If the function pads them, pad every "
-                "chunk's output to one shape, or pool over the length that varies."
-            )
-
-
-def _refuse_noise(trials: Trials, sample: Sample, whole: Outputs, found: rounding.Difference | None) -> None:
-    """Raise `Unrepeatable` if the function differs from itself by about as much as the splits do."""
-    (again,) = _series(trials, sample.rows)
-    for path, tensor in whole.items():
-        if tensor.shape != again.outputs[path].shape:
-            raise Unrepeatable
-        noise = rounding.difference(tensor, again.outputs[path], trials.tolerance(tensor))
-        if noise and (found is None or found.largest < _ABOVE_NOISE * noise.largest):
-            raise Unrepeatable
-
-
-def _other_rows_matter(trials: Trials, sample: Sample) -> str | None:
-    """Replace some rows and look at the rest. The shape stays, and with it each row's noise and rounding."""
-    (whole,) = _series(trials, sample.rows)
-    random_state, cut = trials.random_state, len(sample.first)
-    kept = [(0, cut), (cut, len(sample.second))]
-    for rows, span in zip(replaced(trials.batch, sample), kept, strict=True):
-        (other,) = _series(trials, rows)
-        if trials.random_state != random_state:
-            continue  # The values decide how many numbers are drawn, so the other rows' noise has moved.
-        for path, tensor in whole.outputs.items():
-            mine, theirs = (each.narrow(trials.batch.dim, *span) for each in (tensor, other.outputs[path]))
-            if mine.shape != theirs.shape:
-                return f"output{path} has shape {tuple(mine.shape)} or {tuple(theirs.shape)}, by the rows beside it"
-            if found := rounding.difference(mine, theirs, trials.tolerance(tensor)):
-                return f"output{path} differs {found}, when other rows of the chunk are replaced"
-    return None
-
-
-def _is_as_sensitive(trials: Trials, sample: Sample, whole: Tensor, path: str, found: rounding.Difference) -> bool:
-    """Whether rounding the inputs changes the output as much, as where large numbers cancel."""
-    tolerance = trials.tolerance(whole)
-    (jittered,) = _series(trials, sample.rows, jitter=tolerance / _ABOVE_NOISE)
-    if jittered.outputs[path].shape != whole.shape:
-        return False
-    noise = rounding.difference(whole, jittered.outputs[path], tolerance)
-    return noise is not None and found.largest < 4 * noise.largest and found.share < 4 * noise.share
-
-
-def _place_matters(trials: Trials, sample: Sample, whole: Outputs) -> bool:
-    (swapped,) = _series(trials, sample.second + sample.first)
-    for path, tensor in whole.items():
-        back = swapped.outputs[path].roll(len(sample.first), trials.batch.dim)
-        if back.shape != tensor.shape or rounding.difference(tensor, back, trials.tolerance(tensor)):
-            return True
-    return False

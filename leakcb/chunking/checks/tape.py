@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leakcb.chunking.checks.watcher import Runner, Watcher, is_in_place, run_plainly
+from leakcb.chunking.checks.watcher import TorchCall, Watcher, is_in_place, tensors_in
 from leakcb.support import torch_private
 
 #: For each loss over class indices, the position of its target.
@@ -22,106 +23,108 @@ _SELECTIONS = ("masked_select", "nonzero", "argwhere", "unique", "repeat_interle
 _RANDOM = ("rand", "normal_", "bernoulli", "multinomial", "dropout", "uniform", "poisson", "exponential", "gumbel")
 
 
-class TapeNode:
-    """One tensor. Those among its arguments are nodes too."""
+@dataclasses.dataclass(eq=False, repr=False)
+class TapeNode(TorchCall):
+    """One tensor, and the call that made it, with nodes in the place of tensors. `func` is None if none was seen."""
 
-    func: Any = None
-    name = ""
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = {}
+    shape: Sequence[int]
     parents: Sequence[TapeNode] = ()
-    #: Which of the function's results this is, if it has several.
+    #: Which of the function's results this is, if it has several, or which of the chunk's tensors.
     index: int | None = None
     #: One bit for each of the chunk's tensors that this was made from.
-    sources = 0
+    sources: int = 0
     #: Whether it was made without weights or chance, and so can be made again for other rows at little cost.
-    is_cheap = True
+    is_cheap: bool = True
     #: Whether its shape depends on the chunk's values, as after selecting by a mask.
-    is_ragged = False
+    is_ragged: bool = False
     #: The tensor itself, where it is a single number, a loss's target, or was made outside the tape.
     value: Any = None
     #: The autograd node of a loss over class indices.
-    origin: Any = None
+    grad_fn: Any = None
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape = tensor.shape
 
-    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+def leaf(name: str, shape: Sequence[int], **fields: Any) -> TapeNode:
+    """A node that no recorded call has made."""
+    return TapeNode(None, name, (), {}, shape, **fields)
 
 
 class Tape(Watcher):
-    """Keeps no tensor of the block alive, apart from single numbers and targets."""
+    """Keeps no tensor that was made under it alive, apart from single numbers and targets."""
 
-    def __init__(self, chunk: Sequence[Tensor], run: Runner = run_plainly) -> None:
-        super().__init__(run)
+    def __init__(self, chunk: Sequence[Tensor]) -> None:
+        super().__init__()
         self._nodes: dict[int, tuple[Callable[[], Any], int | None, TapeNode]] = {}
         #: The bits of the inputs whose values Python has read, to branch on them or to compute with them.
         self.branched_on = self.computed_with = 0
         #: The single numbers among those values.
         self.numbers: list[float] = []
         for index, tensor in enumerate(chunk):
-            node = TapeNode(tensor)
-            node.sources, node.index, node.name = 1 << index, index, "input"
-            self._remember(tensor, node)
+            self._remember(tensor, leaf("input", tensor.shape, index=index, sources=1 << index))
 
     def node_of(self, tensor: Tensor) -> TapeNode:
         entry = self._nodes.get(id(tensor))
         if entry is None or entry[0]() is not tensor:
-            is_weight = issubclass(type(tensor), torch.nn.Parameter)
-            node = TapeNode(torch.empty(0) if type(tensor) in _LAZY else tensor)
-            node.value, node.is_cheap = tensor, not (is_weight or tensor.requires_grad)
-            return node
+            is_weight = issubclass(type(tensor), torch.nn.Parameter) or tensor.requires_grad
+            return leaf("", (0,) if type(tensor) in _LAZY else tensor.shape, value=tensor, is_cheap=not is_weight)
         _, writes, node = entry
         if writes is None or writes == torch_private.write_count(tensor):
             return node
         # It was written through a view, by a call that the node knows nothing of.
-        changed = TapeNode(tensor)
-        changed.name, changed.parents, changed.sources, changed.is_cheap = "changed", [node], node.sources, False
-        changed.value = tensor if tensor.numel() == 1 else None
-        return changed
+        value = tensor if tensor.numel() == 1 else None
+        return leaf("changed", tensor.shape, parents=[node], sources=node.sources, is_cheap=False, value=value)
 
-    def see(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def see(self, call: TorchCall) -> Any:
+        name = call.name
         parents: list[TapeNode] = []
-        noted_args = self._noted(args, parents)
-        noted_kwargs = dict(zip(kwargs, self._noted(kwargs.values(), parents), strict=True)) if kwargs else kwargs
+        args = self._as_nodes(call.args, parents)
+        kwargs = call.kwargs and dict(zip(call.kwargs, self._as_nodes(call.kwargs.values(), parents), strict=True))
         in_place = is_in_place(name)
         if in_place and parents and parents[0].func and parents[0].value is not None:
-            parents[0].value = parents[0].value.clone()
-        result = self.run(func, name, args, kwargs)
-        made = args[0] if name == "__setitem__" else result
-        if isinstance(made, Tensor):
-            outputs: Iterable[tuple[int | None, Any]] = ((None, made),)
-        else:
+            parents[0].value = parents[0].value.clone()  # The call is about to overwrite it.
+        result = self.run(call)
+        first = call.args[0] if args else None
+        outputs: Iterable[tuple[int | None, Any]] = ()
+        if name in _TO_NUMBERS or name in _TO_TRUTH:
             self._note_reading(name, parents, result)
-            outputs = enumerate(made) if isinstance(made, tuple | list) and name != "tolist" else ()
+        elif isinstance(result, (tuple, list)):
+            outputs = enumerate(result)
+        else:
+            outputs = [(None, first if name == "__setitem__" else result)]
         for index, tensor in outputs:
             # A cast that changes nothing returns its argument, which may be a weight.
-            is_passed_on = args and tensor is args[0] and not in_place
-            if isinstance(tensor, Tensor) and not is_passed_on and not tensor.is_nested:
-                node = _made(tensor, name, parents, args)
-                node.func, node.args, node.kwargs, node.index = func, noted_args, noted_kwargs, index
-                self._remember(tensor, node)
-                if node.value is not None and args:
-                    self.on_number(node, args[0])
-                if name in CLASS_LOSSES:
-                    _keep_target(node, tensor, args, kwargs)
+            if isinstance(tensor, Tensor) and not tensor.is_nested and (in_place or tensor is not first):
+                node = TapeNode(call.func, name, args, kwargs, tensor.shape, parents, index)
+                self.record(node, tensor, call)
         return result
 
-    def on_number(self, node: TapeNode, operand: Any) -> None:
-        """Is called with each single number that is made, and its function's first argument."""
+    def record(self, node: TapeNode, tensor: Tensor, call: TorchCall) -> None:
+        """Complete the node of a tensor that `call` has just made."""
+        node.is_cheap = not _is_random(node.name)
+        for parent in node.parents:
+            node.sources |= parent.sources
+            node.is_cheap &= parent.is_cheap
+        node.is_ragged = _is_ragged(call, node.parents)
+        if tensor.numel() == 1:
+            node.value = tensor
+        self._remember(tensor, node)
+        if node.name in CLASS_LOSSES:
+            node.grad_fn = tensor.grad_fn
+            position = CLASS_LOSSES[node.name]
+            node.args[position].value = call.args[position]
+            if weight := node.kwargs.get("weight"):
+                weight.value = call.kwargs["weight"]
 
-    def _noted(self, values: Iterable[Any], parents: list[TapeNode]) -> list[Any]:
-        noted = []
+    def _as_nodes(self, values: Iterable[Any], parents: list[TapeNode]) -> list[Any]:
+        """The values, with a node for each tensor. Those nodes are also added to `parents`."""
+        replaced = []
         for value in values:
-            if isinstance(value, Tensor):
-                if not value.is_nested:
-                    value = self.node_of(value)
-                    parents.append(value)
+            if isinstance(value, Tensor) and not value.is_nested:
+                value = self.node_of(value)
+                parents.append(value)
             elif type(value) in (list, tuple):
-                value = type(value)(self._noted(value, parents))
-            noted.append(value)
-        return noted
+                value = type(value)(self._as_nodes(value, parents))
+            replaced.append(value)
+        return replaced
 
     def _remember(self, tensor: Tensor, node: TapeNode) -> None:
         # A write through a view matters only to what may be made again, or taken apart into terms.
@@ -130,63 +133,39 @@ class Tape(Watcher):
 
     def _note_reading(self, name: str, parents: list[TapeNode], result: Any) -> None:
         for parent in parents:
-            if parent.is_cheap and name in _TO_NUMBERS:
-                self.computed_with |= parent.sources
-                if parent.sources and isinstance(result, int | float):
-                    self.numbers.append(result)
-            elif parent.is_cheap and name in _TO_TRUTH:
+            if not parent.is_cheap or not parent.sources:
+                continue
+            if name in _TO_TRUTH:
                 self.branched_on |= parent.sources
-
-
-def _made(tensor: Tensor, name: str, parents: list[TapeNode], args: Sequence[Any]) -> TapeNode:
-    node = TapeNode(tensor)
-    node.name, node.parents = name, parents
-    is_random, selects = _traits(name)
-    sources, is_cheap = 0, not is_random
-    for parent in parents:
-        sources |= parent.sources
-        is_cheap = is_cheap and parent.is_cheap
-    node.sources, node.is_cheap = sources, is_cheap
-    if name == "__getitem__":
-        indices = args[1] if type(args[1]) is tuple else args[1:]
-        masks = [index for index in indices if isinstance(index, Tensor) and index.dtype == torch.bool]
-        selects = any(parent.is_ragged or (bool(masks) and not _is_fixed(parent)) for parent in parents[1:])
-    elif name == "index_select":
-        selects = parents[-1].is_ragged
-    elif name == "where":
-        selects = len(args) == 1
-    node.is_ragged = selects or (bool(parents) and parents[0].is_ragged)
-    if tensor.numel() == 1:
-        node.value = tensor
-    return node
-
-
-def _is_fixed(node: TapeNode) -> bool:
-    return not node.sources and node.is_cheap
-
-
-def _keep_target(node: TapeNode, loss: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    position = CLASS_LOSSES[node.name]
-    node.origin = loss.grad_fn
-    node.args[position].value = args[position]
-    if isinstance(weight := node.kwargs.get("weight"), TapeNode):
-        weight.value = kwargs["weight"]
+                continue
+            self.computed_with |= parent.sources
+            if isinstance(result, int | float):
+                self.numbers.append(result)
 
 
 @functools.cache
-def _traits(name: str) -> tuple[bool, bool]:
-    """Whether a function draws random numbers, and whether its result's shape depends on values."""
-    return name == "normal" or any(part in name for part in _RANDOM), name.startswith(_SELECTIONS)
+def _is_random(name: str) -> bool:
+    return name == "normal" or any(part in name for part in _RANDOM)
 
 
-def ancestors(nodes: Iterable[TapeNode]) -> Iterator[TapeNode]:
-    """These nodes and all that they were made from, each once."""
-    pending, seen = list(nodes), set()
+def _is_ragged(call: TorchCall, parents: Sequence[TapeNode]) -> bool:
+    if parents and parents[0].is_ragged:
+        return True
+    if call.name in ("__getitem__", "index_select"):
+        by_mask = any(each.dtype == torch.bool for each in tensors_in(call.args[1:]))
+        return any(each.is_ragged or (by_mask and (each.sources or not each.is_cheap)) for each in parents[1:])
+    return call.name.startswith(_SELECTIONS) or (call.name == "where" and len(call.args) == 1)
+
+
+def ancestors(nodes: Iterable[TapeNode], through: Callable[[TapeNode], bool] | None = None) -> Iterator[TapeNode]:
+    """These nodes and all that they were made from, each once. Only parents that `through` accepts are followed."""
+    pending = list(nodes)
+    seen = set()
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            pending += node.parents
+            pending += filter(through, node.parents)
             yield node
 
 
@@ -203,7 +182,7 @@ def replay(value: Any, chunk: Sequence[Tensor], known: dict[TapeNode, Tensor]) -
 
 def _remake(node: TapeNode, chunk: Sequence[Tensor], known: dict[TapeNode, Tensor]) -> Any:
     if node.func is None:
-        return chunk[node.index or 0] if node.name == "input" else node.value
+        return node.value if node.index is None else chunk[node.index]
     args = replay(node.args, chunk, known)
     kwargs = {key: replay(value, chunk, known) for key, value in node.kwargs.items() if key != "out"}
     if is_in_place(node.name) or kwargs.get("inplace"):

@@ -2,224 +2,221 @@
 
 from __future__ import annotations
 
-import collections
+import abc
 import copy
 import dataclasses
+import functools
 import threading
 import types
 from collections.abc import Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from leakcb.chunking import columns
-from leakcb.chunking.batch import Batch
-from leakcb.chunking.callee import Callee
 from leakcb.chunking.checks.lists import choose_columns
-from leakcb.chunking.checks.refusal import Misfit, Refusal, Unrepeatable, depends_on_split
-from leakcb.chunking.checks.sampling import Sample, samples
-from leakcb.chunking.checks.trials import Manner, Trials
-from leakcb.chunking.sizing import Sizer, log
+from leakcb.chunking.checks.refusal import OutputMismatch, Refusal, Unrepeatable, depends_on_split
+from leakcb.chunking.checks.sampling import RowSample, samples
+from leakcb.chunking.checks.trials import TrialMode, Trials
+from leakcb.chunking.loop import RowJob
+from leakcb.chunking.sizing import log
 from leakcb.support.oom_errors import is_out_of_memory
 
-T = TypeVar("T")
-
 # A sample has a sixteenth of the rows, within these bounds. More rows cost time and show nothing new.
-_FEWEST_ROWS, _MOST_ROWS = 8, 32
+_FEWEST_ROWS = 8
+_MOST_ROWS = 32
 # A sample may be two whole chunks only if they are this small.
 _DOUBLED_ROWS = 16
 _MAX_GROUP_SIZES = 8
-# A loop's first calls are checked, and then one in this many, since new weights may show what the old ones hid.
-_FIRST_CALLS, _CALLS_BETWEEN_CHECKS = 2, 200
-_REMEMBERED = 256
+# A loop's first calls are checked, and then one in so many, since new weights may show what the old ones hid.
+_FIRST_CALLS = 2
+_CALLS_BETWEEN_CHECKS = 200
+_MAX_REMEMBERED = 256
 
 
-@dataclasses.dataclass(frozen=True)
-class ComparisonResult(Generic[T]):
-    """What a comparison has learnt."""
-
-    value: T
-    #: Whether that holds for other data too.
+@dataclasses.dataclass
+class CheckResult:
+    #: What the comparison has learnt, or None if nothing could be compared.
+    value: Any = None
+    #: Whether that holds for other data too, so that it can be remembered.
     lasts: bool = False
     #: The columns that must be split.
-    split: frozenset[str] = frozenset()
+    split: Sequence[str] = ()
     #: How trials must be run, and the fewest rows that they are known to work with.
-    manner: Manner = Manner.LIGHT
+    mode: TrialMode = TrialMode.LIGHT
     fewest_rows: int = 0
 
 
-class Comparison(Protocol[T]):
-    """What one helper compares. Each method raises `Refusal` if the split changes the result."""
+# For each computation, how often it has been called and its last result. The one used longest ago comes first.
+_passed: dict[int, tuple[int, CheckResult]] = {}
+_lock = threading.Lock()
+
+
+class SplitCheck(abc.ABC):
+    """Finds trials that the function can run, and the columns that it needs split. A subclass compares the results."""
 
     #: So many ordinary rows are compared, however small the chunks are.
-    fewest_rows: int
+    ordinary_rows = 0
 
-    def across_sizes(self, trials: Trials, sample: list[Sample]) -> ComparisonResult[T]:
-        """Compare each sample with its parts."""
-
-    def at_one_size(self, trials: Trials, sample: Sample) -> ComparisonResult[T]:
-        """For a function that runs only on as many rows as this sample has, which may be one."""
-
-    def unchecked(self) -> ComparisonResult[T]:
-        """What is assumed of a function that cannot be compared."""
-
-
-class Verifier(Generic[T]):
-    """Finds a way to run trials that suits the function, and which of the columns it needs split."""
-
-    _passed: collections.OrderedDict[int, tuple[int, ComparisonResult[Any]]] = collections.OrderedDict()  # noqa: RUF012
-    _lock = threading.Lock()
-
-    def __init__(
-        self, callee: Callee, batch: Batch, sizer: Sizer, comparison: Comparison[T], out: Sequence[Tensor] = ()
-    ) -> None:
-        self._callee, self._batch, self._sizer, self._comparison, self._out = callee, batch, sizer, comparison, out
-        self._chunk_rows = sizer.next_rows(batch.rows)
-        self._trials: Trials | None = None
-        self._manner = Manner.LIGHT
+    def __init__(self, job: RowJob) -> None:
+        self.job = job
+        self.batch = job.batch
         self.is_remembered = False
-        #: The fewest rows that a trial is known to work with.
-        self.fewest_rows = self._chunk_rows
+        self._chunk_rows = job.sizer.next_rows(job.batch.rows)
+        self._mismatches: list[str] = []
 
-    @property
+    @functools.cached_property
     def trials(self) -> Trials:
-        if self._trials is None:
-            self._trials = Trials(self._callee, self._batch, self._out)
-            self._trials.manner = self._manner
-        return self._trials
+        return Trials(self.job)
 
-    def verdict(self, *settings: Any, strict: bool = True, afresh: bool = False) -> T:
-        """`settings` are whatever else the comparison depends on. Unless `strict`, nothing is refused."""
-        batch = self._batch
-        key = self._key_of(*settings, strict)
-        with self._lock:
-            calls, verdict = self._passed.pop(key, (0, None))
-        is_due = afresh or calls < _FIRST_CALLS or calls % _CALLS_BETWEEN_CHECKS == 0
-        self.is_remembered = verdict is not None and not is_due
-        if verdict is None or is_due:
-            verdict = self._check(strict)
-        batch.split, self._manner = set(verdict.split), verdict.manner
-        self.fewest_rows = min(verdict.fewest_rows or self._chunk_rows, batch.rows)
-        # What an argument as long as the batch does to the result depends on each call's values.
-        if verdict.lasts and not batch.whole_columns() and not batch.unsplit_arguments():
-            with self._lock:
-                self._passed[key] = (calls + 1, verdict)
-                if len(self._passed) > _REMEMBERED:
-                    self._passed.popitem(last=False)
-        return verdict.value  # type: ignore[no-any-return]
+    @abc.abstractmethod
+    def across_sizes(self, chosen: list[RowSample]) -> CheckResult:
+        """Compare each sample with its parts. Raise `Refusal` if the split changes the result."""
 
-    def _check(self, strict: bool) -> ComparisonResult[T]:
-        unchecked = dataclasses.replace(self._comparison.unchecked(), split=frozenset(self._batch.columns))
+    @abc.abstractmethod
+    def at_one_size(self, sample: RowSample) -> CheckResult:
+        """Do what can be done for a function that runs only on as many rows as this sample has, which may be one."""
+
+    def run(self, *settings: Any, afresh: bool = False) -> CheckResult:
+        """Check the job, unless an earlier call's check covers it. `settings` are what else the result depends on."""
+        batch = self.batch
+        unsplit = [*batch.whole_columns(), *batch.unsplit_arguments()]
+        key = self._key(*settings, *unsplit)
+        with _lock:
+            calls, result = _passed.pop(key, (0, CheckResult()))
+        self.is_remembered = not afresh and calls >= _FIRST_CALLS and calls % _CALLS_BETWEEN_CHECKS != 0
+        if not self.is_remembered:
+            result = self._check()
+        batch.split = result.split
+        # What an unsplit argument as long as the batch does to the result depends on each call's values.
+        if result.lasts and not unsplit and not batch.whole_columns():
+            with _lock:
+                _passed[key] = (calls + 1, result)
+                if len(_passed) > _MAX_REMEMBERED:
+                    del _passed[next(iter(_passed))]
+        return result
+
+    def small_chunk(self, result: CheckResult) -> range:
+        """Set the trials up as they were for `result`, and return few rows that they work with."""
+        self.trials.mode = result.mode
+        self.batch.split = result.split
+        return range(min(result.fewest_rows or self._chunk_rows, self.batch.rows))
+
+    def _key(self, *settings: Any) -> int:
+        """Equal for calls of the same computation. Lengths are left out, since padded batches vary in them."""
+        job = self.job
+        batch = self.batch
+        references = job.callee.references
+        code = references.signature
+        if job.callee.is_sharded:  # The ranks must agree, and other settings may come from their own data.
+            code = [each for each in code if isinstance(each, types.CodeType)]
+            code += [(id(module), module.training) for module in references.modules]
+        tensors = [(each.ndim, each.dtype, each.requires_grad) for each in batch.tensors + batch.shared]
+        out = [each.dtype for each in job.buffer.given]
+        size = None if job.sizer.is_automatic else self._chunk_rows
+        options = (type(self), str(batch.dim), size, job.verify, torch.is_grad_enabled())
+        return hash((*code, *tensors, *batch.all_names(), *batch.columns, *out, options, settings))
+
+    def _check(self) -> CheckResult:
+        # If every trial fails, the first chunk will raise the function's own error, or be halved.
+        result = CheckResult(split=list(self.batch.columns))
         try:
-            # If every trial fails, the first chunk will raise the function's own error, or be halved.
-            verdict = choose_columns(self.trials, self._chunk_rows, self._with_columns) or unchecked
-        except (Refusal, Misfit):
-            if strict:
+            result = choose_columns(self.trials, self._chunk_rows, self._with_columns) or result
+        except (Refusal, OutputMismatch):
+            if self.job.verify:
                 raise
-            verdict = dataclasses.replace(unchecked, lasts=True)
-        self.trials.manner = verdict.manner
-        if not self.trials.communicates:
-            return verdict
-        self._batch.split = set(verdict.split)
-        self.trials.keep_step(range(verdict.fewest_rows or self._chunk_rows))
-        return dataclasses.replace(verdict, lasts=True)  # All ranks must check on the same calls.
+            result.lasts = True
+        # Ranks that wait for each other must all check on the same calls.
+        result.lasts |= self.trials.keep_step(self.small_chunk(result))
+        return result
 
-    def _key_of(self, *settings: Any) -> int:
-        """Lengths are left out, since padded batches vary in them."""
-        batch, references = self._batch, self._callee.references
-        inputs = [(tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in (*batch.tensors, *batch.shared)]
-        named = (*batch.all_names(), *batch.columns, *batch.whole_columns(), *batch.unsplit_arguments())
-        sizes = (str(batch.dim), self._sizer.is_automatic or self._chunk_rows, *(tensor.dtype for tensor in self._out))
-        modes = (torch.is_grad_enabled(), type(self._comparison))
-        outline = references.outline
-        if self._callee.is_sharded:  # The ranks must agree, and other settings may come from their own data.
-            outline = [(id(module), module.training) for module in references.modules]
-            outline += [each for each in references.outline if isinstance(each, types.CodeType)]
-        return hash((*outline, *inputs, *named, *sizes, *modes, *settings))
-
-    def _with_columns(self, split: Sequence[str]) -> ComparisonResult[T] | None:
+    def _with_columns(self, split: Sequence[str]) -> CheckResult | None:
         """None if no trial can be run with these columns split."""
-        self._batch.split = set(split)
         trials = self.trials
-        trials.manner = Manner.LIGHT
-        while True:
-            try:
-                verdict = self._compare()
-                return verdict and dataclasses.replace(verdict, split=frozenset(split), manner=trials.manner)
-            except Unrepeatable:
-                if trials.restore_variables():
-                    continue
-            finally:
-                trials.whole = {}
-            if self._callee.references.has_iterator:
+        trials.mode = TrialMode.LIGHT
+        self.batch.split = split
+        try:
+            result = self._compare()
+        except Unrepeatable:
+            trials.stand_ins = {}
+            if trials.restore_variables():
+                return self._with_columns(split)
+            if trials.callee.references.has_iterator:
                 raise depends_on_split(
                     "the function gives another result each time, and draws from an iterator that trials have advanced",
                     "Pass what it draws as an input",
-                )
+                ) from None
             log.warning("leakcb: the split was not checked, since the function's noise cannot be repeated")
-            return dataclasses.replace(self._comparison.unchecked(), split=frozenset(split))
+            return CheckResult(split=split)
+        finally:
+            trials.stand_ins = {}
+        return result and dataclasses.replace(result, split=split, mode=trials.mode)
 
-    def _compare(self) -> ComparisonResult[T] | None:
-        trials, first_chunk = self.trials, list(range(self._chunk_rows))
+    def _compare(self) -> CheckResult | None:
+        """Try a plain sample, then samples of whole groups of rows, and last a real chunk's size alone."""
+        self._mismatches = []
         size = self._sample_size()
-        outcomes = [self._across_sizes(size, 1)] if size > 1 else []
-        if outcomes and isinstance(outcomes[0], ComparisonResult):
-            return outcomes[0]
-        # Whatever fails on a real chunk too is for that chunk to raise.
-        for trials.manner in Manner:
-            if not (failure := trials.failure(first_chunk)):
-                break
-            if is_out_of_memory(failure):
-                return None
-        else:
-            trials.refuse_unsplit_argument(failure)
+        if result := self._try_across_sizes(size, 1):
+            return result
+        if not self._find_mode():
             return None
-        for unit in self._group_sizes() if size > 1 else ():
-            outcomes.append(outcome := self._across_sizes(size, unit))
-            if isinstance(outcome, ComparisonResult):
-                return outcome
-        half = len(first_chunk) // 2
-        if not any(isinstance(outcome, Misfit) for outcome in outcomes):
-            if not half:
-                log.warning("leakcb: rows were not compared, since the function can be run on only one at a time")
-            sample = Sample(first_chunk[:half], first_chunk[half:])
-            outcomes = [trials.attempt(lambda: self._comparison.at_one_size(trials, sample))]
-        for outcome in outcomes:
-            if isinstance(outcome, Misfit):
-                raise outcome
-        return outcomes[0] if isinstance(outcomes[0], ComparisonResult) else None
+        for group_size in self._group_sizes():
+            if result := self._try_across_sizes(size, group_size):
+                return result
+        if self._mismatches:
+            raise OutputMismatch(self._mismatches[0])
+        rows = list(range(self._chunk_rows))
+        half = len(rows) // 2
+        if not half:
+            log.warning("leakcb: rows were not compared, since the function can be run on only one at a time")
+        outcome = self.trials.attempt(self.at_one_size, RowSample(rows[:half], rows[half:]))
+        if isinstance(outcome, OutputMismatch):
+            raise outcome
+        return outcome if isinstance(outcome, CheckResult) else None
 
-    def _across_sizes(self, size: int, unit: int) -> ComparisonResult[T] | Exception:
-        batch, trials = self._batch, self.trials
-        chosen = samples(batch, size, unit, self._comparison.fewest_rows)
-        if whole := batch.whole_columns():
+    def _find_mode(self) -> bool:
+        """Set the lightest mode in which the function runs on a real chunk. If there is none, that chunk will raise."""
+        for mode in TrialMode:
+            self.trials.mode = mode
+            failure = self.trials.failure(range(self._chunk_rows))
+            if failure is None or is_out_of_memory(failure):
+                return failure is None
+        self.trials.refuse_unsplit_argument(failure)
+        return False
+
+    def _try_across_sizes(self, size: int, group_size: int) -> CheckResult | None:
+        if size < 2:
+            return None
+        chosen = samples(self.batch, size, group_size, self.ordinary_rows)
+        if whole := self.batch.whole_columns():
             # The unsplit call would pair these entries with the sample's rows.
-            order = [*chosen[0].rows, *range(len(chosen[0].rows), batch.rows)]
-            trials.whole = {path: columns.take(column, order) for path, column in whole.items()}
-        outcome = trials.attempt(lambda: self._comparison.across_sizes(trials, chosen))
-        if isinstance(outcome, ComparisonResult):
-            return dataclasses.replace(outcome, fewest_rows=len(chosen[0].first))
-        if is_out_of_memory(outcome) and size >= 4 * unit:
-            return self._across_sizes(size // 2, unit)
-        return outcome
+            order = [*chosen[0].rows, *range(len(chosen[0].rows), self.batch.rows)]
+            self.trials.stand_ins = {path: columns.take(column, order) for path, column in whole.items()}
+        outcome = self.trials.attempt(self.across_sizes, chosen)
+        if isinstance(outcome, CheckResult):
+            outcome.fewest_rows = len(chosen[0].first)
+            return outcome
+        if isinstance(outcome, OutputMismatch):
+            self._mismatches.append(str(outcome))
+        if is_out_of_memory(outcome) and size >= 4 * group_size:
+            return self._try_across_sizes(size // 2, group_size)
+        return None
 
     def _sample_size(self) -> int:
-        """As many rows as a chunk has, so that trials add nothing to the peak. One means that two do not fit."""
-        batch, sizer = self._batch, copy.copy(self._sizer)
-        rows = self._chunk_rows
+        """At most as many rows as a chunk has, so that trials add nothing to the peak. One if two do not fit."""
+        sizer = copy.copy(self.job.sizer)
         if sizer.is_measuring:
-            with sizer.measure(rows, self._callee.devices, keeps_all=False):
-                self.trials.failure(range(rows))
+            with sizer.measure(self._chunk_rows, self.job.callee.devices):
+                self.trials.failure(range(self._chunk_rows))
             if sizer.max_bytes and 2 * sizer.row_bytes > sizer.max_bytes:
                 return 1
-            rows = sizer.next_rows(batch.rows)
-        wanted = min(max(_FEWEST_ROWS, batch.rows // 16), _MOST_ROWS)
-        return max(2, min(rows, wanted))
+        wanted = min(max(_FEWEST_ROWS, self.batch.rows // 16), _MOST_ROWS)
+        return max(2, min(wanted, sizer.next_rows(self.batch.rows)))
 
     def _group_sizes(self) -> list[int]:
         """A function may take rows only in groups, as pairs or a clip's frames. A chunk then holds whole groups."""
         rows = self._chunk_rows
         sizes = [size for size in range(1, min(rows // 2, 1024) + 1) if rows % size == 0][:_MAX_GROUP_SIZES]
-        sizes += [rows] if rows <= _DOUBLED_ROWS else []
-        return [size for size in sizes if 2 * size <= self._batch.rows]
+        if rows <= _DOUBLED_ROWS:
+            sizes.append(rows)
+        return [size for size in sizes if 2 * size <= self.batch.rows]

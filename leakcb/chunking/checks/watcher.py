@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-#: Runs one of torch's functions, given its name and its arguments.
-Runner = Callable[[Any, str, Sequence[Any], Mapping[str, Any]], Any]
 
 _QUERIES = frozenset({"__get__", "size", "dim", "__len__"})
 _OPERATORS_IN_PLACE = frozenset(
@@ -18,25 +16,45 @@ _OPERATORS_IN_PLACE = frozenset(
 )
 
 
-def run_plainly(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return func(*args, **kwargs)
+@dataclasses.dataclass(eq=False)
+class TorchCall:
+    """A call of one of torch's functions or of a tensor's methods."""
+
+    func: Any
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        value = self.args[position] if position < len(self.args) else self.kwargs.get(keyword)
+        return default if value is None else value
+
+    def operands(self) -> list[Tensor]:
+        return tensors_in([*self.args, *self.kwargs.values()])
 
 
 class Watcher(TorchFunctionMode):
-    """Hands each call to `see`, which must make it through `run`. Questions about shapes and dtypes pass by."""
+    """Hands each call to `see`, which must make it through `run`. Questions about shapes and dtypes are not seen."""
 
-    def __init__(self, run: Runner = run_plainly) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.run = run
+        #: A trial replaces this, so that it can undo what the calls do.
+        self.run: Callable[[TorchCall], Any] = TorchCall.run
 
-    def see(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def see(self, call: TorchCall) -> Any:
         raise NotImplementedError
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _QUERIES and not isinstance(answer := func(*args, **kwargs), Tensor):
-            return answer
-        return self.see(func, name, args, kwargs)
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if name in _QUERIES:
+            answer = func(*args, **kwargs)
+            if not isinstance(answer, Tensor):
+                return answer
+        return self.see(TorchCall(func, name, args, kwargs))
 
 
 @functools.cache
@@ -44,9 +62,16 @@ def is_in_place(name: str) -> bool:
     return (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or name in _OPERATORS_IN_PLACE
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+def copies_only_shape(name: str) -> bool:
+    """Whether a function takes nothing but a shape, a dtype or a device from its tensor."""
+    return name.startswith("new_") or name.endswith("_like")
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
     for value in values:
         if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from (item for item in value if isinstance(item, Tensor))
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found

@@ -17,92 +17,90 @@ _RESHAPES = frozenset({"view", "reshape", "flatten", "contiguous"})
 
 
 class Count:
-    """A term is a sum divided by `finish(raw)`, where `raw` adds up over rows."""
+    """A term is a sum divided by `divisor(raw)`, where the raw count adds up over rows."""
 
     def __init__(self, term: Term) -> None:
         self._term = term
+        self._divisor = term.divisor
         #: The tensor that decides the count: a loss's target, or the sum in a divisor. None if shapes decide it.
         self.source: TapeNode | None = None
-        self._weight: TapeNode | None = None
-        self._ignored = _IGNORED
+        self._class_weights: TapeNode | None = None
         node = term.node
-        if term.divisor is not None:
+        if term.divisor:
             self.source = _lone_sum(term.divisor) or term.divisor
-        elif node is not None and node.name in CLASS_LOSSES and term.reduction == "mean":
+        elif node and node.name in CLASS_LOSSES and term.reduction == "mean":
             target = node.args[CLASS_LOSSES[node.name]]
             if not target.value.is_floating_point():
-                self.source, self._weight = target, node.kwargs.get("weight")
+                self.source = target
+                self._class_weights = node.kwargs.get("weight")
                 ignored = node.kwargs.get("ignore_index")
                 self._ignored = _IGNORED if ignored is None else ignored
-
-    @property
-    def is_exact_share(self) -> bool:
-        """Whether the chunks' divisors add up to the batch's, which a clamp or an epsilon prevents."""
-        return self._term.divisor in (None, self.source)
+        self.is_of_labels = self.source is not None and not term.divisor
+        #: Whether the chunks' divisors add up to the batch's, which a clamp or an epsilon prevents.
+        self.adds_up = term.divisor in (None, self.source)
 
     def inputs(self) -> list[int]:
         """The indices of the chunk's tensors that the count is made from."""
         bits = self.source.sources if self.source else 0
         return [index for index in range(bits.bit_length()) if bits >> index & 1]
 
-    def class_weights(self) -> list[float] | None:
+    def weights_from_chunk(self) -> list[float] | None:
         """The weights of the classes, if they were computed from the chunk."""
-        return self._weight.value.tolist() if self._weight is not None and self._weight.sources else None
+        weights = self._class_weights
+        return weights.value.tolist() if weights and weights.sources else None
 
     def can_replay(self, tape: Tape) -> bool:
         """Whether the count follows from the inputs alone, by calls that are the same for any values."""
         source = self.source
-        if source is None or not source.sources or not source.is_cheap:
-            return False
-        if self._weight is not None and self._weight.sources:
+        if not (source and source.sources and source.is_cheap) or self.weights_from_chunk():
             return False
         return not source.sources & (tape.branched_on | tape.computed_with)
 
     def observed(self, tape: Tape) -> float:
         """The raw count of the chunk that made the term."""
-        term = self._term
-        if self.source is not None:
+        node = self._term.node
+        if self.source:
             return self._raw(self.source.value)
-        if term.reduction == "mean":
-            return math.prod(term.node.parents[0].shape)  # type: ignore[union-attr]
-        if 0 in tape.numbers and term.node is not None and not term.node.value:
-            return 0.0  # The divisor stands in for a count of zero, as in max(1, count).
-        coefficient = abs(term.coefficient())
+        if node and self._term.reduction == "mean":
+            return math.prod(node.parents[0].shape)
+        # What is left is a sum that has been divided by a Python number.
+        if 0 in tape.numbers and node and not node.value:
+            return 0.0  # That number stands in for a count of zero, as in max(1, count).
+        coefficient = abs(self._term.coefficient())
         return 1 / coefficient if coefficient else 0.0
 
     def replayed(self, chunk: Sequence[Tensor]) -> tuple[float, bool]:
         """The raw count of another chunk, and whether each of its labels counts once."""
         source = self.source
         assert source is not None
-        while self._term.divisor is None and source.name in _RESHAPES:
+        while self.is_of_labels and source.name in _RESHAPES:
             source = source.args[0]
         tensor = replay(source, [each.detach() if each.requires_grad else each for each in chunk], {})
         raw = self._raw(tensor)
-        is_even = self._term.divisor is None and self._weight is None and not source.is_ragged
-        return raw, is_even and raw == tensor.numel()
+        return raw, self.is_of_labels and not self._class_weights and not source.is_ragged and raw == tensor.numel()
 
-    def finish(self, raw: float) -> float:
-        divisor, source = self._term.divisor, self.source
-        if divisor is None or source is None or divisor is source:
+    def divisor(self, raw: float) -> float:
+        if self.adds_up or self.source is None:
             return raw
-        dtype = torch.float32 if source.value.is_floating_point() else source.value.dtype
-        total = torch.full_like(source.value, raw, dtype=torch.promote_types(dtype, source.value.dtype))
-        return float(replay(divisor, (), {source: total}))
+        like = self.source.value
+        dtype = torch.promote_types(like.dtype, torch.float32) if like.is_floating_point() else like.dtype
+        return float(replay(self._divisor, (), {self.source: torch.full_like(like, raw, dtype=dtype)}))
 
     def _raw(self, tensor: Tensor) -> float:
-        if self._term.divisor is not None:
+        if not self.is_of_labels:
             return float(tensor)
         counted = tensor != self._ignored
-        if self._weight is None:
+        if self._class_weights is None:
             return int(counted.count_nonzero())
-        weights = self._weight.value.detach()
+        weights = self._class_weights.value.detach()
         labels = tensor[counted].to(weights.device, torch.long)
         return float(weights[labels].sum(dtype=torch.promote_types(weights.dtype, torch.float32)))
 
 
 def _lone_sum(divisor: TapeNode) -> TapeNode | None:
     """The one sum that a divisor is a function of, as in `mask.sum().clamp(min=1)`."""
-    pending, sums = [divisor], set()
+    pending = [divisor]
+    sums = set()
     while pending:
         node = pending.pop()
         parents = [each for each in node.parents if each.sources]

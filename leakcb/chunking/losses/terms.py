@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from leakcb.chunking.checks.tape import CLASS_LOSSES, TapeNode
+from leakcb.chunking.checks.tape import CLASS_LOSSES, Tape, TapeNode
 
 _SAME_VALUE = frozenset(
     {"to", "float", "double", "half", "bfloat16", "type", "type_as", "cpu", "cuda", "clone", "contiguous", "positive"}
     | {"view", "view_as", "reshape", "squeeze", "unsqueeze", "flatten", "getitem"}
 )
 _LOSSES = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", *CLASS_LOSSES})
-_SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
-_SYNONYMS |= {"radd": "add", "iadd": "add", "rmul": "mul", "imul": "mul", "isub": "sub", "idiv": "div"}
-_SYNONYMS |= {"itruediv": "div", "negative": "neg", "nansum": "sum"}
+_SYNONYMS = {
+    **dict.fromkeys(["radd", "iadd"], "add"),
+    **dict.fromkeys(["subtract", "isub"], "sub"),
+    **dict.fromkeys(["multiply", "rmul", "imul"], "mul"),
+    **dict.fromkeys(["truediv", "true_divide", "divide", "idiv", "itruediv"], "div"),
+    "negative": "neg",
+    "nansum": "sum",
+}
 
 
 class Term(NamedTuple):
@@ -38,6 +43,10 @@ class Term(NamedTuple):
         """`mean` or `sum`, if the node is known to be one."""
         return None if self.node is None else _reduction(self.node)
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.node is not None and self.node.is_ragged
+
     def coefficient(self) -> float:
         """What the node is multiplied by, apart from the divisor."""
         product = self.factor
@@ -50,8 +59,9 @@ class Term(NamedTuple):
         """The term, with its graph. A `stand_in` replaces the node and the divisor."""
         result: Any = stand_in
         if stand_in is None:
-            result = 1.0 if self.node is None else self.node.value.reshape(())
-            result = result if self.divisor is None else result / self.divisor.value.reshape(())
+            result = self.node.value.reshape(()) if self.node else 1.0
+            if self.divisor:
+                result = result / self.divisor.value.reshape(())
         for scale, power in self.scales:
             number = scale.value.reshape(())
             result = result * number if power > 0 else result / number
@@ -59,19 +69,33 @@ class Term(NamedTuple):
         return result.detach() if self.is_detached and isinstance(result, Tensor) else result
 
 
+def checked_loss(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"loss_fn returned a {type(loss).__name__}; return the loss as a tensor")
+    if loss.numel() != 1:
+        raise ValueError(f"loss_fn returned a tensor of shape {tuple(loss.shape)}; return its mean or its sum")
+    return loss
+
+
 def terms_of(loss: TapeNode) -> list[Term]:
     """The terms, in an order that is the same for each chunk."""
-    terms, pending = [], [Term(loss)]
+    terms = []
+    pending = [Term(loss)]
     while pending:
         term = pending.pop()
+        node = term.node
         # What does not come from the rows is one term, however many weights it adds up.
-        is_whole = term.node is None or (loss.sources and not term.node.sources)
-        parts = None if is_whole else _parts(term)
-        if parts is None:
-            terms.append(term)
-        else:
+        if node and (node.sources or not loss.sources) and (parts := _parts(term, node)):
             pending += reversed(parts)
+        else:
+            terms.append(term)
     return terms
+
+
+def form_of(terms: list[Term], tape: Tape) -> tuple[Any, bool]:
+    """What the terms look like, and whether Python has read values. Equal for chunks that combine in one way."""
+    looks = [(term.node and term.node.name, term.reduction, term.divisor is None, term.is_ragged) for term in terms]
+    return tuple(looks), bool(tape.computed_with)
 
 
 @functools.cache
@@ -87,16 +111,15 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _parts(term: Term) -> list[Term] | None:
+def _parts(term: Term, node: TapeNode) -> list[Term] | None:
     """The terms that this one is the sum of. None if its node is no linear function of single numbers."""
-    node = term.node
-    assert node is not None
     name = operation(node.name)
     if not node.args or node.kwargs.get("rounding_mode"):
         return None
     first = node.args[0]
     if name in ("sum", "mean") and isinstance(first, TapeNode) and first.name == "stack":
-        return _stacked(term, first, name)
+        factor = 1 if name == "sum" else 1 / len(first.parents)
+        return [_with(term, each, factor) for each in first.parents] if all(map(is_number, first.parents)) else None
     if not is_number(first) or (name != "detach" and _has_own_backward(node)):
         return None
     if name in ("sum", "mean"):
@@ -124,15 +147,10 @@ def _parts(term: Term) -> list[Term] | None:
 
 
 def _with(term: Term, operand: Any, factor: float = 1) -> Term:
+    """The term, with `operand * factor` in the place of its node."""
     if isinstance(operand, TapeNode):
-        return Term(operand, term.factor * factor, *term[2:])
-    return Term(None, term.factor * factor * operand, *term[2:])
-
-
-def _stacked(term: Term, stack: TapeNode, name: str) -> list[Term] | None:
-    if not all(map(is_number, stack.parents)):
-        return None
-    return [_with(term, each, 1 if name == "sum" else 1 / len(stack.parents)) for each in stack.parents]
+        return term._replace(node=operand, factor=term.factor * factor)
+    return term._replace(node=None, factor=term.factor * factor * operand)
 
 
 def _scaled(term: Term, operand: Any, scale: Any, power: int) -> list[Term] | None:
@@ -169,9 +187,9 @@ def _reduction(node: TapeNode) -> str | None:
     return {"mean": "mean", "batchmean": "mean", "sum": "sum"}.get(options.get("reduction", ""))
 
 
-def empty_stand_in(node: TapeNode) -> Tensor:
+def zero_with_graph(node: TapeNode) -> Tensor:
     """Zero, for a mean over nothing. It keeps the graph, since DDP waits for each weight's gradient."""
-    if node.origin is not None:
+    if node.grad_fn is not None:
         # Classes of weight zero make the loss's own gradient 0/0.
-        node.origin.register_hook(lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads))
+        node.grad_fn.register_hook(lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads))
     return torch.nan_to_num(node.value.reshape(()), 0, 0, 0) * 0

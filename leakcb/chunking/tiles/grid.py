@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import operator
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from leakcb.chunking.batch import checked_dim
+from leakcb.chunking.checks.refusal import Refusal
 
 #: A start and a stop along each tiled dimension.
 Box = tuple[tuple[int, int], ...]
@@ -25,6 +25,8 @@ class Axis:
     stride: int
     before: int = 0
     after: int = 0
+    #: Why no overlap gives the unsplit result, if that is so.
+    problem: Refusal | None = None
 
     @property
     def overlap(self) -> int:
@@ -77,12 +79,11 @@ class Grid:
 
     def shrink(self, failed: Box) -> bool:
         """Halve the longest side of a tile that did not fit. False if none can be shorter."""
-        lengths = {
-            index: length for index, length in enumerate(sides_of(failed)) if length >= 2 * self.axes[index].stride
-        }
-        if not lengths:
+        lengths = sides_of(failed)
+        divisible = [index for index, axis in enumerate(self.axes) if lengths[index] >= 2 * axis.stride]
+        if not divisible:
             return False
-        index = max(lengths, key=lengths.__getitem__)
+        index = max(divisible, key=lengths.__getitem__)
         self.sides[index] = self.axes[index].side((lengths[index] + 1) // 2)
         return True
 
@@ -99,10 +100,6 @@ def crop(tensor: Tensor, dims: Sequence[int], box: Box) -> Tensor:
 
 def sides_of(box: Box) -> list[int]:
     return [stop - start for start, stop in box]
-
-
-def elements(box: Box) -> int:
-    return math.prod(sides_of(box))
 
 
 def describe(sides: Sequence[int]) -> str:

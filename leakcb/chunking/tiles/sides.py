@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from leakcb.chunking.measuring import Peaks
 from leakcb.chunking.sizing import AMPLE_HOST_BYTES, MAX_GROWTH, SHARE, Sizer, log
 from leakcb.chunking.tiles.grid import Axis, describe, round_down
 from leakcb.model.sizes import format_bytes
@@ -18,8 +19,6 @@ _AMPLE_OVERLAPS = 8
 _TIGHT_SHARE = 2 / 3
 # Sides are multiples of one of these where they can be, which suits kernels and strides that nothing has shown.
 _ROUND_SIDES = (32, 8)
-
-Peaks = dict[torch.device, int]
 
 
 def choose_sides(
@@ -35,20 +34,26 @@ def choose_sides(
     """
 
     def sides(side: int) -> list[int]:
+        """A tile that is as near to a square of this side as the limits and the strides allow."""
         return [axis.side(min(side, limit)) for axis, limit in zip(axes, limits, strict=True)]
 
     def window(side: int) -> list[int]:
+        """That tile with its overlap."""
         return [min(axis.length, each + axis.before + axis.after) for axis, each in zip(axes, sides(side), strict=True)]
 
     def longest(elements: float, shape: Callable[[int], list[int]] = window) -> int:
+        """The longest side whose shape has at most so many elements."""
         return max(1, bisect.bisect_right(options, elements, key=lambda side: math.prod(shape(side))))
 
-    def bare(side: int) -> list[int]:
+    def trial_window(side: int) -> list[int]:
+        """A trial window, which needs no overlap."""
         return [min(most, axis.side(side)) for axis, most in zip(axes, window(options[-1]), strict=True)]
 
-    overlap, trial = max(axis.overlap for axis in axes), list(first)
+    overlap = max(axis.overlap for axis in axes)
+    trial = list(first)
     options = range(1, max(window(max(limits))) + 1)
     while True:
+        # These are in bytes for an element, and `room` is in elements.
         costs = {device: peak / math.prod(trial) for device, peak in measure(trial).items() if peak}
         room = min((sizer.budget_bytes(device) / cost for device, cost in costs.items()), default=math.inf)
         side = max(longest(room * SHARE), min(2 * overlap, longest(room * _TIGHT_SHARE)))
@@ -56,7 +61,7 @@ def choose_sides(
             side = min(side, max(_AMPLE_OVERLAPS * overlap, longest(AMPLE_HOST_BYTES / max(costs.values()))))
         # A trial is wasted work, so it stays well below a real tile.
         goal = min(math.prod(window(side)) / 4, math.prod(trial) * MAX_GROWTH)
-        larger = bare(longest(goal, bare))
+        larger = trial_window(longest(goal, trial_window))
         if math.prod(larger) < 2 * math.prod(trial):
             break
         trial = larger
