@@ -89,8 +89,7 @@ class Callee:
 
         for wrapper in self.wrappers:
             stack.enter_context(wrapper.no_sync())
-        if self.is_distributed:
-            stack.enter_context(self.finding_wrappers(on_module))
+        stack.enter_context(self.finding_wrappers(on_module))
 
     def can_be_watched(self) -> bool:
         """Whether a mode or a hook may be used. Before torch 2.6 compiled code cannot be made to run eagerly."""

@@ -188,7 +188,8 @@ def work_through(job: Job[Any], advance: Advance = lambda amount: None) -> None:
 def _explain(job: Job[Any], piece: Any, error: BaseException) -> None:
     where, done = job.describe(piece)
     add_note(error, f"leakcb: raised in {where}; {done}")
-    if isinstance(error, AttributeError | TypeError) and (advice := job.batch.advice_on_fields()):
+    advice = job.batch.advice_on_fields() if isinstance(error, AttributeError | TypeError) else None
+    if advice:
         add_note(error, advice)
 
 

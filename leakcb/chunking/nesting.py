@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 _Builder = Callable[[Iterator[Tensor], Mapping[str, Any]], Any]
+#: The types of a lazy module's tensors before its first call, which have no shape and no memory yet.
+LAZY_TENSORS = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 

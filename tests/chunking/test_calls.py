@@ -185,3 +185,7 @@ def test_random_sums_of_losses_are_right_or_refused():
 def test_rows_that_are_grouped_by_a_seldom_repeated_id_are_refused(by_group):
     with pytest.raises(ValueError, match="depends on the split"):
         chunked_apply(by_group, torch.arange(200) % 150, torch.rand(200, 2), chunk_size=16)
+
+
+def test_rows_that_mix_are_refused_when_their_errors_cancel_in_the_sample():
+    assert split_loss(calls.WRONG_LOSSES["sequence first"], 105, None)

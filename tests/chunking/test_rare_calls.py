@@ -154,3 +154,14 @@ def test_an_error_on_a_trial_tile_keeps_its_variables():
     with pytest.raises(KeyError) as caught:
         chunked_apply(broken, torch.ones(1, 1, 300), dim=(2,), chunk_size=50)
     assert "tile" in caught.traceback[-1].locals and "each trial tile" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resizing_to_a_length_that_the_stride_does_not_divide_is_refused(mode):
+    def resized(x):
+        return F.interpolate(F.avg_pool1d(x, 4), size=x.size(2), mode=mode)
+
+    x = torch.randn(1, 1, 3003)
+    with pytest.raises(ValueError, match="Pad dim 2 from 3003 to a multiple of 4"):
+        chunked_apply(resized, x, dim=(2,), chunk_size=500)
+    assert_close(chunked_apply(resized, x[..., :3000], dim=(2,), chunk_size=500), resized(x[..., :3000]))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leakcb.chunking.nesting import has_dim, is_dense
+from leakcb.chunking.nesting import LAZY_TENSORS, has_dim, is_dense
 
 # Exact overlap is NP-hard. Slices and transposes are settled at once; what takes more steps counts as overlapping.
 _MAX_WORK = 100_000
@@ -80,7 +80,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 def _addresses(tensor: Tensor) -> np.ndarray[Any, Any] | None:
     """An array over the tensor's addresses, for NumPy to reason about. It is never read: they may be a device's."""
-    if torch.nn.parameter.is_lazy(tensor) or not is_dense(tensor) or tensor.is_meta or not tensor.numel():
+    if type(tensor) in LAZY_TENSORS or not is_dense(tensor) or tensor.is_meta or not tensor.numel():
         return None
     try:
         address = tensor.data_ptr()

@@ -50,7 +50,8 @@ class TrialGuard:
         storages = list(map(_storage, operands))
         foreign = [each for each, storage in zip(operands, storages, strict=True) if storage not in self._owned]
         self.communicates |= name.startswith(_COLLECTIVES)
-        self._save_what_is_written(call)
+        if foreign or name == "backward":
+            self._save_what_is_written(call)
         if name == "batch_norm" and storages[0] in self._owned:
             self.uses_batch_statistics |= _mixes_rows(call)
         result = self._run(call)

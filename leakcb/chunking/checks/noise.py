@@ -21,8 +21,8 @@ class NoiseFreeRunner:
 
     def run(self, call: TorchCall) -> Any:
         name = call.name
-        args = list(call.args)
-        kwargs = dict(call.kwargs)
+        args = [*call.args]
+        kwargs = {**call.kwargs}
         if "dropout" in name and "native" not in name and args and isinstance(args[0], Tensor):
             return args[0]
         if name in ("rand", "randn", "rand_like", "randn_like"):

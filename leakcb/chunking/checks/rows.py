@@ -37,9 +37,12 @@ class RowCheck(SplitCheck):
 
     #: Whether the function's calls suggest that it looks across rows.
     _is_suspect = False
+    #: What the first trial of a comparison returned, which the others must match as real chunks must.
+    _layout: Layout | None = None
 
     def across_sizes(self, chosen: list[RowSample]) -> CheckResult:
         self._is_suspect = False
+        self._layout = None
         is_telling = [self._compare_with_parts(sample) for sample in chosen]
         if self._is_suspect:
             for sample in chosen[0].shifted(self.batch.rows, _MORE_SAMPLES):
@@ -47,6 +50,7 @@ class RowCheck(SplitCheck):
         return CheckResult(not self.trials.is_random, lasts=is_telling[0] and not self._is_suspect)
 
     def at_one_size(self, sample: RowSample) -> CheckResult:
+        self._layout = None
         (whole,) = self._series(sample.rows)
         if sample.first:
             self._require_repeatable(sample, whole.outputs, 0)
@@ -54,7 +58,7 @@ class RowCheck(SplitCheck):
                 raise mixed_rows(self.trials, problem)
         return CheckResult(not self.trials.is_random, lasts=True)
 
-    def _series(self, *chunks: Sequence[int], jitter: float = 0, layout: Layout | None = None) -> list[_RowTrial]:
+    def _series(self, *chunks: Sequence[int], jitter: float = 0) -> list[_RowTrial]:
         runs = []
         with self.trials.series():
             for rows in chunks:
@@ -62,11 +66,11 @@ class RowCheck(SplitCheck):
                 self.trials.refuse_what_was_seen()
                 nest = Nest(trial.result)
                 trial.result = None
-                self._layout = layout or Layout(nest, self.batch.dims)
+                self._layout = self._layout or Layout(nest, self.batch.dims)
                 self._layout.check(nest, len(rows))
                 nodes = list(map(trial.watcher.node_of, nest.tensors.values()))
                 # An output may be a buffer that the next call overwrites.
-                outputs = {path: tensor.detach().clone() for path, tensor in nest.tensors.items()}
+                outputs = {path: tensor.detach().clone() for path, tensor in sorted(nest.tensors.items())}
                 runs.append(_RowTrial(trial, outputs, nodes))
         return runs
 
@@ -74,7 +78,7 @@ class RowCheck(SplitCheck):
         """Return whether the sample has shown enough to speak for other data."""
         dim = self.batch.dim
         (whole,) = self._series(sample.rows)
-        first, second = self._series(sample.first, sample.second, layout=self._layout)
+        first, second = self._series(sample.first, sample.second)
         self.trials.refuse_prefixes(whole.trial, second.trial)
         # A number that Python reads once for any rows is a statistic of them. Models read those only as a check.
         reads_once = 0 < len(whole.trial.watcher.numbers) == len(first.trial.watcher.numbers)
@@ -117,8 +121,6 @@ class RowCheck(SplitCheck):
         """Raise `Unrepeatable` if the function differs from itself by about as much as the splits do."""
         (again,) = self._series(sample.rows)
         for path, tensor in whole.items():
-            if tensor.shape != again.outputs[path].shape:
-                raise Unrepeatable
             noise = self._difference(tensor, again.outputs[path])
             if noise and split_difference < _ABOVE_NOISE * noise.largest:
                 raise Unrepeatable
@@ -136,8 +138,6 @@ class RowCheck(SplitCheck):
             for path, tensor in whole.outputs.items():
                 mine = tensor.narrow(self.batch.dim, *span)
                 theirs = other.outputs[path].narrow(self.batch.dim, *span)
-                if mine.shape != theirs.shape:
-                    return f"output{path} has shape {tuple(mine.shape)} or {tuple(theirs.shape)}, by the rows beside it"
                 if found := self._difference(mine, theirs):
                     return f"output{path} differs {found}, when other rows of the chunk are replaced"
         return None
@@ -145,18 +145,13 @@ class RowCheck(SplitCheck):
     def _is_as_sensitive(self, sample: RowSample, whole: Tensor, path: str, found: rounding.Difference) -> bool:
         """Whether rounding the inputs changes the output as much, as where large numbers cancel."""
         (jittered,) = self._series(sample.rows, jitter=self.trials.tolerance(whole) / _ABOVE_NOISE)
-        if jittered.outputs[path].shape != whole.shape:
-            return False
         noise = self._difference(whole, jittered.outputs[path])
         return noise is not None and found.largest < 4 * noise.largest and found.share < 4 * noise.share
 
     def _place_matters(self, sample: RowSample, whole: dict[str, Tensor]) -> bool:
         (swapped,) = self._series(sample.second + sample.first)
-        for path, tensor in whole.items():
-            back = swapped.outputs[path].roll(len(sample.first), self.batch.dim)
-            if back.shape != tensor.shape or self._difference(tensor, back):
-                return True
-        return False
+        restored = [tensor.roll(len(sample.first), self.batch.dim) for tensor in swapped.outputs.values()]
+        return any(map(self._difference, whole.values(), restored))
 
 
 def pools_rows(whole: Iterable[TapeNode], part: Iterable[TapeNode]) -> bool:

@@ -6,10 +6,9 @@ import collections
 import contextlib
 import functools
 import gc
-import pickle
 import random
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from leakcb.chunking.checks.references import References
-from leakcb.chunking.nesting import is_dense
+from leakcb.chunking.nesting import LAZY_TENSORS, is_dense
 from leakcb.model.sizes import MIB
 
 # Kernels update statistics in small buffers unseen. A larger buffer is copied only when a call is seen to write it.
@@ -53,9 +52,22 @@ class RandomState:
         for state, write in self._saved:
             write(state)
 
-    def as_bytes(self) -> bytes:
-        """A form that can be compared. The states themselves hold tensors and arrays."""
-        return pickle.dumps([state.numpy() if isinstance(state, Tensor) else state for state, _ in self._saved])
+    def comparable(self) -> Hashable:
+        return _frozen([state for state, _ in self._saved])
+
+
+def _frozen(state: object) -> Hashable:
+    """A generator's state without its tensors and arrays, which `==` cannot compare."""
+    if isinstance(state, Tensor):
+        state = state.numpy()
+    if isinstance(state, np.ndarray):
+        return state.tobytes()
+    if isinstance(state, dict):
+        state = list(state.values())
+    # NumPy's tuples begin with a name. Python's hold only numbers.
+    if isinstance(state, list) or (isinstance(state, tuple) and isinstance(state[0], str)):
+        return tuple(map(_frozen, state))
+    return state
 
 
 class _SavedContainers:
@@ -108,8 +120,9 @@ class SavedModules:
     def _list_parts(self) -> list[Any]:
         parts: list[Any] = []
         for module in self._modules:
-            tensors = [*module._parameters.values(), *module._buffers.values()]
-            parts += [*module._modules.keys(), *module._parameters.keys(), sum(map(nn.parameter.is_lazy, tensors))]  # type: ignore[arg-type]
+            kinds = map(type, [*module._parameters.values(), *module._buffers.values()])
+            lazy = [kind for kind in kinds if kind in LAZY_TENSORS]
+            parts += [*module._modules.keys(), *module._parameters.keys(), *lazy]
         return parts
 
 

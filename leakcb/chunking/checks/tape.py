@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from leakcb.chunking.checks.watcher import TorchCall, Watcher, is_in_place, tensors_in
+from leakcb.chunking.nesting import LAZY_TENSORS
 from leakcb.support import torch_private
 
 #: For each loss over class indices, the position of its target.
 CLASS_LOSSES = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2}
-_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _TO_NUMBERS = frozenset({"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__"})
 _TO_TRUTH = frozenset({"__bool__", "equal", "allclose", "is_nonzero", "__contains__"})
 _SELECTIONS = ("masked_select", "nonzero", "argwhere", "unique", "repeat_interleave", "_pack_padded")
@@ -65,7 +65,8 @@ class Tape(Watcher):
         entry = self._nodes.get(id(tensor))
         if entry is None or entry[0]() is not tensor:
             is_weight = issubclass(type(tensor), torch.nn.Parameter) or tensor.requires_grad
-            return leaf("", (0,) if type(tensor) in _LAZY else tensor.shape, value=tensor, is_cheap=not is_weight)
+            shape = (0,) if type(tensor) in LAZY_TENSORS else tensor.shape
+            return leaf("", shape, value=tensor, is_cheap=not is_weight)
         _, writes, node = entry
         if writes is None or writes == torch_private.write_count(tensor):
             return node

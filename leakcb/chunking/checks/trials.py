@@ -68,7 +68,7 @@ class Trials:
         #: Whether any series has drawn random numbers.
         self.is_random = False
         #: The state in which the last series left the generators.
-        self.random_state = b""
+        self.random_state: object = None
         self._guard = TrialGuard(job.buffer.given, self.callee.parameters())
         self._is_sharded = self.callee.is_sharded
         self._calls = 0
@@ -241,7 +241,7 @@ class Trials:
             raise _FoundWrapper
 
     def _restore(self, random_state: RandomState) -> None:
-        self.random_state = RandomState(self.callee.references.generators, self.callee.devices).as_bytes()
+        self.random_state = RandomState(self.callee.references.generators, self.callee.devices).comparable()
         for saved in self._saved_modules:
             saved.restore_buffers()
         if self._restores_variables:
@@ -252,7 +252,7 @@ class Trials:
         if not self._is_sharded:
             for saved in self._saved_modules:
                 saved.attributes.restore()
-        if self.random_state != random_state.as_bytes():
+        if self.random_state != random_state.comparable():
             self.is_random = True
             random_state.restore()
 

@@ -63,10 +63,8 @@ class SplitTerm(NamedTuple):
         by_rows = len(part.rows) / len(whole.rows)
         if kind is TermKind.COUNTED and not self.counts_add_up():
             return False
-        ours = whole.normalizers()
-        theirs = part.normalizers()
-        if len(ours) == len(theirs):
-            for in_whole, in_part in zip(ours, theirs, strict=True):
+        if len(whole.normalizers) == len(part.normalizers):
+            for in_whole, in_part in zip(whole.normalizers, part.normalizers, strict=True):
                 if not _is_near(in_part, in_whole) and not _is_near(in_part, in_whole * by_rows):
                     return False
         if not whole.count.is_of_labels or not part.raw_count or kind is TermKind.FIXED:

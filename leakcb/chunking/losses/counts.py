@@ -38,11 +38,9 @@ class Count:
         self.is_of_labels = self.source is not None and not term.divisor
         #: Whether the chunks' divisors add up to the batch's, which a clamp or an epsilon prevents.
         self.adds_up = term.divisor in (None, self.source)
-
-    def inputs(self) -> list[int]:
-        """The indices of the chunk's tensors that the count is made from."""
         bits = self.source.sources if self.source else 0
-        return [index for index in range(bits.bit_length()) if bits >> index & 1]
+        #: The indices of the chunk's tensors that the count is made from.
+        self.inputs = [index for index in range(bits.bit_length()) if bits >> index & 1]
 
     def weights_from_chunk(self) -> list[float] | None:
         """The weights of the classes, if they were computed from the chunk."""

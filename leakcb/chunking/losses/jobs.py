@@ -61,7 +61,7 @@ class BackwardJob(RowJob):
     def compute(self, rows: range) -> _LossAndShare:
         last = self.is_last(rows)
         with contextlib.ExitStack() as stack:
-            if not last:
+            if not last and (self.callee.wrappers or self.callee.is_distributed):
                 self.callee.stop_syncing(stack)
             loss, share = self.forward(rows, last)
             self.no_retry = "their backward has begun to add to the gradients; zero those and pass a smaller chunk_size"
@@ -84,7 +84,7 @@ class BackwardJob(RowJob):
             self._dtype = loss.dtype
             self._total = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
         else:
-            self._total.add_(loss.to(self._total.device), alpha=share)
+            self._total.add_(loss if loss.device == self._total.device else loss.to(self._total.device), alpha=share)
 
     def result(self) -> Any:
         return self._total.to(self._dtype)

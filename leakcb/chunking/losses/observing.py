@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -65,6 +66,7 @@ class ObservedTerm:
             typical = float(rounding.magnitudes(self.sample.float()).mean())
             self.size = max(self.size, typical * self.unit)
 
+    @functools.cached_property
     def normalizers(self) -> list[float]:
         """The sums and means of the inputs that its elements were divided by, as in `mask / mask.mean()`."""
         if not (self.term.node and self.term.reduction):

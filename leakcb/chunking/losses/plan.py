@@ -21,6 +21,9 @@ from leakcb.chunking.losses.terms import form_of
 _FLOOR = 1e-2
 # Where rounding or noise may hide this share of a term, its elements are looked at too.
 _BLURRED = 1e-3
+# They are also looked at if the parts miss by more than this share of the tolerance, which rounding seldom does.
+# The errors of rows that mix may have cancelled by chance.
+_USUAL_ROUNDING = 1 / 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,11 +108,11 @@ class LossCheck(SplitCheck):
         # A new model's rows have nearly the same loss, so values that agree prove less than weights that do.
         possible = [kind for kind in likely if trials.is_random or all(each.keeps_weights(kind) for each in splits)]
         tolerance = trials.tolerance()
-        kind = _first_that_fits(possible, splits, tolerance, floor=0)
-        is_sharp = kind and tolerance * whole.size <= _BLURRED * abs(whole.value)
+        fits_closely = _first_that_fits(possible, splits, tolerance * _USUAL_ROUNDING)
+        is_sharp = fits_closely and tolerance * whole.size <= _BLURRED * abs(whole.value)
         if not is_sharp and not self.weigh and split.has_elements_by_rows(1):
             refuse_mixed_elements(trials, sample, parts)
-        kind = kind or _first_that_fits(possible, splits, tolerance, _FLOOR)
+        kind = _first_that_fits(possible, splits, tolerance) or _first_that_fits(possible, splits, tolerance, _FLOOR)
         if kind:
             return kind
         (again,) = observe(trials, run.rows)
@@ -162,7 +165,9 @@ class LossCheck(SplitCheck):
         )
 
 
-def _first_that_fits(kinds: list[TermKind], splits: list[SplitTerm], tolerance: float, floor: float) -> TermKind | None:
+def _first_that_fits(
+    kinds: list[TermKind], splits: list[SplitTerm], tolerance: float, floor: float = 0
+) -> TermKind | None:
     margins = [tolerance * max(each.size + floor * each.unit for each in split) for split in splits]
     for kind in kinds:
         if all(split.miss(kind) <= margin for split, margin in zip(splits, margins, strict=True)):

@@ -52,7 +52,7 @@ class LossShares:
         if not all(count.can_replay(tape) for count in counts.values()):
             return False
         for index, count in counts.items():
-            inputs = [self._batch.tensors[each] for each in count.inputs()]
+            inputs = [self._batch.tensors[each] for each in count.inputs]
             found = [self._replay(count, rows) for rows in windows(self._batch.rows, inputs)]
             if all(counts_once for _, counts_once in found):
                 self._kinds[index] = TermKind.MEAN
@@ -71,10 +71,9 @@ class LossShares:
 
     def of(self, rows: range) -> float | None:
         """The share of a chunk's whole loss. None if its terms must be scaled one by one."""
-        kinds = set(self._kinds)
-        if kinds <= {TermKind.MEAN, TermKind.FIXED}:
+        if all(kind in (TermKind.MEAN, TermKind.FIXED) for kind in self._kinds):
             return len(rows) / self._batch.rows if self._batch.rows else 1.0
-        if kinds == {TermKind.SUM}:
+        if all(kind is TermKind.SUM for kind in self._kinds):
             return 1.0
         if not self._has_one_count():
             return None
@@ -138,8 +137,9 @@ class LossShares:
 
     def _replay(self, count: Count, rows: range) -> tuple[float, bool]:
         tensors = list(self._batch.tensors)
-        for index in count.inputs():  # Cutting the other inputs too would only take time.
-            tensors[index] = tensors[index].narrow(self._batch.dim, rows.start, len(rows))
+        if len(rows) < self._batch.rows:
+            for index in count.inputs:  # Cutting the other inputs too would only take time.
+                tensors[index] = tensors[index].narrow(self._batch.dim, rows.start, len(rows))
         return count.replayed(tensors)
 
 

@@ -85,7 +85,8 @@ def terms_of(loss: TapeNode) -> list[Term]:
         term = pending.pop()
         node = term.node
         # What does not come from the rows is one term, however many weights it adds up.
-        if node and (node.sources or not loss.sources) and (parts := _parts(term, node)):
+        parts = _parts(term, node) if node and (node.sources or not loss.sources) else None
+        if parts:
             pending += reversed(parts)
         else:
             terms.append(term)

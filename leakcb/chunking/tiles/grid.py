@@ -116,7 +116,7 @@ def round_up(number: int, multiple: int) -> int:
 
 def checked_tiling(dim: Any, overlap: Any, chunk_size: Any) -> tuple[list[int], list[int] | None, list[int] | None]:
     """The dimensions, perhaps with an overlap and a side for each."""
-    dims = [checked_dim(each) for each in (dim if isinstance(dim, tuple | list) else [dim])]
+    dims = list(map(checked_dim, dim)) if isinstance(dim, tuple | list) else [checked_dim(dim)]
     if not dims:
         raise ValueError(f"dim is {dim!r}; pass the dimensions to tile, such as (2, 3)")
 

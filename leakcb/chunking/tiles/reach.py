@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from leakcb.chunking.checks import rounding
 from leakcb.chunking.checks.refusal import Refusal, depends_on_split
@@ -14,6 +14,8 @@ from leakcb.chunking.tiles.probing import Geometry, no_room
 from leakcb.chunking.tiles.strips import Strip, StripRun, Strips
 from leakcb.support.oom_errors import is_out_of_memory
 from leakcb.support.signals import pass_on_signals
+
+T = TypeVar("T")
 
 # A strip starts at least this long, and longer where the layers cannot be seen. It is doubled only so often.
 _SHORTEST = 64
@@ -43,6 +45,7 @@ class ReachMeter:
         self._trials = trials
         self._geometry = geometry
         self._index = index
+        self._dim = trials.batch.dims[index]
         self._given = given
         self._strips = Strips(trials, geometry, index)
         self._trace = geometry.trace
@@ -90,7 +93,23 @@ class ReachMeter:
     def _with_this_stride(self) -> Axis | str:
         """The axis, or what goes wrong at the seams."""
         base, reach = self._long_enough_strip()
-        return self._seam_problem(base, reach) or Axis(self._length, self._stride, *reach)
+        if problem := self._seam_problem(base, reach):
+            return problem
+        return Axis(self._length, self._stride, *reach, problem=self._remainder_problem(base, reach))
+
+    def _remainder_problem(self, base: StripRun, reach: _Reach) -> Refusal | None:
+        """Where the stride does not divide the input, resizing to a skip connection's size stretches all of it."""
+        remainder = self._length % self._stride
+        if not remainder or base.length == self._length:
+            return None
+        longer = self._strips.run(self._strips.make(base.length + remainder))
+        problem = self._seam_problem(longer, reach)
+        if problem is None:
+            return None
+        return depends_on_split(
+            f"{problem}. Likely reason: the function resizes to a length, and its stride does not divide the input's",
+            f"Pad dim {self._dim} from {self._length} to a multiple of {self._stride}",
+        )
 
     def _long_enough_strip(self) -> tuple[StripRun, _Reach]:
         """The run of a strip that shows where the influence ends, and that reach."""
@@ -112,9 +131,8 @@ class ReachMeter:
         if self._trials.batch_norm() is not None and not trace.saw_layers:
             raise self._trials.batch_norm_refusal()
         cause = trace.spread.spanned_by or "something like a mean, a normalisation or attention"
-        dim = self._trials.batch.dims[self._index]
         raise depends_on_split(
-            f"{cause} makes each element depend on its whole tile along dim {dim}, which no overlap mends",
+            f"{cause} makes each element depend on its whole tile along dim {self._dim}, which no overlap mends",
             "Apply that to the whole input outside the function",
         )
 
@@ -221,7 +239,7 @@ class ReachMeter:
         return None
 
 
-def _result_or_problem(work: Callable[..., Any], *args: Any) -> Any:
+def _result_or_problem(work: Callable[..., T], *args: Any) -> T | str:
     """The result of `work(*args)`, or a sentence on how the function has failed in it."""
     try:
         return work(*args)

@@ -40,6 +40,7 @@ class Tiling(Job[Box]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._trials = Trials(self)
+        self._grid: Grid
         #: What each axis needs. It is empty until that has been measured.
         self._needed: list[Axis] = []
         #: The dimensions, by index, along which tiles are known to give the unsplit result.
@@ -127,7 +128,7 @@ class Tiling(Job[Box]):
         if self.sizer.is_automatic and all(batch.lengths):
             axes = self._measured_axes()
             sides = choose_sides(axes, sides, geometry.sides, self.sizer, self._peaks)
-        self._grid: Grid = Grid(axes, sides)
+        self._grid = Grid(axes, sides)
 
     def _measured_axes(self) -> list[Axis]:
         """The axes, with the strides and overlaps that tiles must keep to."""
