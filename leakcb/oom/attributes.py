@@ -10,7 +10,7 @@ from leakcb.support.frames import Call
 
 def need(attribute: str, calls: Calls) -> Need:
     def is_in_step(call: Call) -> bool:
-        depth = calls.depth_of(call)
+        depth = calls.depth_of(lambda each: each is call)
         is_in_hook = any(map(is_trainers, calls.all[:depth]))
         # With no loop at all, what follows the failed line belongs to the same step.
         has_loop = calls.trainer is not None or any(calls.stopped(each).loops for each in calls.users)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,9 @@ from leakcb.model.findings import Location
 from leakcb.support import frames, user_code
 from leakcb.support.frames import Call
 
-PLAIN, LIGHTNING, TRANSFORMERS = "plain", "lightning", "transformers"
+PLAIN = "plain"
+LIGHTNING = "lightning"
+TRANSFORMERS = "transformers"
 _TRAINERS = {
     LIGHTNING: re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(trainer|loops)\b"),
     TRANSFORMERS: re.compile(r"transformers\.trainer(_seq2seq)?$"),
@@ -32,6 +34,7 @@ _HOOK_CALLERS = ("call_event", "_call_callback_hooks", "_call_lightning_module_h
 _TRANSPARENT = ("torch.", "contextlib", "runpy", "hydra.", "IPython.", "click.")
 # The innermost calls of a runaway recursion would add nothing but time.
 _MOST_CALLS = 400
+# The names in the code of this many of the innermost calls are searched.
 _MOST_NAMED = 8
 
 
@@ -57,18 +60,33 @@ def own_variables(call: Call) -> Sequence[tuple[Any, Any]]:
     return list(call.namespace.items()) if call.code.co_name == "<module>" else call.variables
 
 
+def _is_module_method(call: Call, *names: str) -> bool:
+    return call.code.co_name in names and is_a(variable(call, "self"), torch.nn.Module)
+
+
+def _is_in_model(call: Call) -> bool:
+    return _is_module_method(call, "_call_impl", "_wrapped_call_impl", "forward")
+
+
+def _may_hide_backward(call: Call) -> bool:
+    """A library's call between the user's code and the model may run a backward of its own."""
+    return not is_users(call) and not module_of(call).startswith(_TRANSPARENT)
+
+
 class Calls:
     """Outermost first. Without an error, they are the calls that are running. It holds the user's objects."""
 
     def __init__(self, error: BaseException | None) -> None:
-        running, failed = frames.running_calls(), []
+        running = frames.running_calls()
+        failed = []
         if error is not None:
-            lines = (line for _, line in frames.traceback_lines(error))
-            failed = [call._replace(line=line) for call, line in zip(frames.traceback_calls(error), lines, strict=True)]
+            for call, (_, line) in zip(frames.traceback_calls(error), frames.traceback_lines(error), strict=True):
+                failed.append(call._replace(line=line))
         # The call that caught the error is in both lists, and whatever runs below it is only handling the error.
         caught = [index for index, call in enumerate(running) if failed and call.code is failed[0].code]
-        every = running[: caught[-1] if caught else None] + failed
-        self.all = [call for call in every if not user_code.is_own_file(call.code.co_filename)][:_MOST_CALLS]
+        if caught:
+            running = running[: caught[-1]]
+        self.all = [call for call in running + failed if not user_code.is_own_file(call.code.co_filename)][:_MOST_CALLS]
         self.chunked = any(f"{os.sep}chunking{os.sep}" in call.code.co_filename for call in failed)
         self.users = [call for call in self.all if is_users(call)]
 
@@ -79,10 +97,6 @@ class Calls:
 
     def stopped(self, call: Call) -> Stopped:
         return self.program.stopped(call)
-
-    def depth_of(self, call: Call | None) -> int:
-        """Its index, or -1 for a call that is not among these."""
-        return next((index for index, each in enumerate(self.all) if each is call), -1)
 
     def passes(self, module: str, *functions: str) -> bool:
         """Whether a call is in a module with this prefix, and in one of these functions if any is given."""
@@ -106,9 +120,8 @@ class Calls:
     @cached_property
     def builds_model(self) -> bool:
         """Whether a module is being made or moved to a device."""
-        calls = (call for call in self.all if call.code.co_name in ("__init__", "_apply", "from_pretrained"))
-        made = (variable(call, "self") for call in calls)
-        return any(is_a(each, torch.nn.Module) for each in made) or self.passes("transformers", "from_pretrained")
+        is_own_work = any(_is_module_method(call, "__init__", "_apply", "from_pretrained") for call in self.all)
+        return is_own_work or self.passes("transformers", "from_pretrained")
 
     @cached_property
     def in_backward(self) -> bool:
@@ -117,8 +130,9 @@ class Calls:
     @cached_property
     def in_optimizer(self) -> bool:
         """Lightning runs forward and backward inside the optimizer's step, as its closure."""
-        steps = [index for index, call in enumerate(self.all) if is_a(variable(call, "self"), torch.optim.Optimizer)]
-        return bool(steps) and not any("closure" in call.code.co_name for call in self.all[steps[0] :])
+        start = self.depth_of(lambda call: is_a(variable(call, "self"), torch.optim.Optimizer))
+        inside = self.all[start:]
+        return bool(inside) and not any("closure" in call.code.co_name for call in inside)
 
     @cached_property
     def in_evaluation(self) -> bool:
@@ -129,19 +143,22 @@ class Calls:
     @cached_property
     def forwards(self) -> list[Call]:
         """The modules' calls, each with the variables `self`, `args` and `kwargs`."""
-        calls = (call for call in self.all if call.code.co_name == "_call_impl")
-        return [call for call in calls if is_a(variable(call, "self"), torch.nn.Module)]
+        return [call for call in self.all if _is_module_method(call, "_call_impl")]
+
+    @cached_property
+    def forward_start(self) -> int:
+        """The index of the first of the `forwards`, or the number of calls if there is none."""
+        return self.depth_of(lambda call: _is_module_method(call, "_call_impl"))
 
     @cached_property
     def step_start(self) -> int:
         """The index of the first call that belongs wholly to this step, so that all its variables are the step's."""
-        start = next((index for index, call in enumerate(self.all) if self._is_in_model(call)), len(self.all))
-        drivers = (
-            index + 1
-            for index, call in enumerate(self.all[:start])
-            if is_trainers(call) or (is_users(call) and self.stopped(call).loops)
-        )
-        return max(drivers, default=start)
+        model_start = self.depth_of(_is_in_model)
+        for index in reversed(range(model_start)):
+            call = self.all[index]
+            if is_trainers(call) or (is_users(call) and self.stopped(call).loops):
+                return index + 1
+        return model_start
 
     @cached_property
     def in_eval_mode(self) -> bool:
@@ -152,50 +169,56 @@ class Calls:
         """Whether backward will run on what is being computed; None if the code does not show."""
         if self.in_backward or self.in_optimizer:
             return True
-        outer = [call for call in self.users if not self._is_in_model(call) or call.code.co_name != "forward"]
+        outer = [call for call in self.users if not _is_module_method(call, "forward")]
         for call in reversed(outer):
             if self.program.reaches_backward(call, this_round=True):
                 return True
             if self.stopped(call).loops:
                 break
         if self.framework != PLAIN:
-            if self.in_evaluation:
-                return False
-            if self.passes("", "training_step"):
-                return True
-            return False if self.in_eval_mode or self._hook_runs_model() else None
+            return self._trainer_runs_backward()
         if self.in_eval_mode:
             return False
         in_users_code = self.reaches_backward(outer)
-        if in_users_code is not False:
-            return in_users_code
-        # A library between the user's code and the model may run a backward of its own.
-        own = [index for index, call in enumerate(self.all) if is_users(call)] or [0]
-        below = self.all[own[0] : None if self.forwards else own[-1]]
-        between = itertools.takewhile(lambda call: not self._is_in_model(call), below)
-        hidden = any(not is_users(call) and not module_of(call).startswith(_TRANSPARENT) for call in between)
-        return None if hidden else False
+        if in_users_code is False and any(map(_may_hide_backward, self._down_to_the_work())):
+            return None
+        return in_users_code
 
     def reaches_backward(self, calls: Sequence[Call]) -> bool | None:
         """Whether one of these calls of the user's goes on to a backward; None if their code does not show."""
         answers = [self.program.reaches_backward(call, this_round=False) for call in calls]
         if any(answers):
             return True
-        return False if None not in answers and any(self.stopped(call).is_read for call in calls) else None
+        if None in answers or not any(self.stopped(call).is_read for call in calls):
+            return None
+        return False
+
+    def _down_to_the_work(self) -> list[Call]:
+        """The calls from the user's outermost down to the model, or without one, down to the user's innermost."""
+        own = [index for index, call in enumerate(self.all) if is_users(call)]
+        end = None if self.forwards else own[-1]
+        return list(itertools.takewhile(lambda call: not _is_in_model(call), self.all[own[0] : end]))
+
+    def _trainer_runs_backward(self) -> bool | None:
+        if self.in_evaluation:
+            return False
+        if self.passes("", "training_step"):
+            return True
+        return False if self.in_eval_mode or self._hook_runs_model() else None
 
     def _hook_runs_model(self) -> bool:
         """Whether a callback or a hook, in whose code no backward follows, has called a module."""
         hooks = [index for index, call in enumerate(self.all) if call.code.co_name in _HOOK_CALLERS]
         if not hooks or not self.forwards:
             return False
-        between = self.all[hooks[-1] + 1 : self.depth_of(self.forwards[0])]
-        if not all(is_users(call) or module_of(call).startswith(_TRANSPARENT) for call in between):
+        start = hooks[-1] + 1
+        if any(map(_may_hide_backward, self.all[start : self.forward_start])):
             return False
-        return self.reaches_backward([call for call in self.all[hooks[-1] :] if is_users(call)]) is False
+        return self.reaches_backward(list(filter(is_users, self.all[start:]))) is False
 
-    def _is_in_model(self, call: Call) -> bool:
-        names = ("_call_impl", "_wrapped_call_impl", "forward")
-        return call.code.co_name in names and is_a(variable(call, "self"), torch.nn.Module)
+    def depth_of(self, test: Callable[[Call], bool]) -> int:
+        """The index of the first call that passes the test, or the number of calls if none does."""
+        return next((index for index, call in enumerate(self.all) if test(call)), len(self.all))
 
     def mentions(self, pattern: str) -> bool:
         """Whether the code of the running functions, or any of the user's, has a name like this."""

@@ -13,8 +13,10 @@ from leakcb.oom.failure_state import FailureState, Pile
 def is_being_filled(failure: FailureState, pile: Pile) -> bool:
     if pile.example.trail.root.tag.in_step and failure.calls.expects_backward is not False:
         return False
-    in_hook = failure.calls.framework != PLAIN and bool(pile.example.trail.attribute and _lines(failure, pile.holder))
-    return in_hook or bool(_loops_around(failure, pile.holder))
+    # Under a Trainer the loop is not the user's, so it is enough that some hook adds to the attribute.
+    if failure.calls.framework != PLAIN and pile.example.trail.attribute and _lines(failure, pile.holder):
+        return True
+    return bool(_loops_around(failure, pile.holder))
 
 
 def in_training_loop(failure: FailureState, pile: Pile) -> bool:
@@ -23,12 +25,12 @@ def in_training_loop(failure: FailureState, pile: Pile) -> bool:
 
 def is_lost_comprehension(failure: FailureState) -> bool:
     """Whether the memory was in a comprehension's result, which no variable had, so that the unwinding freed it."""
-    calls, asked = failure.calls, failure.figures.asked
+    calls = failure.calls
     for call in reversed(calls.users):
         stopped = calls.stopped(call)
         if stopped.builds_collection:
             # The error's figures are rounded, so the parts may seem a little smaller than the whole.
-            is_joining = stopped.joins_tensors and call is calls.all[-1] and asked <= 2 * failure.gone
+            is_joining = stopped.joins_tensors and call is calls.all[-1] and failure.asked <= 2 * failure.gone
             return is_joining or failure.lost_more_than_temporaries
     return False
 
@@ -37,20 +39,25 @@ def summed_loss(failure: FailureState) -> str:
     """The variable in which a running loop adds up the losses of independent passes through the model, if any."""
     if failure.graphs.passes < 2 or not failure.calls.expects_backward:
         return ""
-    with_graphs = [(tensor, trail) for tensor, trail in failure.inventory.tensors if tensors.has_graph(tensor)]
-    variables = {
-        trail.path: tensors.layout(tensor)[0] for tensor, trail in with_graphs if not (trail.depth or trail.library)
-    }
-    for name in (name for name, shape in variables.items() if shape in ((), (1,))):
+    scalars = []
+    states = []
+    for tensor, trail in failure.inventory.tensors:
+        if tensors.has_graph(tensor) and not trail.depth and not trail.library:
+            if tensors.layout(tensor)[0] in ((), (1,)):
+                scalars.append(trail.path)
+            else:
+                states.append(trail.path)
+    for name in scalars:
         for stopped, loop in _loops_around(failure, name)[:1]:
             # A state that goes from round to round joins the passes, so that none has a backward of its own.
-            states = (other for other, shape in variables.items() if shape not in ((), (1,)))
-            if not any(stopped.is_carried(state, loop) for state in states) and not stopped.calls_backward_in(loop):
+            are_joined = any(stopped.is_carried(state, loop) for state in states)
+            if not are_joined and not stopped.calls_backward_in(loop):
                 return name
     return ""
 
 
 def _lines(failure: FailureState, holder: str) -> list[tuple[str, int]]:
+    """The lines that add to anything with the last name in the holder's path."""
     names = re.findall(r"(?<!['\"\w])[A-Za-z_]\w*", holder)
     return [site.line for site in failure.calls.program.search.additions(names[-1])] if names else []
 

@@ -15,7 +15,7 @@ def is_forward_cut_off(calls: Calls) -> bool:
     """For the result that the running module has yet to give."""
     if not calls.forwards:
         return False
-    depth = calls.depth_of(calls.forwards[0])
+    depth = calls.forward_start
     for call in filter(is_users, calls.all[depth:]):
         if calls.program.reaches_backward(call, this_round=False) is not False:
             return False  # The module may take a gradient itself, as one that predicts forces does.

@@ -126,9 +126,10 @@ class Survey:
         return [each for each in self.inventory.tensors if self._in_depth and tensors.has_graph(each[0])]
 
     def _cut_off(self, heads: list[Head]) -> dict[int, str]:
-        calls, found = self.calls, {}
-        start = calls.depth_of(calls.forwards[0]) if calls.forwards else len(calls.all)
-        inside = {id(call) for call in calls.all[start:]}
+        """By id, the heads that no backward will reach, with their variables, or "" inside the running module."""
+        calls = self.calls
+        inside = {id(call) for call in calls.all[calls.forward_start :]}
+        found = {}
         if result_use.is_forward_cut_off(calls):
             found = {id(head): "" for head, trail in heads if id(trail.root.tag.call) in inside}
         own = [(head, trail.root.tag) for head, trail in heads if not (trail.depth or trail.library)]
