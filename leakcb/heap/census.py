@@ -143,7 +143,7 @@ def _add_graphs(walk: Walk) -> tuple[bool, bool]:
                 break
             operations, is_whole = follower.follow(head, max(nodes_left, _MIN_NODES_PER_GRAPH))
             saved = (tensor for operation in operations for tensor in operation.saved)
-            walk.count_storages(saved, rest if lengths else first, tree.GRAPH)
+            walk.sizing.count_storages(saved, rest if lengths else first, tree.GRAPH)
             lengths.append(len(operations))
             nodes_left -= len(operations)
             complete &= is_whole
@@ -163,7 +163,7 @@ def _add_loose(walk: Walk, *, in_graphs: bool) -> None:
     loose = [tensor for tensor in newest if not walk.reached(tensor)]
     if not in_graphs:
         loose = [tensor for tensor in loose if torch_private.tensor_use_count(tensor) == 1]
-    walk.count_storages(loose, walk.top.child(Name(_NOWHERE)), tree.TENSORS)
+    walk.sizing.count_storages(loose, walk.top.child(Name(_NOWHERE)), tree.TENSORS)
 
 
 def _rows(walk: Walk, least: float = 0) -> Iterator[Row]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,19 +38,23 @@ class Visit:
 class Frontier(deque[Visit]):
     """Gives the nearest object first, which makes for the shortest names."""
 
-    def __init__(self) -> None:
-        self.narrowest_first = False
-        """Set once effort runs short, so that one huge structure cannot use up all of it."""
-        self._by_breadth: list[tuple[float, int, Visit]] = []
-        self._arrivals = itertools.count()
+    # A walk makes a frontier for each element of a sample, so these are made only when they are needed.
+    _by_breadth: list[tuple[float, int, Visit]] | None = None
+    _arrivals: Iterator[int]
 
-    def take(self) -> Visit:
-        if not self.narrowest_first:
-            return self.popleft()
+    def take_narrowest_first(self) -> None:
+        """Call once effort runs short, so that one huge structure cannot use up all of it."""
+        if self._by_breadth is None:
+            self._by_breadth = []
+            self._arrivals = itertools.count()
+
+    def take(self) -> Visit | None:
+        if self._by_breadth is None:
+            return self.popleft() if self else None
         while self:
             visit = self.popleft()
             heapq.heappush(self._by_breadth, (visit.breadth, next(self._arrivals), visit))
-        return heapq.heappop(self._by_breadth)[-1]
+        return heapq.heappop(self._by_breadth)[-1] if self._by_breadth else None
 
     @property
     def is_empty(self) -> bool:

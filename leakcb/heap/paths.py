@@ -16,29 +16,31 @@ from leakcb.heap.objects import Kind
 from leakcb.heap.roots import Name
 from leakcb.heap.tree import Node, Path
 
+_WITHOUT_REFERENCES = (Kind.ATOM, Kind.BUFFER)
 
-class Step(NamedTuple):
+
+class PathStep(NamedTuple):
     """An object and the reference that led to it. It must not outlive the pause in which it was made."""
 
     obj: Any
     label: Any = ""
-    before: Step | None = None
+    before: PathStep | None = None
     library_hops: int = 0
     note: Any = None
     """The caller's own, which is passed on to the steps that follow."""
 
-    def from_root(self) -> list[Step]:
+    def from_root(self) -> list[PathStep]:
         steps = [self]
         while before := steps[-1].before:
             steps.append(before)
         return steps[::-1]
 
 
-def first_steps(roots: Iterable[tuple[Name, Any]], note: Any = None) -> deque[Step]:
-    return deque(Step(value, name, note=note) for name, value in roots)
+def first_steps(roots: Iterable[tuple[Name, Any]], note: Any = None) -> deque[PathStep]:
+    return deque(PathStep(value, name, note=note) for name, value in roots)
 
 
-def as_path(steps: list[Step]) -> tuple[Path, list[Node]]:
+def as_path(steps: list[PathStep]) -> tuple[Path, list[Node]]:
     """The labels and the nodes that `tree.render` takes."""
     named = [step for step in steps if step.label]
     nodes = [Node(step.obj, step.before and step.before.obj) for step in named]
@@ -55,7 +57,7 @@ class PathSearch(Traversal):
         self.goals = goals
         self._elements = elements
 
-    def visit(self, queue: deque[Step], extra_for_roots: float = 0) -> Iterator[Step]:
+    def visit(self, queue: deque[PathStep], extra_for_roots: float = 0) -> Iterator[PathStep]:
         """Give each object once, until the queue is empty or a limit is reached. Roots may have extra seconds."""
         while queue:
             if self.effort <= len(queue) or not self.has_time(0 if queue[0].before else extra_for_roots):
@@ -67,7 +69,7 @@ class PathSearch(Traversal):
                 self.effort -= 1
                 yield step
 
-    def steps_from(self, step: Step) -> list[Step]:
+    def steps_from(self, step: PathStep) -> list[PathStep]:
         """The steps to the goals and to the new objects that this one refers to."""
         obj = step.obj
         layout = self.reader.shape(obj)
@@ -78,7 +80,7 @@ class PathSearch(Traversal):
             edges.append(("", tensors.array_owner(obj)))
         hops = references.library_hops(obj, layout, step.library_hops)
         return [
-            Step(value, label, step, hops, step.note)
+            PathStep(value, label, step, hops, step.note)
             for label, value in edges
             if id(value) in self.goals or self._is_new(value)
         ]
@@ -87,4 +89,4 @@ class PathSearch(Traversal):
         if id(obj) in self.visited:
             return False
         layout = self.reader.shape(obj)
-        return layout.kind not in (Kind.ATOM, Kind.BUFFER) and not references.is_boundary(obj, layout)
+        return layout.kind not in _WITHOUT_REFERENCES and not references.is_boundary(obj, layout)

@@ -19,6 +19,7 @@ _MAX_OBJECTS = 700_000
 _MAX_LISTED = 4_000_000
 _MAX_ITERATORS = 200
 _MAX_LOADERS = 32
+_ITERATORS = (types.GeneratorType, itertools.cycle, objects.TEE)
 
 
 def newest_objects() -> list[Any]:
@@ -45,8 +46,9 @@ def instances(among: list[Any], *classes: type) -> list[Any]:
 
 def iterators() -> list[Any]:
     """What only a `for` statement may hold: the user's generators, `cycle(...)`, `tee(...)`, a DataLoader's pass."""
-    among = newest_objects()
-    found = instances(among, types.GeneratorType, itertools.cycle, objects.TEE)[:_MAX_ITERATORS]
+    # Going through all objects is the costly part, so it is done once for both kinds.
+    among = instances(newest_objects(), *_ITERATORS, *_loader_classes())
+    found = instances(among, *_ITERATORS)[:_MAX_ITERATORS]
     wanted = [each for each in found if type(each) is not types.GeneratorType or tree.is_users_code(each)]
     return wanted + _loader_passes(among)
 
@@ -68,5 +70,9 @@ def loader_iterators() -> list[dict[str, Any]]:
 
 
 def _loader_passes(among: list[Any]) -> list[Any]:
+    return instances(among, *_loader_classes())[:_MAX_LOADERS]
+
+
+def _loader_classes() -> list[type]:
     base = torch_private.loader_iterator_class()
-    return instances(among, base)[:_MAX_LOADERS] if base else []
+    return [base] if base else []

@@ -5,18 +5,15 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from leakcb.heap import objects, references, tensors, tree, vocabulary
+from leakcb.heap import objects, references, tree, vocabulary
 from leakcb.heap.effort import DENSE_SAMPLES, SAMPLES, Focus, Traversal
 from leakcb.heap.frontier import Frontier, Visit
-from leakcb.heap.objects import Edge, Kind, is_a
-from leakcb.heap.pages import Pages
+from leakcb.heap.objects import Edge, Kind
 from leakcb.heap.roots import Name, Roots
+from leakcb.heap.sizing import Sizing
 from leakcb.heap.tree import Node
 from leakcb.support import torch_private
 
@@ -28,12 +25,8 @@ CROWDED_EFFORT = 12_000
 # Objects below this depth are counted at the deepest path, which keeps paths readable.
 _MAX_DEPTH = 14
 _MAX_ALIASES = 8
-_GRAPHS_PER_PATH = 64
 # A shorter string or buffer is counted with its owner, and gets no path of its own.
 _MIN_BUFFER_BYTES = 256
-# These are the approximate sizes of an array without its data, and of one entry in an object's `__dict__`.
-_ARRAY_BYTES = 112
-_ATTRIBUTE_BYTES = 16
 # Reading the clock costs about as much as visiting an object, so it is read once in this many.
 _VISITS_PER_CLOCK_READING = 256
 
@@ -94,48 +87,14 @@ class Walk(Traversal):
         self.sampled_tensors = False
         self.ran_out = False
         """Whether the effort was not enough."""
+        self.sizing = Sizing(pages=pages)
         self._samples = samples
         self._focus = focus or Focus()
-        self._pages = Pages() if pages else None
         self._visits = itertools.count(1)
-        self._storages: dict[int, tuple[Node, Any, int]] = {}
-        """By key: the node that has the storage, its device and role there, and its size."""
         self._samplings: list[_Sampling] = []
         """The containers that are being sampled, from the outermost inwards."""
-        self._weight = 1.0
-        """How many objects the one being counted stands for; more than 1 inside a sampled container."""
         self._run(roots, effort)
         self.top.sum_up()
-
-    def count_storages(self, found: Iterable[torch.Tensor], node: Node, role: str) -> None:
-        """Add the storages that have not been counted yet."""
-        for tensor in found:
-            for block in tensors.blocks(tensor):
-                self._count_block(block, node, role)
-
-    def _count_block(self, block: tensors.Block, node: Node, role: str) -> None:
-        node.add(tree.VIEWED, block.viewed)
-        earlier = self._storages.get(block.key)
-        if earlier:
-            earlier_node, earlier_key, size = earlier
-            if role != tree.PARAMETERS or earlier_key[1] != tree.TENSORS:
-                return
-            # This parameter was counted as a plain tensor through an alias, such as a state dict's, so undo that.
-            earlier_node.add(earlier_key, -size)
-            earlier_node.add((*earlier_key, tree.TENSORS), -1)
-        key = (block.device, role)
-        share = 1 / block.sharers  # In a sample, each view stands for its share of a storage.
-        if self._weight == 1:
-            self._storages[block.key] = (node, key, block.size)
-            share = 1
-        node.add(key, block.size * share)
-        node.add((*key, tree.TENSORS), share)
-        if self._pages and block.address and not earlier:
-            untouched = self._pages.untouched_bytes(block.address, block.size, borrowed=block.borrowed)
-            node.add(tree.UNTOUCHED, untouched * share)
-        if block.shared_memory:
-            node.add(tree.HANDLES, share)
-            node.add(tree.SHARED, block.size * share)
 
     def _run(self, roots: Roots, effort: int) -> None:
         """Large containers come after all else, so that an object which they share with a variable counts once."""
@@ -156,9 +115,10 @@ class Walk(Traversal):
         """Enter objects until the effort is down to `floor`. Return the containers that have to be sampled."""
         large: list[Visit] = []
         halfway = (self.effort + floor) / 2
-        while not queue.is_empty and self._may_go_on(floor):
-            queue.narrowest_first |= self.effort < halfway
-            self._enter(queue, queue.take(), large)
+        while self._may_go_on(floor) and (visit := queue.take()):
+            if self.effort < halfway:
+                queue.take_narrowest_first()
+            self._enter(queue, visit, large)
         return large
 
     def _may_go_on(self, floor: float = 0) -> bool:
@@ -184,8 +144,9 @@ class Walk(Traversal):
         visit.library_hops = references.library_hops(obj, layout, visit.library_hops)
         if edges and visit.library_hops <= references.MAX_LIBRARY_HOPS:
             children = [child for label, value in edges if (child := self._follow(queue, visit, label, value))]
+            breadth = max(1.0, visit.breadth) * len(children)
             for child in children:
-                child.breadth *= max(1.0, visit.breadth) * len(children)
+                child.breadth *= breadth
 
     def _follow(self, queue: Frontier, source: Visit, label: Any, value: Any) -> Visit | None:
         """Queue an object that `source` refers to, unless it is known already or needs no visit."""
@@ -226,49 +187,15 @@ class Walk(Traversal):
         return visit
 
     def _count(self, queue: Frontier, visit: Visit, edges: list[Edge]) -> None:
-        """Add the object's own memory to its node."""
-        obj, node, kind = visit.obj, visit.node, visit.layout.kind
-        if kind is Kind.TENSOR:
-            self._count_tensor(visit)
-        elif kind is Kind.ARRAY:
-            node.add(tree.PYTHON, _ARRAY_BYTES)
-            node.add(tree.ARRAYS, 1)
-            self._count_block(tensors.array_block(obj), node, tree.ARRAYS)
-        else:
-            node.add(tree.PYTHON, 0 if kind is Kind.CLASS else objects.own_size(obj, visit.layout))
-            if kind is Kind.INSTANCE:
-                self._count_instance(queue, visit, edges)
-            elif tree.is_users_function(obj):
-                self.files.add(obj.__code__.co_filename)
-
-    def _count_instance(self, queue: Frontier, visit: Visit, edges: list[Edge]) -> None:
-        layout, node = visit.layout, visit.node
-        node.add(tree.PYTHON, _ATTRIBUTE_BYTES * len(edges))
-        if layout.handle:
-            node.add(tree.HANDLES, 1)
-        elif layout.foreign and not edges:
-            node.add(tree.OPAQUE, 1)
-        elif layout.cls is types.TracebackType:
-            node.add(tree.ERRORS, 1)
-        if layout.optimizer:
-            visit.role = tree.OPTIMIZER
-        # A class made inside a function has no global name, and may still have attributes that grow.
-        if layout.user and self._weight == 1 and not self.reached(layout.cls):
+        self.sizing.count(visit, len(edges))
+        layout = visit.layout
+        if layout.kind is Kind.TENSOR:
+            self.effort -= 1  # A tensor takes about twice as long as another object.
+        elif layout.kind is Kind.FUNCTION and tree.is_users(visit.obj):
+            self.files.add(visit.obj.__code__.co_filename)
+        elif layout.user and layout.kind is Kind.INSTANCE and self.sizing.weight == 1 and not self.reached(layout.cls):
+            # A class made inside a function has no global name, and may still have attributes that grow.
             self._follow(queue, Visit(self.top), Name(tree.class_name(layout.cls)), layout.cls)
-
-    def _count_tensor(self, visit: Visit) -> None:
-        tensor, node = visit.obj, visit.node
-        if is_a(tensor, torch.nn.Parameter):
-            visit.role = tree.PARAMETERS
-        node.add(tree.PYTHON, tensors.OVERHEAD_BYTES)
-        node.add(tree.TENSORS, 1)
-        self.effort -= 1  # A tensor takes about twice as long as another object.
-        self.count_storages([tensor], node, visit.role or tree.TENSORS)
-        if tensors.has_graph(tensor):
-            node.add(tree.GRAPHS, 1)
-            node.graph = tensor
-            if len(node.graphs) < _GRAPHS_PER_PATH:
-                node.graphs += (tensor,)
 
     def _sample_all(self, containers: list[Visit], *, crowded: bool) -> None:
         """Containers may be nested to any depth, so those that are under way are kept in a list, not in calls."""
@@ -301,55 +228,59 @@ class Walk(Traversal):
         """
         obj, layout, node = container.obj, container.layout, container.node
         size = objects.length(obj, layout)
-        outer_weight = self._weight
+        outer_weight = self.sizing.weight
         most = self._samples
         if outer_weight == 1 and id(obj) in self._focus.dense:
             most = max(most, DENSE_SAMPLES)
             allowance = max(allowance, self.effort // 2)
         if outer_weight == 1 and id(obj) in self._focus.members:
             members = references.members(obj, layout, self._focus.members[id(obj)])
-            yield from self._count_elements(container, node, members, allowance)
+            for inner in self._count_elements(container.at(node), members):
+                yield inner, allowance
         chosen = self._choose(container, size, most)
         # What all elements share is counted under the first one, so that one is not scaled up with the rest.
-        first, rest = Node(), Node()
+        first, rest = container.at(Node()), container.at(Node())
         allowed_down_to = self.effort - allowance
         done = 0
-        self._weight = outer_weight * size / max(1, len(chosen))
+        self.sizing.weight = outer_weight * size / max(1, len(chosen))
         for key, value in chosen:
             if (done >= _MIN_SAMPLES and self.effort < allowed_down_to) or not self._may_go_on(floor):
                 break
             edges = [(tree.EVERY, value), (tree.EVERY, key)] if layout.container is dict else [(tree.EVERY, value)]
             self.effort -= 1
-            yield from self._count_elements(container, rest if done else first, edges, allowance / 4)
+            for inner in self._count_elements(rest if done else first, edges):
+                yield inner, allowance / 4
             done += 1
-        self._weight = outer_weight
+        self.sizing.weight = outer_weight
         # An element that has used up all the effort is not typical, and must not be multiplied again at each level.
         scaled_levels = _MAX_SCALED_LEVELS if self.effort > floor else 1
         is_scaled = len(self._samplings) <= scaled_levels
         self.cut_short |= done < (min(len(chosen), _MIN_SAMPLES) if is_scaled else size)
         if done < size:
-            self.sampled_tensors |= tree.TENSORS in rest.sum_up() or tree.TENSORS in first.sum_up()
-        node.absorb(first, 1)
-        node.absorb(rest, (size - 1) / max(1, done - 1) if is_scaled else 1)
+            self.sampled_tensors |= tree.TENSORS in rest.node.sum_up() or tree.TENSORS in first.node.sum_up()
+        node.absorb(first.node, 1)
+        node.absorb(rest.node, (size - 1) / max(1, done - 1) if is_scaled else 1)
 
     def _choose(self, container: Visit, size: int, most: int) -> list[tuple[Any, Any]]:
         """The keys and values of the sample. One inside another sample is smaller."""
-        chosen = objects.elements(container.obj, container.layout, max(_MIN_SAMPLES, int(most / self._weight**0.5)))
+        most = max(_MIN_SAMPLES, int(most / self.sizing.weight**0.5))
+        chosen = objects.elements(container.obj, container.layout, most)
         if len(chosen) == size <= _LONG_SAMPLE:
             return chosen
         # In this order, the elements are spread evenly over the container wherever the sampling stops.
         order = sorted(range(len(chosen)), key=lambda index: index * _GOLDEN_RATIO % 1)
         return [chosen[index] for index in order]
 
-    def _count_elements(self, container: Visit, node: Node, edges: Iterable[Edge], allowance: float) -> _Sampling:
-        """Count some elements under `node`, with at most a quarter of the effort that is left."""
-        source = container.at(node)
+    def _count_elements(self, container: Visit, edges: list[Edge]) -> list[Visit]:
+        """Use at most a quarter of the effort that is left. Return the large containers inside the elements."""
         queue = Frontier()
         for label, value in edges:
-            self._follow(queue, source, label, value)
-        for inner in self._drain(queue, self.effort * 3 / 4):
-            yield inner, allowance
+            self._follow(queue, container, label, value)
+        if not queue:
+            return []
+        large = self._drain(queue, self.effort * 3 / 4)
         self.cut_short |= not queue.is_empty
+        return large
 
 
 def _note_alias(node: Node, source: Visit, label: Any) -> None:

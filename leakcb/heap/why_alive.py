@@ -14,7 +14,7 @@ import torch
 
 from leakcb.heap import garbage, graphs, objects, paths, registries, tensors, tracked, tree
 from leakcb.heap.objects import Kind, is_a
-from leakcb.heap.paths import PathSearch, Step
+from leakcb.heap.paths import PathSearch, PathStep
 from leakcb.heap.roots import Name, find_roots
 from leakcb.heap.walk import paused
 from leakcb.support import user_code
@@ -75,7 +75,7 @@ class _Question:
         self._search.deadline = time.thread_time() + _SECONDS
         # What lies past a library's object comes last, since its paths help the user least.
         near = paths.first_steps(roots)
-        far: deque[Step] = deque()
+        far: deque[PathStep] = deque()
         found = [_render(step) for step in near if self._itself and step.obj is self._goal]
         found += islice(self._find(near, far), _MAX_PATHS)
         self.cut_short |= bool(near) and len(found) < _MAX_PATHS
@@ -83,7 +83,7 @@ class _Question:
             found += islice(self._find(far, far), _MAX_PATHS)
         return list(dict.fromkeys(found))[:_MAX_PATHS]
 
-    def _find(self, queue: deque[Step], past_libraries: deque[Step]) -> Iterator[str]:
+    def _find(self, queue: deque[PathStep], past_libraries: deque[PathStep]) -> Iterator[str]:
         # Variables get extra time, so that one huge variable does not keep the others from being searched.
         for step in self._search.visit(queue, extra_for_roots=_SECONDS):
             layout = self._search.reader.shape(step.obj)
@@ -94,7 +94,9 @@ class _Question:
             if layout.kind is Kind.CONTAINER and objects.length(step.obj, layout) > _MAX_ELEMENTS:
                 self.cut_short = True
                 if objects.has_element(step.obj, layout, self._goal):
-                    onward.insert(0, Step(self._goal, tree.EVERY, step))
+                    onward.insert(0, PathStep(self._goal, tree.EVERY, step))
+            if not onward:
+                continue
             is_librarys = layout.kind is Kind.INSTANCE and not (layout.user or layout.module)
             (past_libraries if is_librarys else queue).extend(onward)
             yield from (_render(each) for each in onward if self._itself and each.obj is self._goal)
@@ -125,7 +127,7 @@ def _is_in_a_cycle(obj: object) -> bool:
     return garbage.leads_to(gc.get_referents(obj), obj, _MAX_OBJECTS, may_be_garbage)
 
 
-def _render(step: Step) -> str:
+def _render(step: PathStep) -> str:
     path, nodes = paths.as_path(step.from_root())
     if not path[0].library:
         # A path that the user can type is kept whole, however deep in a library it leads.

@@ -18,7 +18,7 @@ import torch
 from leakcb.heap import garbage, graphs, objects, paths, references, tensors, tree
 from leakcb.heap.effort import Traversal
 from leakcb.heap.objects import ClassLayout, Kind, Reader, is_a
-from leakcb.heap.paths import PathSearch, Step
+from leakcb.heap.paths import PathSearch, PathStep
 from leakcb.heap.roots import Name
 from leakcb.heap.tree import Node, Path
 
@@ -67,15 +67,15 @@ class Survivors(PathSearch):
     def __init__(self, goals: Collection[int]) -> None:
         super().__init__(goals, effort=_MAX_OBJECTS, seconds=_SECONDS)
         self.found: dict[int, KeepingPath] = {}
-        self._incidental: deque[Step] = deque()
+        self._incidental: deque[PathStep] = deque()
 
     def follow_deliberate(
         self, roots: list[tuple[Name, Any]], link_of: Callable[[Name], IncidentalReference | None]
     ) -> None:
         """`link_of` says which of the roots keep their object only as a side effect."""
-        queue: deque[Step] = deque()
+        queue: deque[PathStep] = deque()
         for name, value in roots:
-            self._queue_or_postpone(queue, Step(value, name, note=link_of(name)))
+            self._queue_or_postpone(queue, PathStep(value, name, note=link_of(name)))
         self._search(queue)
 
     def follow_incidental(self, registries: list[tuple[Name, Any]]) -> None:
@@ -89,7 +89,7 @@ class Survivors(PathSearch):
         for roots in (near, registries):
             self._search(paths.first_steps(roots, IncidentalReference.REGISTRY))
 
-    def _search(self, queue: deque[Step]) -> None:
+    def _search(self, queue: deque[PathStep]) -> None:
         if len(self.found) == len(self.goals):
             return
         for step in self.visit(queue):
@@ -99,8 +99,8 @@ class Survivors(PathSearch):
                     return
             if not step.note and type(step.obj) is objects.LRU_CACHE:
                 cache = step._replace(note=IncidentalReference.CACHE)
-                self._incidental += [Step(each, before=cache, note=cache.note) for each in gc.get_referents(step.obj)]
-                queue += [Step(each, before=step) for each in _reused_results(step.obj)]
+                self._incidental += [PathStep(each, "", cache, note=cache.note) for each in gc.get_referents(step.obj)]
+                queue += [PathStep(each, before=step) for each in _reused_results(step.obj)]
                 continue
             for onward in self.steps_from(step):
                 if onward.library_hops > references.MAX_LIBRARY_HOPS:
@@ -112,7 +112,7 @@ class Survivors(PathSearch):
                 else:
                     self._queue_or_postpone(queue, onward)
 
-    def _queue_or_postpone(self, queue: deque[Step], step: Step) -> None:
+    def _queue_or_postpone(self, queue: deque[PathStep], step: PathStep) -> None:
         if step.note:
             self._incidental.append(step)
         elif is_a(step.obj, _ERRORS):
@@ -126,7 +126,7 @@ def own_bytes(obj: Any, others: Traversal | None = None) -> Counter[str]:
     search = PathSearch(effort=_MAX_PARTS)
     if others:
         search.visited = dict.fromkeys(others.visited, (None, None))
-    queue = deque([Step(obj)])
+    queue = deque([PathStep(obj)])
     found = []
     for step in search.visit(queue):
         if is_a(step.obj, torch.Tensor):
@@ -175,10 +175,10 @@ def users_cycles(reader: Reader, uncollected: list[Any], model: object) -> Itera
             yield model, "".join(step.label for step in table.from_root())
 
 
-def _users_hook_tables(model: object) -> Iterator[Step]:
+def _users_hook_tables(model: object) -> Iterator[PathStep]:
     """The steps from a model to each table in its layers that has a hook of the user's."""
     search = PathSearch(effort=_MAX_PARTS)
-    layers = deque([Step(model)])
+    layers = deque([PathStep(model)])
     for layer in islice(search.visit(layers), _MAX_LAYERS):
         for step in search.steps_from(layer):
             if is_a(step.obj, torch.nn.Module):
@@ -228,7 +228,7 @@ def _reused_results(cache: Any) -> list[Any]:
     return results
 
 
-def _keeping_path(last: Step) -> KeepingPath:
+def _keeping_path(last: PathStep) -> KeepingPath:
     steps = []
     for step in last.from_root():
         # Each run has an index or key of its own, but the fields of a record on the way are the same for all.

@@ -11,7 +11,7 @@ from leakcb.heap.walk import Walk
 from leakcb.leaks import thresholds
 
 
-class _Followed(NamedTuple):
+class _KnownIterator(NamedTuple):
     """An iterator, and the names of its roots. `cycle(...)` can have no weak reference."""
 
     reference: weakref.ref[Any] | None
@@ -23,7 +23,7 @@ class Iterators:
 
     def __init__(self) -> None:
         self._is_seeking = False
-        self._followed: list[_Followed] = []
+        self._followed: list[_KnownIterator] = []
 
     def seek(self) -> bool:
         """Have the heap searched before the next walk, unless some are followed already. Return whether it will be."""
@@ -39,7 +39,7 @@ class Iterators:
         for iterator in iterators:
             own = tracked.iterator_roots(iterator)
             reference = weakref.ref(iterator) if type(iterator).__weakrefoffset__ else None
-            self._followed.append(_Followed(reference, [name for name, _ in own]))
+            self._followed.append(_KnownIterator(reference, [name for name, _ in own]))
             roots += own
         return roots
 
