@@ -52,8 +52,6 @@ class Roots:
     later: list[tuple[Name, Any]] = field(default_factory=list)
     files: set[str] = field(default_factory=set)
     """The user's source files."""
-    callers: dict[Scope, list[tuple[str, int]]] = field(default_factory=dict)
-    """For each running function of the user's, the lines that called it."""
     calls: list[frames.Call] = field(default_factory=list)
     """The running calls of the user's code, in all threads."""
     marks_epochs: bool = False
@@ -65,20 +63,19 @@ class Roots:
 
     def add_calls(self, calls: Iterable[frames.Call], *, main: bool) -> None:
         """`calls` are those of one thread, from the outermost inwards. Only the `main` one has good names."""
-        outer: list[tuple[str, int]] = []
+        called_by_user = False
         for call in calls:
             code = call.code
             scope = scope_of(code)
             if user_code.is_user_file(code.co_filename):
                 self.files.add(code.co_filename)
-                self.callers.setdefault(scope, list(outer))
                 self.calls.append(call)
                 self.marks_epochs |= "epoch_end" in code.co_names
-                outer.append((code.co_filename, call.line))
+                called_by_user = True
                 for name, value in call.variables:
                     wave = self.first if main and name not in ("self", "cls") else self.later
                     wave.append((Name(name, scope), value))
-            elif main and outer:  # This may be a Trainer's loop that is gathering predictions.
+            elif main and called_by_user:  # This may be a Trainer's loop that is gathering predictions.
                 self.later += [(Name(name, scope, library=True), value) for name, value in call.variables]
 
 

@@ -118,7 +118,7 @@ class Inspector:
             roots.later += detector.more_roots()
         pages = any(detector.needs_pages(self._forecaster) for detector in self._detectors)
         walk = self._paths.walk(roots, pages=pages)
-        remember([*(scope.file for scope in roots.callers), *walk.files])
+        remember([*(call.code.co_filename for call in roots.calls), *walk.files])
         return Program(roots, walk)
 
     def _own_readings(self, walk: Walk) -> Readings:

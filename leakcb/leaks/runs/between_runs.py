@@ -20,7 +20,8 @@ from leakcb.leaks.holders.groups import HolderGroup
 from leakcb.leaks.holders.locator import Locator
 from leakcb.leaks.holders.path_history import PathHistory
 from leakcb.leaks.runs import survivors
-from leakcb.leaks.runs.earlier_models import EarlierModels, Keeper, Kept
+from leakcb.leaks.runs.earlier_models import EarlierModels, Kept
+from leakcb.leaks.runs.keeper import Keeper
 from leakcb.model.advice import Advice
 from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.findings import Location

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import re
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -12,49 +11,20 @@ from typing import Any
 
 import torch
 
-from leakcb.code import code_reading, source
-from leakcb.code.bytecode.routine import Op
 from leakcb.code.code_reading import Program
 from leakcb.heap import garbage, registries, tree
 from leakcb.heap.objects import is_a
 from leakcb.heap.roots import Name, logging_handlers
-from leakcb.heap.tree import Node
-from leakcb.leaks import wording
-from leakcb.leaks.runs import survivors
-from leakcb.leaks.runs.survivors import IncidentalReference, KeepingPath, Survivors
-from leakcb.model.advice import Advice
-from leakcb.model.findings import Location
+from leakcb.leaks.runs import keeper, survivors
+from leakcb.leaks.runs.keeper import Keeper
+from leakcb.leaks.runs.survivors import IncidentalReference, Survivors
 from leakcb.support import pause
 
-_WORDINGS = {
-    IncidentalReference.TRACEBACK: wording.RUN_IN_TRACEBACK,
-    IncidentalReference.HOOK: wording.RUN_IN_HOOK,
-    IncidentalReference.CACHE: wording.RUN_IN_CACHE,
-    IncidentalReference.REGISTRY: wording.RUN_IN_REGISTRY,
-    IncidentalReference.HISTORY: wording.RUN_IN_HISTORY,
-}
-# By the end of a registry's name, the function that adds to it.
-_ADDED_BY = {".handlers": "addHandler", "finalize._registry": "finalize"}
-_REGISTERS = r"register(?!\w*hook)\w*"
 # Only so many objects are followed, the latest ones; and so many models of one run that has no Trainer to name them.
 _MOST_SUBJECTS = 48
 _MOST_MODELS = 8
 # Searching the whole heap takes up to a second, so it ends once it has been fruitless this often.
 _MOST_FRUITLESS_SEARCHES = 2
-
-
-@dataclass(frozen=True)
-class Keeper:
-    """Whatever keeps an earlier run's objects. `advice` is None if that is on purpose, or is unknown."""
-
-    holder: str | None
-    advice: Advice | None
-    location: Location | None = None
-    root: Name | None = None
-    cause: str = "tensor_accumulation"
-    keys: frozenset[str] = field(default=frozenset(), compare=False)
-    """Those under which the inspections within a run know the same holder."""
-    in_registry: bool = False
 
 
 @dataclass
@@ -127,7 +97,10 @@ class EarlierModels:
             self._fruitless_searches += bool(lost)
         for subject in lost:
             # A search of the libraries is partial, so one that fails does not take back what an earlier one found.
-            subject.keeper = in_registries.get(id(subject)) or _at_exit(program, subject) or Keeper(None, None)
+            found = in_registries.get(id(subject))
+            if not found and atexit._ncallbacks() > subject.exit_handlers:
+                found = keeper.at_exit(program)
+            subject.keeper = found or Keeper()
             subject.settled = True
 
 
@@ -155,7 +128,7 @@ def _find_garbage(program: Program, subjects: list[_Subject], *, widely: bool) -
     for subject in unseen:
         if id(subject.reference()) in garbage_ids:
             subject.sizes = survivors.own_bytes(subject.reference(), walk)
-            subject.keeper = _cycle(program, uncollected, subject.reference())
+            subject.keeper = keeper.in_cycle(program, uncollected, subject.reference())
             subject.settled = True
 
 
@@ -164,7 +137,7 @@ def _search_variables(program: Program, search: Survivors, subjects: list[_Subje
     search.follow_deliberate(program.roots.first + program.roots.later, lambda name: _link_of(program, name))
     for subject in subjects:
         if found := search.found.get(id(subject.reference())):
-            subject.keeper = Keeper(tree.render(found.path, found.nodes), advice=None, root=found.path[0])
+            subject.keeper = keeper.on_path(program, found)
             subject.sizes = subject.sizes or survivors.own_bytes(subject.reference())
         else:
             subject.keeper = None
@@ -193,12 +166,13 @@ def _name_links(program: Program, search: Survivors, subjects: list[_Subject]) -
         found = search.found.get(id(subject.reference()))
         if found and not subject.keeper:
             if found.path not in keepers:
-                keepers[found.path] = _keeper(program, found)
+                keepers[found.path] = keeper.on_path(program, found)
             subject.keeper = keepers[found.path]
     return [each for each in subjects if not each.keeper]
 
 
 def _outermost_models(program: Program) -> Iterator[Any]:
+    """The modules that the walk has met outside any other module, nearest first."""
     pending = list(program.walk.top.children.values())
     for node in pending:
         if is_a(node.example, torch.nn.Module):
@@ -208,82 +182,9 @@ def _outermost_models(program: Program) -> Iterator[Any]:
 
 
 def _link_of(program: Program, root: Name) -> IncidentalReference | None:
+    """None for a variable, which keeps its object on purpose."""
     if root in program.roots.stored or root.text == "sys.last_traceback":
         return IncidentalReference.TRACEBACK
     if root.library and not root.scope:
         return IncidentalReference.HOOK if survivors.is_hook_table(root.text) else IncidentalReference.REGISTRY
     return IncidentalReference.HISTORY if root in program.roots.history else None
-
-
-def _keeper(program: Program, trail: KeepingPath) -> Keeper:
-    assert trail.link is not None
-    path, nodes = trail.path, trail.nodes
-    root = path[0]
-    name = code_reading.short_name(path, nodes)
-    advice, where = Advice(_WORDINGS[trail.link], name), None
-    if trail.link is IncidentalReference.TRACEBACK and (root.library or root in program.roots.stored):
-        advice = Advice(wording.RUN_IN_LAST_ERROR)
-    elif trail.link is IncidentalReference.TRACEBACK:
-        cut = len(path) - (len(path) > 1 and path[-1] == tree.EVERY)
-        usage = code_reading.usage_of(program, path[:cut], nodes[:cut])
-        where = code_reading.choose_location(usage, None, sure=True)
-        where = where or (_assignment(program, name) if code_reading.word(path[-1]) else None)
-    elif trail.link is IncidentalReference.CACHE:
-        defined = (each.code for each in program.functions.named(name) if each.is_users)
-        where = next(map(source.definition, defined), None)
-    elif trail.link is IncidentalReference.HOOK:
-        where = _hook_call(program, path[-1] if len(path) > 1 else root.text, name)
-    elif trail.link is IncidentalReference.REGISTRY:
-        adds = next((call for end, call in _ADDED_BY.items() if root.text.endswith(end)), _REGISTERS)
-        where = code_reading.first_call(program, adds, holder=name)
-    cause = "hook_accumulation" if trail.link is IncidentalReference.HOOK else "tensor_accumulation"
-    in_registry = trail.link is IncidentalReference.REGISTRY
-    return Keeper(tree.render(path, nodes), advice, where, root, cause, _walked_keys(program, trail), in_registry)
-
-
-def _walked_keys(program: Program, trail: KeepingPath) -> frozenset[str]:
-    """A walk may reach the keeping container by another path than the trail's."""
-    container = trail.nodes[-2 if trail.path[-1] == tree.EVERY else -1].example
-    return frozenset(repr(path) for path, node in program.walk.top.descendants() if node.example is container)
-
-
-def _cycle(program: Program, uncollected: list[Any], goal: object) -> Keeper:
-    """A cycle is the user's fault only if a line of theirs closes it. Every Trainer is in a cycle of its own making."""
-    cycles = survivors.users_cycles(program.walk.reader, uncollected, goal) if is_a(goal, torch.nn.Module) else ()
-    for owner, label in cycles:
-        holder = tree.class_name(owner) + label
-        advice = Advice(wording.RUN_IN_CYCLE, holder)
-        layer, dot, table = label.rpartition(".")
-        if survivors.is_hook_table(dot + table):
-            advice = Advice(wording.RUN_IN_CYCLE, holder, repair=wording.RUN_IN_HOOK)
-            where = _hook_call(program, table, layer.rpartition(".")[2].partition("[")[0])
-        else:
-            usage = code_reading.usage_of(program, (Name(""), label), [Node(owner), Node(None, owner)])
-            where = _assignment(program, label[1:]) if not usage.sites else usage.sites[0]
-        if where:
-            return Keeper(holder, advice, where, cause="reference_cycle")
-    return Keeper(None, Advice(wording.RUNS_UNCOLLECTED), cause="reference_cycle")
-
-
-def _hook_call(program: Program, table: str, holder: str = "") -> Location | None:
-    """torch names each function after the table that it adds to, as `register_forward_hook` for `_forward_hooks`."""
-    words = table.rpartition(".")[2].split("_")[1:-1]
-    scope = "(?=module|optimizer)" if "global" in words else "(?!module)"
-    exact = "".join([f"register_{scope}", *(rf"\w*{re.escape(each)}" for each in words if each != "global"), "_hook"])
-    calls = (code_reading.first_call(program, pattern, holder=holder) for pattern in (exact, r"register_\w*hook"))
-    return next(filter(None, calls), None)
-
-
-def _at_exit(program: Program, subject: _Subject) -> Keeper | None:
-    """atexit keeps its functions where no search can see, so this is what remains once all else is ruled out."""
-    if atexit._ncallbacks() <= subject.exit_handlers or program.functions.mentions("unregister"):
-        return None
-    lines = [call.line for call in program.search.calls("register") if "atexit" in call.statement.value.names()]
-    where = source.location(*lines[0], hint=True) if lines else None
-    return Keeper("atexit", Advice(wording.RUN_IN_ATEXIT), where) if where else None
-
-
-def _assignment(program: Program, name: str) -> Location | None:
-    """The line that binds this name to something other than a constant."""
-    stores = [site for site in program.search.stores(name) if site.statement.value.op is not Op.CONSTANT]
-    return source.location(*stores[-1].line, hint=len(stores) > 1) if stores else None

@@ -81,19 +81,14 @@ class Explainer:
             detection.unexplained[memory] = rise.size
 
     def _in_garbage(self, inspection: Inspection, evidence: Evidence, found: Orphans, rise: Rise) -> Evidence:
-        cause, holder, where, advice = orphans.describe(inspection.program, found)
+        evidence = orphans.describe(inspection.program, found, evidence)
         behaviour = Behaviour(never_intended=True)
         if found.kind == "cycle":  # The other kinds are beyond the collector.
             behaviour = self._collections.behaviour(inspection, rise)
-        return replace(
-            evidence,
-            cause=cause,
-            holder=holder,
-            location=where,
-            contents=f"about {format_bytes(rise.size)} that no variable refers to",
-            advice=advice if behaviour.never_intended else Advice(wording.MANUAL_COLLECTION, holder or "it"),
-            behaviour=behaviour,
-        )
+        if not behaviour.never_intended:
+            evidence = replace(evidence, advice=Advice(wording.MANUAL_COLLECTION, evidence.holder or "it"))
+        contents = f"about {format_bytes(rise.size)} that no variable refers to"
+        return replace(evidence, contents=contents, behaviour=behaviour)
 
     def _on_device(self, evidence: Evidence, search: HolderSearch) -> Evidence:
         if search.is_settled and search.memory not in self._device_lines:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from leakcb.code import backward, code_reading
 from leakcb.code.bytecode.routine import Site
 from leakcb.leaks import wording
 from leakcb.leaks.unexplained.orphan_search import Orphans
 from leakcb.model.advice import Advice
+from leakcb.model.evidence import Evidence
 from leakcb.model.findings import Location
 
 _WORDINGS = {
@@ -17,11 +20,16 @@ _WORDINGS = {
 }
 
 
-def describe(program: code_reading.Program, orphans: Orphans) -> tuple[str, str | None, Location | None, Advice]:
-    """The cause, the holder, the line and the advice."""
+def describe(program: code_reading.Program, orphans: Orphans, evidence: Evidence) -> Evidence:
+    """Add the cause, the holder, the line and the advice."""
     holder, where = _trace(program, orphans)
-    cause = "autograd_graph" if orphans.kind == "grad" else "reference_cycle"
-    return cause, holder, where, Advice(_WORDINGS[orphans.kind], holder or "it")
+    return replace(
+        evidence,
+        cause="autograd_graph" if orphans.kind == "grad" else "reference_cycle",
+        holder=holder,
+        location=where,
+        advice=Advice(_WORDINGS[orphans.kind], holder or "it"),
+    )
 
 
 def _trace(program: code_reading.Program, orphans: Orphans) -> tuple[str | None, Location | None]:
