@@ -23,6 +23,8 @@ _LONGEST_SLEEP_SECONDS = 1.0
 _SHARE_OF_FORECAST = 1 / 4
 # Each epoch gives only one reading of growth by the epoch, so the heap is read at each of the first boundaries.
 _EPOCHS_READ_CLOSELY = 8
+# While inspections are put off, the samples only have to show whether memory rises.
+_GAP_WHILE_POSTPONED = 4
 
 
 class Observer:
@@ -63,7 +65,6 @@ class Observer:
         readings = self._run.sampler.read_slow(at.step, budget, inspecting=closely, urgent=is_first or self.is_urgent)
         cost = self._run.clock.stopwatch(SAMPLE.usual_seconds)
         readings.update(self._run.sampler.read(neighbours_bytes))
-        self._note_batch(at)
 
         # Detect.
         self._detect(at, readings, neighbours_bytes)
@@ -72,6 +73,9 @@ class Observer:
         surging = self.forecaster.surging(rises=2)
         self._deadline = at.step + self._longest_gap(forecasts, surging=surging)
         self._throttle.done(at.step, cost(), budget)
+        if self._schedule.is_postponed:
+            self._throttle.put_off(_GAP_WHILE_POSTPONED)
+        self._note_batch(at)
 
         # Inspect, and judge what grows.
         if (surging and self._schedule.take_urgent()) or self._schedule.is_due(at):

@@ -76,6 +76,10 @@ class Schedule:
     def due_step(self) -> int:
         return max(self._next_step, self._throttle.due_step(self.budget))
 
+    @property
+    def is_postponed(self) -> bool:
+        return self._lowest is not None
+
     def postpone(self, at: Position) -> None:
         """Make no inspection until memory rises or the run lasts."""
         self._lowest = {}
@@ -127,8 +131,7 @@ class Schedule:
         at = result.at
         # The first look at a growing holder reads its code, which is part of the investigation that it starts.
         self._throttle.done(at.step, cost, Budget.INVESTIGATION if result.pending else self.budget)
-        if self._lowest is not None:
-            self._end_postponement()
+        self._end_postponement()
         self._last = result
         self._has_risen = False
         self._inspections_owed = max(0, self._inspections_owed - 1)
@@ -167,16 +170,16 @@ class Schedule:
         return min(int(gap), self._longest_gap)
 
     def _begin_series(self, at: Position, since: int) -> None:
-        if self._lowest is not None:
-            self._end_postponement()
+        self._end_postponement()
         self._growing_since = max(since, at.step - _LONGEST_AGE)
         self._next_step = at.step
         self._inspections_owed = _INSPECTIONS_FOR_GROWTH
         self.investigating = True
 
     def _end_postponement(self) -> None:
-        self._lowest = None
-        self._next_epoch = self._next_pass = 1
+        if self.is_postponed:
+            self._lowest = None
+            self._next_epoch = self._next_pass = 1
 
     def _has_risen_slightly(self, lowest: dict[Gauge, float], curves: Curves) -> bool:
         """It counts from the lowest readings, since what an earlier run has left may be freed meanwhile."""

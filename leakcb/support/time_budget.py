@@ -37,7 +37,7 @@ class Rate(NamedTuple):
     """The fewest steps between two runs."""
     thinning: int = NEVER
     """The gap widens to the steps so far, divided by this."""
-    spread: int = 200
+    spread: int = 100
     """Costly work is held back, so that it takes at least this many steps to spend half of the seconds."""
 
 
@@ -52,16 +52,15 @@ class Work(NamedTuple):
 
 
 # fmt: off
-#                  usual  routine                                   investigation
-SAMPLE =      Work(1e-4,  Rate(0.06, 0.0008, thinning=128),         Rate(0.2, 0.0008, thinning=128))
-HEAP =        Work(2e-4,  Rate(0.05, 0.0004, thinning=96),          Rate(0.3, 0.0004, thinning=96))
-OPEN_FILES =  Work(3e-5,  Rate(0.01, 0.0001, gap=2, thinning=64),   Rate(0.05, 0.0001, gap=2, thinning=64))
-WORKERS =     Work(3e-3,  Rate(0.10, 0.0003, gap=6, thinning=2, spread=50),
-                                                                    Rate(0.45, 0.002, gap=3, thinning=16, spread=100))
-LIMITS =      Work(3e-4,  Rate(0.01, 0.0002, thinning=2, spread=20), rest_seconds=0.25)
-CURVE_POINT = Work(2e-4,  Rate(0.05, 0.0005, thinning=300, spread=50))
-LOGGERS =     Work(1e-4,  Rate(0.02, 0.0004, thinning=300, spread=50))
-INSPECTION =  Work(1e-2,  Rate(0.20, 0.003, spread=10),             Rate(4.0, 0.035, spread=50))
+#                  usual routine                                           investigation
+SAMPLE =      Work(1e-4, Rate(0.06, 0.0008, thinning=128),                 Rate(0.20, 0.0008, thinning=128))
+HEAP =        Work(2e-4, Rate(0.05, 0.0004, thinning=96),                  Rate(0.30, 0.0004, thinning=96))
+OPEN_FILES =  Work(3e-5, Rate(0.01, 0.0001, gap=2, thinning=64),           Rate(0.05, 0.0001, gap=2, thinning=64))
+WORKERS =     Work(3e-3, Rate(0.10, 0.0003, gap=6, thinning=2, spread=50), Rate(0.45, 0.0020, gap=3, thinning=16))
+INSPECTION =  Work(1e-2, Rate(0.20, 0.0030, spread=10),                    Rate(4.00, 0.0350, spread=50))
+CURVE_POINT = Work(2e-4, Rate(0.05, 0.0005, thinning=300, spread=50))
+LOGGERS =     Work(1e-4, Rate(0.02, 0.0004, thinning=300, spread=50))
+LIMITS =      Work(3e-4, Rate(0.01, 0.0002, thinning=2, spread=20), rest_seconds=0.25)
 # fmt: on
 
 BETWEEN_RUNS = Work(0.0, Rate(3.0, 0.005, spread=1))
@@ -140,6 +139,10 @@ class Throttle:
         # A fixed stride can make a sawtooth look like a ramp.
         self._jitter = _random.uniform(0.6, 1.4)
         self._steps_apart = max(account.rate.gap, round((step - since) / account.rate.thinning * self._jitter))
+
+    def put_off(self, steps: int) -> None:
+        """Leave at least this many steps after the last run, unless time makes the work due."""
+        self._steps_apart = max(self._steps_apart, steps)
 
     def charge(self, seconds: float, budget: Budget) -> None:
         """Pay for something that the last run has led to."""
