@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from leakcb import LeakCallback
+from leakcb.code.source import stored_value
 from leakcb.leaks.holders.kinds import GRAPHS
-from leakcb.leaks.holders.locator import stored_value
 from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 from leakcb.probes.malloc import read_heap
