@@ -75,7 +75,8 @@ class Observer:
         self._throttle.done(at.step, cost(), budget)
         if self._schedule.is_postponed:
             self._throttle.put_off(_GAP_WHILE_POSTPONED)
-        self._note_batch(at)
+        else:
+            self._note_batch(at)
 
         # Inspect, and judge what grows.
         if (surging and self._schedule.take_urgent()) or self._schedule.is_due(at):
