@@ -23,6 +23,8 @@ _LONGEST_SLEEP_SECONDS = 1.0
 _SHARE_OF_FORECAST = 1 / 4
 # Each epoch gives only one reading of growth by the epoch, so the heap is read at each of the first boundaries.
 _EPOCHS_READ_CLOSELY = 8
+# These steps each get a sample on any machine, as an out-of-memory error is explained by the batches before it.
+_FIRST_STEPS = 4
 # While inspections are put off, the samples only have to show whether memory rises.
 _GAP_WHILE_POSTPONED = 4
 
@@ -137,7 +139,8 @@ class Observer:
             self._guard.note(at, neighbours_bytes)
 
     def _longest_gap(self, forecasts: dict[Memory, Forecast], *, surging: bool) -> int:
-        if surging or self.forecaster.surging(rises=1) or self._hidden_peaks.running:
+        is_early = self.curves.step < _FIRST_STEPS and not self._schedule.is_postponed
+        if is_early or surging or self.forecaster.surging(rises=1) or self._hidden_peaks.running:
             return 1
         steps_left = min((forecast.steps for forecast in forecasts.values()), default=NEVER)
         return max(1, int(steps_left * _SHARE_OF_FORECAST))

@@ -7,7 +7,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import chardet
 import yaml
 
 from leakcb.policy.containers import MAX_DEPTH
@@ -50,8 +49,10 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
 
 
-def read_yaml(path: Path) -> Any:
-    """The file's one document, or None if it is empty. Raises ValueError if it is malformed or past a limit."""
+def read_text(path: Path) -> str:
+    """The text of a user's file, in whichever encoding it was saved."""
+    import chardet  # Not at the top: it takes 30 MiB, which a preset has no need of.
+
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -59,7 +60,11 @@ def read_yaml(path: Path) -> Any:
     encoding = chardet.detect(data, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise ValueError("the file is not YAML text, but binary data; save it as plain text, in UTF-8")
-    text = _tidy(data.decode(encoding, errors="replace"))
+    return _tidy(data.decode(encoding, errors="replace"))
+
+
+def parse_yaml(text: str) -> Any:
+    """The one document, or None if it is empty. Raises ValueError if it is malformed or past a limit."""
     try:
         _check_limits(text)
         return yaml.load(text, _Loader)

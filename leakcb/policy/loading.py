@@ -52,7 +52,7 @@ def _preset(name: str) -> Policy:
     if name == "warn":
         # It is the schema's defaults and no more, which spares most runs the import of a YAML parser.
         return _apply(Policy({}), PolicyConfig())
-    return _from_file(preset_path(name))
+    return _from_yaml(preset_path(name).read_text("utf-8"))
 
 
 def _find(policy: str | os.PathLike[str]) -> Path:
@@ -77,9 +77,15 @@ def _find(policy: str | os.PathLike[str]) -> Path:
 
 
 def _from_file(path: Path) -> Policy:
-    from leakcb.policy.files import read_yaml
+    from leakcb.policy.files import read_text
 
-    settings = interpolated(read_yaml(path))
+    return _from_yaml(read_text(path))
+
+
+def _from_yaml(text: str) -> Policy:
+    from leakcb.policy.files import parse_yaml
+
+    settings = interpolated(parse_yaml(text))
     defaults = settings.pop("defaults", None) if isinstance(settings, dict) else None
     with within("defaults"):
         base = "warn" if defaults is None else _base(defaults)

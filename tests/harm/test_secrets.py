@@ -147,7 +147,7 @@ def test_a_password_in_the_log_folders_url(password, caplog, capsys, tmp_path):
         for _ in range(100):
             kept.append(block())
             monitor.step()
-    store, folder = fsspec.url_to_fs(url)
+    store, folder = fsspec.core.url_to_fs(url)
     assert len(store.find(folder)) >= 3
     assert [name for name in store.find(folder) if MARK.encode() in store.cat(name)] == []
     for options in (["--json"], ["--html", str(tmp_path / "page.html")]):

@@ -27,7 +27,9 @@ def test_only_outputs_that_alone_keep_memory_are_dropped_and_each_is_named(tmp_p
 small = [cell(text) for text in ("{'accuracy': 0.93}", "torch.ones(3)", "'text'", "model", "model.weight[0]")]
 small.append(cell("loss = model(torch.ones(512, 1024)).square().mean()\\nloss.backward()\\n[loss, (loss := None)]"))
 large = [cell("torch.ones(1 << 20)"), cell("{'same': _}"), cell("torch.ones(1 << 20)[:1]"), cell("np.ones(1 << 20)")]
-large += [cell("model(torch.ones(512, 1024)).square().mean()"), cell("bytearray(1 << 22), 1")]
+if hasattr(torch._C._autograd.SavedTensor, "data"):  # Without it, as on torch 2.4, a graph cannot be sized.
+    large.append(cell("model(torch.ones(512, 1024)).square().mean()"))
+large.append(cell("bytearray(1 << 22), 1"))
 large.append(cell("[float(n) for n in range(100_000)]"))
 small.append(cell("42"))
 storage = weakref.ref(space["Out"][large[0]].untyped_storage())

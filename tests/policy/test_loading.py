@@ -70,7 +70,7 @@ def test_no_policy_is_the_warn_preset(nothing):
 def test_presets_import_no_framework(preset, allowed):
     code = (
         f"import sys; from leakcb.policy.loading import load_policy; load_policy({preset!r});"
-        "print(sorted({'torch', 'hydra', 'omegaconf', 'yaml'} & set(sys.modules)))"
+        "print(sorted({'torch', 'hydra', 'omegaconf', 'yaml', 'chardet'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(allowed)
 
