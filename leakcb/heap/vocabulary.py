@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from leakcb.heap.objects import LRU_CACHE, is_a, of_class
-from leakcb.support import frames, user_code
+from leakcb.support import frames, user_code, versions
 
 HIDDEN_KEY = "[*]"
 HIDDEN_ATTRIBUTE = ".*"
@@ -179,6 +179,8 @@ def _flattened(constants: Iterable[Any]) -> Iterator[Any]:
 @functools.lru_cache(maxsize=256)
 def _is_used_as_a_name(word: str | int, code: CodeType) -> bool:
     """Secrets are spelled in code too, as in `API_KEY = "..."`. So a constant must be a subscript or a plain word."""
+    if not versions.knows_bytecode():
+        return False
     instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     uses = [after for each, after in itertools.pairwise(instructions) if each.argval == word]
     if any(map(_is_subscript, uses)):

@@ -44,6 +44,8 @@ GRAPH_CACHE_SIZE = 64 * MIB
 
 STEADY = 0.42
 """The share of growth in the second half of its time. Even growth has 0.5; a cache whose keys repeat has less."""
+LEVELLED_PACE = 0.2
+"""Bytes that grow at less than this share of their mean rate have levelled off, even if they are only sampled."""
 UNABATED, UNABATED_STEPS = 0.46, 200
 """A cache of kernels is a leak only with no sign at all of its shapes repeating, over this many steps."""
 EPOCHS_OUTLIVED, EPOCHS_OUTLIVED_IF_UNSURE = 2, 3

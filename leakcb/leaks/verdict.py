@@ -202,8 +202,18 @@ def has_levelled_off(suspect: Suspect, at: Position, curves: Curves) -> bool:
     """Inspections may be far apart, so a holder that is larger than at the last one can have stopped long ago."""
     evidence = suspect.evidence
     steps = max(_LEVEL_SHARE * (at.step - evidence.since.step), _CONFIRMABLE / (suspect.rate or 1))
-    phase = "train" if evidence.trains else at.phase
-    return not evidence.behaviour.never_intended and curves.has_levelled_off(suspect.memory, phase, steps)
+    if evidence.behaviour.never_intended or _was_seen_growing(evidence, since=at.step - steps):
+        return False
+    return curves.has_levelled_off(suspect.memory, "train" if evidence.trains else at.phase, steps)
+
+
+def _was_seen_growing(evidence: Evidence, since: float) -> bool:
+    """By its own last two sizes. Those outweigh the gauges, which also fall when something else is freed."""
+    sizes = {step: size for step, size in evidence.sizes if step >= since}
+    if len(sizes) < 2:
+        return False
+    (before, old), (last, new) = list(sizes.items())[-2:]
+    return (new - old) / (last - before) > _CONFIRMING_SHARE * sum(evidence.rates.values())
 
 
 def blamed(evidence: Evidence, memory: Memory, step: int) -> Suspect:

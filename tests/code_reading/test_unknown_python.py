@@ -11,6 +11,8 @@ from runs import block
 from leakcb.code import code_ahead
 from leakcb.code.bytecode import decoding, instructions
 from leakcb.code.liveness import Need
+from leakcb.heap import vocabulary
+from leakcb.support import versions
 
 # The interpreter uses these, and the compiler never emits them.
 INTERNAL = {"CACHE", "RESERVED", "INTERPRETER_EXIT", "EXIT_INIT_CHECK", "ENTER_EXECUTOR"}
@@ -19,10 +21,10 @@ INTERNAL = {"CACHE", "RESERVED", "INTERPRETER_EXIT", "EXIT_INIT_CHECK", "ENTER_E
 @pytest.fixture(params=["version", "instruction"])
 def unknown(request, monkeypatch):
     if request.param == "version":
-        monkeypatch.setattr(instructions, "KNOWN_PYTHONS", ())
+        monkeypatch.setattr(versions, "KNOWN_PYTHONS", ())
     else:
         monkeypatch.delitem(instructions.METHODS, "POP_TOP")
-    caches = (instructions._tell, decoding._decode, code_ahead._reads_from)
+    caches = (instructions._tell, decoding._decode, code_ahead._reads_from, vocabulary._is_used_as_a_name)
     for cache in caches:
         cache.cache_clear()
     yield
@@ -80,3 +82,12 @@ def test_a_loop_may_use_any_name_of_its_function(unknown):
     namespace = {"ahead": code_ahead.ahead}
     exec(compile("import gc\nif not ahead: gc.collect()\nfound = ahead()", "job.py", "exec"), namespace)
     assert "gc.collect" in namespace["found"].repeated
+
+
+def test_a_tensor_that_is_joined_to_is_still_told(unknown, tmp_path):
+    state = {"rows": block()}
+
+    def step(*_):
+        state["rows"] = torch.cat([state["rows"], block()])
+
+    assert [each.status for each in findings_of(step, tmp_path, epochs=5, steps=20)[1]] == ["growing"]

@@ -1,11 +1,13 @@
 """The verdict function and the tracker of findings, fed by hand."""
 
+from dataclasses import replace
+
 import pytest
 
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecast, Forecaster
 from leakcb.engine.finding_tracker import FindingTracker
-from leakcb.leaks.verdict import Suspect, Verdict, suspects, verdict_on
+from leakcb.leaks.verdict import Suspect, Verdict, has_levelled_off, suspects, verdict_on
 from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position, RunLength
@@ -75,3 +77,12 @@ def test_new_findings_are_told_however_many_came_before():
     for number in range(200):
         assert (f"x{number}", "leak") in review(tracker, 1000 * number, f"x{number}")
     assert len(tracker.entries) <= 64
+
+
+@pytest.mark.parametrize(("last_size", "levelled"), [(190 * MIB, True), (200 * MIB, False)])
+def test_level_gauges_do_not_overrule_a_holder_that_was_just_seen_to_grow(last_size, levelled):
+    curves = Curves()
+    for step in range(1, 201):
+        curves.add(at(step), dict.fromkeys(HOST.live, (500 + min(step, 80)) * MIB))
+    found = replace(evidence(unbounded=True), sizes=((100, 100 * MIB), (190, 190 * MIB), (200, last_size)))
+    assert has_levelled_off(Suspect(found, Verdict.LEAK, HOST, 200), at(200), curves) == levelled

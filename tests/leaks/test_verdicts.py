@@ -216,6 +216,16 @@ def a_memory_bank_whose_keys_repeat(monitor):
             bank[index].sum()
 
 
+@healthy
+def ever_more_entries_that_share_one_budget(monitor):
+    by_class = {}
+    for _ in range(8):
+        for _ in monitor.watch(range(30)):
+            by_class[len(by_class)] = [block(16) for _ in range(4)]
+            for kept in list(by_class.values())[:-60]:
+                kept.clear()
+
+
 @pytest.mark.parametrize(("loop", "holder"), LEAKS)
 def test_a_leak_stands_at_the_end(loop, holder, monitor, tmp_path):
     loop(monitor)

@@ -1,18 +1,15 @@
 """The versions of Python and the instructions that the decoder knows. It refuses any others.
 
-To add a version, put each of its new instructions in the table, and run tests/code_reading on it.
+To add a version, put it in `support/versions.py` and its new instructions in the table, and run tests/code_reading.
 """
 
 from __future__ import annotations
 
 import functools
 import platform
-import sys
 
 from leakcb.code.effort import UnreadCodeError
-from leakcb.support import console
-
-KNOWN_PYTHONS = ((3, 10), (3, 11), (3, 12), (3, 13), (3, 14))
+from leakcb.support import console, versions
 
 # By the name of the decoder's method for them. A conditional jump has no method, and is listed under `move`.
 _INSTRUCTIONS = {
@@ -71,7 +68,7 @@ class UnknownBytecodeError(UnreadCodeError):
 
 
 def require_known_python() -> None:
-    if sys.implementation.name != "cpython" or sys.version_info[:2] not in KNOWN_PYTHONS:
+    if not versions.knows_bytecode():
         raise refusal()
 
 

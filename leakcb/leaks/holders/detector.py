@@ -148,6 +148,7 @@ def _facts(
         has_epochs=inspection.awaits_boundary(0),
         boundaries_measured=sum(point.at.step > lead.rise.first.at.step for point in lead.series.floors),
         size=size,
+        late_pace=lead.late_pace,
         items=lead.node.items / lead.node.count if lead.by_items else 0,
         capacity=None if usage.fills else declared_bound(lead),
         users=code_reading.owned_by_user(lead.path, lead.nodes),
@@ -161,7 +162,7 @@ def _facts(
 def _is_one_steps_data(group: HolderGroup, usage: HolderUsage) -> bool:
     """Whether each step makes it anew, so that it only gets larger as the images or the sequences do."""
     lead = group.lead
-    if not lead.rise.replaced or not code_reading.owned_by_user(lead.path, lead.nodes):
+    if usage.unread or not lead.rise.replaced or not code_reading.owned_by_user(lead.path, lead.nodes):
         return False
     # A list that is only ever added to may still be swapped for a copy, as a metric's is in `forward`.
     only_added_to = lead.by_items and usage.sites and not usage.removals

@@ -29,6 +29,9 @@ class HolderFacts:
     boundaries_measured: int
     """The epoch boundaries at which it was measured during the rise."""
     size: float
+    """The bytes that it has gained."""
+    late_pace: float
+    """The recent growth of those bytes, as a share of their mean growth."""
     items: float
     capacity: float | None
     """The most items that the container itself will take, such as a deque's `maxlen`."""
@@ -187,6 +190,11 @@ class HolderFacts:
     def steady(self) -> bool:
         """Whether its growth shows no sign of levelling off, or by the code cannot level off."""
         return self.rise.late_share >= thresholds.STEADY or (self.always_added_to and not self.usage.keyed)
+
+    @property
+    def bytes_levelled_off(self) -> bool:
+        """Whether it gains items but hardly any more bytes, as when its items share one budget."""
+        return self.kind in kinds.PLAIN and self.late_pace < thresholds.LEVELLED_PACE
 
     @property
     def outlived_passes(self) -> bool:

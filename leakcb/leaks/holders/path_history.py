@@ -49,6 +49,17 @@ class GrowingPath:
     def known(self) -> matching.Match | None:
         return matching.find(self.path, self.nodes)
 
+    @property
+    def late_pace(self) -> float:
+        """How fast its bytes grew over the last third of the rise or more, as a share of how fast they did in all."""
+        first, last = self.rise.first, self.rise.last
+        points = [each for each in (*self.series.points, *self.series.floors) if each.at.step > first.at.step]
+        earlier = [each for each in points if last.at.step - each.at.step >= self.rise.steps / 3]
+        whole = _bytes_per_step(first, last)
+        if not earlier or whole <= 0:
+            return 1.0
+        return _bytes_per_step(max(earlier, key=lambda point: point.at.step), last) / whole
+
     def change(self) -> dict[Any, float]:
         return {key: self.rise.change(key) for key in self.rise.last.tally}
 
@@ -159,6 +170,10 @@ class PathHistory:
             inside = [key for key in self._series if key[0][: len(path)] == path and key[0] != path]
             for key in inside:
                 del self._series[key]
+
+
+def _bytes_per_step(first: Point, last: Point) -> float:
+    return (tree.all_bytes(last.tally) - tree.all_bytes(first.tally)) / max(1, last.at.step - first.at.step)
 
 
 def _each_has_grown(rise: Rise) -> bool:

@@ -182,6 +182,7 @@ RULES = (
     Rule(lambda h: h.awaits_clearing, _past_clearing, _if_plain(wording.UNCLEARED)),
     #
     # 5. The code shows no end, so it goes by what the holder has outlived.
+    Rule(lambda h: h.bytes_levelled_off, MAY_STOP, _by_use),
     Rule(lambda h: h.outlived_passes, _OUTLIVED, _if_plain(wording.EACH_PASS)),
     Rule(lambda h: h.awaits_last_sample, _until_each_sample_is_seen, _by_use),
     Rule(lambda h: h.epoch_end_may_clear and h.never_read, _UNBOUNDED_UNLESS_CLEARED, _by_use),
