@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from leakcb.chunking.nesting import Nest, is_dense
-from leakcb.support import torch_private
+from leakcb.support import cuda_private, torch_private
 
 Changes = list[tuple[torch.device, int]]
 Peaks = dict[torch.device, int]
@@ -58,7 +58,7 @@ def _is_profiled(devices: set[torch.device]) -> bool:
     kinds = {device.type for device in devices}
     # The function may move its input to a device that is not among those known.
     uses_cuda = "cuda" in kinds or torch.cuda.is_initialized()
-    reports = not uses_cuda or (torch_private.cuda_allocator() == "native" and torch_private.cuda_caches())
+    reports = not uses_cuda or (cuda_private.allocator() == "native" and cuda_private.caches())
     return kinds <= {"cpu", "cuda"} and reports and sum(device.type == "cuda" for device in devices) < 2
 
 

@@ -64,7 +64,7 @@ class LineFinder:
             self._limits[key] = limits or self._limits.get(key, ())
 
     def request_length(self, key: Hashable, container: Any, reader: Reader, limits: Sequence[Limit] = ()) -> None:
-        if base := reader.shape(container).container:
+        if base := reader.layout(container).container:
             self.request(key, line_watch.Length(container, base.__len__), limits)
         elif type(container) is objects.LRU_CACHE:
             self.request(key, line_watch.Length(container, objects.cached_entries), limits)

@@ -137,9 +137,9 @@ class Values:
             return bool(value)
         if (number := as_number(value)) is not None:
             return bool(number)
-        shape = self._reader.shape(value)
-        if shape.container:
-            return objects.length(value, shape) > 0
+        layout = self._reader.layout(value)
+        if layout.container:
+            return objects.length(value, layout) > 0
         special = any(class_attribute(type(value), name) is not UNREADABLE for name in ("__bool__", "__len__"))
         return None if special else True
 
@@ -196,7 +196,7 @@ class Values:
 
     def oldest(self, container: Any) -> Any:
         """The first element or key, which is the one that a window drops next."""
-        base = self._reader.shape(container).container
+        base = self._reader.layout(container).container
         # One call makes the iterator and uses it, so no other thread can change the container in between.
         return next(map(next, map(base.__iter__, [container])), UNREADABLE) if base else UNREADABLE
 
@@ -231,7 +231,7 @@ class Values:
         return Method(found, obj) if type(found) is types.FunctionType else unbound
 
     def _item(self, container: Any, key: Any) -> Any:
-        base = self._reader.shape(container).container
+        base = self._reader.layout(container).container
         if type(key) not in (int, str) or base in (None, set, frozenset):
             return UNREADABLE
         return dict.get(container, key, UNREADABLE) if base is dict else base.__getitem__(container, key)
@@ -268,7 +268,7 @@ class Values:
         method = class_attribute(type(obj), "__len__")
         if type(method) is types.FunctionType:
             return self._run(method, [obj])
-        base = self._reader.shape(obj).container
+        base = self._reader.layout(obj).container
         if base:
             return base.__len__(obj)
         return len(obj) if type(obj) in (str, bytes, bytearray) else UNREADABLE

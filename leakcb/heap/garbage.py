@@ -41,7 +41,7 @@ def among(candidates: list[Any]) -> list[Any]:
     # Huge containers are not read, so their elements count as held from outside.
     containers = tracked.instances(candidates, list, dict, tuple, set, deque)
     reader = Reader()
-    huge = {id(each) for each in containers if objects.length(each, reader.shape(each)) > _HUGE_LENGTH}
+    huge = {id(each) for each in containers if objects.length(each, reader.layout(each)) > _HUGE_LENGTH}
     listed = 0
 
     def referents(batch: Iterable[Any]) -> Any:
@@ -89,7 +89,7 @@ def leads_to(starts: Iterable[Any], goal: object, most: int, through: Callable[[
 
 def closing_attributes(reader: Reader, owner: Any, through: Callable[[Any], bool]) -> Iterator[Edge]:
     """The attributes of `owner` that lead back to it, over objects that `through` accepts."""
-    for label, value in references.attributes(reader, owner, reader.shape(owner)):
+    for label, value in references.attributes(reader, owner, reader.layout(owner)):
         if label and leads_to([value], owner, _MAX_CYCLE_LENGTH, through):
             yield label, value
 

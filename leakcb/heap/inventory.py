@@ -179,7 +179,7 @@ class Inventory(Walk):
             super()._enter(queue, visit, large)
 
     def _follow(self, queue: Frontier, source: Visit, label: Any, value: Any) -> Visit | None:
-        layout = self.reader.shape(value)
+        layout = self.reader.layout(value)
         if layout.kind in (Kind.ATOM, Kind.BUFFER) or source.note.depth >= self._max_depth:
             return None
         if not self._enters_libraries and _is_librarys(layout):

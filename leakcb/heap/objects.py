@@ -114,13 +114,13 @@ class Reader:
     """Caches a `ClassLayout` by class; make one for each walk, since it keeps those classes alive."""
 
     def __init__(self) -> None:
-        self.shapes: dict[int, ClassLayout] = {}
+        self.layouts: dict[int, ClassLayout] = {}
 
-    def shape(self, obj: object) -> ClassLayout:
-        return self.shapes.get(id(type(obj))) or self.shapes.setdefault(id(type(obj)), _layout_of(type(obj)))
+    def layout(self, obj: object) -> ClassLayout:
+        return self.layouts.get(id(type(obj))) or self.layouts.setdefault(id(type(obj)), _layout_of(type(obj)))
 
     def variables(self, obj: object) -> dict[Any, Any]:
-        slot = self.shape(obj).dict_slot
+        slot = self.layout(obj).dict_slot
         try:
             found = slot.__get__(obj) if slot else None
         except Exception as error:  # A proxy written in C raises once its target is gone.

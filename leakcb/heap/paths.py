@@ -72,7 +72,7 @@ class PathSearch(Traversal):
     def steps_from(self, step: PathStep) -> list[PathStep]:
         """The steps to the goals and to the new objects that this one refers to."""
         obj = step.obj
-        layout = self.reader.shape(obj)
+        layout = self.reader.layout(obj)
         edges = references.edges(self.reader, obj, layout)
         if layout.kind is Kind.CONTAINER:
             edges += references.indexed_elements(obj, layout, self._elements)
@@ -88,5 +88,5 @@ class PathSearch(Traversal):
     def _is_new(self, obj: object) -> bool:
         if id(obj) in self.visited:
             return False
-        layout = self.reader.shape(obj)
+        layout = self.reader.layout(obj)
         return layout.kind not in _WITHOUT_REFERENCES and not references.is_boundary(obj, layout)

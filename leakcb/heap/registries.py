@@ -37,7 +37,7 @@ def containers() -> list[tuple[Name, Any]]:
     while pending:
         address, items = pending.pop()
         for name, value in list(items):
-            layout = reader.shape(value)
+            layout = reader.layout(value)
             if layout.kind in _HOLD_NO_REGISTRY or id(value) in seen or type(name) is not str:
                 continue
             if _is_filled(value, layout) and not name.startswith("__"):

@@ -163,7 +163,7 @@ class Scan:
             if role == _CONTAINER:
                 sizes[at] += _REFERENCE_BYTES * bulk.measured(objects.container_of_class(cls).__len__, found[at])
             elif role == _BUFFER:
-                measure = str.__len__ if issubclass(cls, str) else self._reader.shape(found[at[0]]).sizeof
+                measure = str.__len__ if issubclass(cls, str) else self._reader.layout(found[at[0]]).sizeof
                 sizes[at] += bulk.measured(measure, found[at])
         return roles, sizes
 
@@ -176,7 +176,7 @@ class Scan:
         # What is listed now has to be entered later, and that costs as much again.
         most = max(_LEAST_ELEMENTS, bulk.fair_part(lengths, allowed // 2))
         for index in np.flatnonzero(lengths > most).tolist():
-            sample = objects.elements(asked[index], self._reader.shape(asked[index]), most // 8)
+            sample = objects.elements(asked[index], self._reader.layout(asked[index]), most // 8)
             asked[index] = [value for _, value in sample]
             self.cut_short = True
         is_function = roles == _FUNCTION

@@ -150,7 +150,7 @@ class Walk(Traversal):
 
     def _follow(self, queue: Frontier, source: Visit, label: Any, value: Any) -> Visit | None:
         """Queue an object that `source` refers to, unless it is known already or needs no visit."""
-        layout = self.reader.shapes.get(id(type(value))) or self.reader.shape(value)
+        layout = self.reader.layouts.get(id(type(value))) or self.reader.layout(value)
         kind, node = layout.kind, source.node
         if kind is Kind.CONTAINER:
             if not layout.container.__len__(value) and not layout.user:

@@ -86,7 +86,7 @@ class _Question:
     def _find(self, queue: deque[PathStep], past_libraries: deque[PathStep]) -> Iterator[str]:
         # Variables get extra time, so that one huge variable does not keep the others from being searched.
         for step in self._search.visit(queue, extra_for_roots=_SECONDS):
-            layout = self._search.reader.shape(step.obj)
+            layout = self._search.reader.layout(step.obj)
             if layout.kind is Kind.TENSOR and (relation := self._relation(step.obj)):
                 yield f"{_render(step)} ({relation})"
                 continue

@@ -116,7 +116,7 @@ def _shapes(path: Path, value: Any, reader: Reader, depth: int, private: int = 0
             yield from _shapes((*path, label), inner, reader, depth + 1, private)
     elif is_a(value, UserDict):  # A tokenizer's output is one.
         yield from _shapes(path, reader.variables(value).get("data"), reader, depth)
-    elif reader.shape(value).kind is Kind.INSTANCE:  # A dataclass, or a graph library's batch.
+    elif reader.layout(value).kind is Kind.INSTANCE:  # A dataclass, or a graph library's batch.
         for name, inner in _attributes(value, reader):
             if not name.startswith("_"):
                 yield from _shapes((*path, vocabulary.public(f".{name}", [value])), inner, reader, depth + 1, private)
@@ -137,7 +137,7 @@ def _items(container: Any) -> list[tuple[str, Any]]:
 
 def _attributes(value: object, reader: Reader) -> list[tuple[str, Any]]:
     own = reader.variables(value)
-    slots = reader.shape(value).slots
+    slots = reader.layout(value).slots
     if dict.__len__(own) + len(slots) > _MOST_FIELDS:
         return []
     found = [(name, inner) for name, inner in list(dict.items(own)) if type(name) is str]

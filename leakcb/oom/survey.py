@@ -179,7 +179,7 @@ class Survey:
 
     def _root(self, name: str, value: object, call: Call, *, whole: bool, shared: bool) -> Root:
         """`whole` is whether the call lies wholly in the step, and `shared` whether other code can read the name."""
-        if not self._in_depth or shared or self.inventory.reader.shape(value).kind in _NOT_WORTH_DELETING:
+        if not self._in_depth or shared or self.inventory.reader.layout(value).kind in _NOT_WORTH_DELETING:
             return Root(name, value, tag=Variable(name, call, in_step=whole and name != "self"))
         stopped = self.calls.stopped(call)
         innermost = not whole and self.calls.all[self.calls.step_start - 1] is call

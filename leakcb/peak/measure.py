@@ -24,7 +24,7 @@ from leakcb.peak.result import Peak, PeakRow
 from leakcb.peak.timeline import Allocation, Timeline
 from leakcb.probes.devices.cuda import Cuda
 from leakcb.probes.missing import MissingReading
-from leakcb.support import torch_private
+from leakcb.support import cuda_private
 
 _SURVEY_SECONDS = 0.3
 _NOWHERE = "(no variable found)"
@@ -215,7 +215,7 @@ def _notes(
     if memory.is_device and sum(map(bool, allocated_by_device.values())) > 1:
         yield "The call used several devices, which the profiler does not tell apart; all it allocated is counted here."
     unseen = {each.device for each in after.storages.values() if Memory(each.device).kind in ("mps", "xpu")}
-    if torch_private.cuda_allocator() != "native":
+    if cuda_private.allocator() != "native":
         unseen.update(gauge.memory for gauge in after.readings)
     if memory == HOST and unseen:
         yield f"The allocator of {', '.join(sorted(unseen))} reports to no profiler, so this is the host's peak."

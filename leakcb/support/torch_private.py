@@ -1,13 +1,12 @@
-"""Every call into torch's private API. Where a release lacks one, the caller gets a default and loses a detail."""
+"""Calls into torch's private API; `cuda_private.py` has the rest. Where a release lacks one, a default is given."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import heapq
-import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,7 +19,7 @@ R = TypeVar("R")
 D = TypeVar("D")
 
 
-def _or_else(default: D) -> Callable[[Callable[P, R]], Callable[P, R | D]]:
+def or_else(default: D) -> Callable[[Callable[P, R]], Callable[P, R | D]]:
     def decorate(function: Callable[P, R]) -> Callable[P, R | D]:
         @functools.wraps(function)
         def guarded(*args: P.args, **kwargs: P.kwargs) -> R | D:
@@ -35,13 +34,13 @@ def _or_else(default: D) -> Callable[[Callable[P, R]], Callable[P, R | D]]:
     return decorate
 
 
-@_or_else(None)
+@or_else(None)
 def storage_use_count(storage: torch.UntypedStorage) -> int:
     """One for each tensor on the storage, and one for `storage` itself."""
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
-@_or_else(None)
+@or_else(None)
 def tensor_use_count(tensor: torch.Tensor) -> int:
     return int(tensor._use_count())
 
@@ -57,25 +56,25 @@ def storage_key(storage: torch.UntypedStorage) -> int:
     return getattr(storage, "_cdata", None) or storage.data_ptr()
 
 
-@_or_else(None)
+@or_else(None)
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     base: torch.Tensor | None = torch.Tensor._base.__get__(tensor)  # type: ignore[attr-defined,union-attr]
     return base
 
 
-@_or_else(())
+@or_else(())
 def tensor_hook_tables(tensor: torch.Tensor) -> tuple[tuple[str, Any], ...]:
     names = ("_backward_hooks", "_post_accumulate_grad_hooks")
     return tuple((name, table) for name in names if (table := getattr(torch.Tensor, name).__get__(tensor)))
 
 
-@_or_else(())
+@or_else(())
 def sparse_coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Unlike `indices()` and `values()`, these also work before `coalesce()`."""
     return torch.Tensor._indices(tensor), torch.Tensor._values(tensor)
 
 
-@_or_else(True)
+@or_else(True)
 def has_own_data(tensor: torch.Tensor) -> bool:
     """False for a wrapper subclass, whose storage has a size and no memory."""
     return bool(torch._C._data_address(tensor))
@@ -86,18 +85,18 @@ def no_torch_function() -> contextlib.AbstractContextManager[Any]:
     return guard
 
 
-@_or_else(0)
+@or_else(0)
 def next_sequence_number() -> int:
     """The number that this thread's next autograd node will get."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
-@_or_else(0)
+@or_else(0)
 def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-@_or_else(None)
+@or_else(None)
 def saved_tensors(node: Any) -> list[Any]:
     """What a node saved for backward; an entry is None once freed. Runs no unpack hook and recomputes nothing."""
     saved: list[Any] = []
@@ -113,99 +112,29 @@ def saved_tensors(node: Any) -> list[Any]:
     return saved
 
 
-@_or_else(0)
+@or_else(0)
 def compilations() -> int:
     """Frames that torch.compile has compiled or recompiled so far. Never imports the compiler."""
     return int(sum(sys.modules["torch._dynamo.convert_frame"].FRAME_COMPILE_COUNTER.values()))
 
 
-@_or_else(False)
+@or_else(False)
 def autocast_is_caching() -> bool:
     """Whether this thread is inside an autocast block that keeps its casts."""
     return bool(torch._C._is_any_autocast_enabled() and torch.is_autocast_cache_enabled())
 
 
-@_or_else(False)
+@or_else(False)
 def profiler_is_recording() -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
-@_or_else(None)
+@or_else(None)
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-@_or_else(True)
-def cuda_history_is_on() -> bool:
-    """True also when that cannot be told, so that a user's own recording is never replaced."""
-    return bool(torch._C._cuda_isHistoryEnabled())
-
-
-@_or_else(False)
-def set_cuda_history(entries: int, *, stacks: bool = False) -> bool:
-    """Record the last `entries` allocations, or stop with 0."""
-    record, context = torch.cuda.memory._record_memory_history, "alloc" if stacks else None
-    record("all" if entries else None, context=context, stacks="python", max_entries=entries or 1)
-    return True
-
-
-def before_cuda_history_changes(hook: Callable[[], object]) -> Callable[[], None]:
-    """Call `hook` before anyone starts or stops the history. The function that is returned removes the hook."""
-    names = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
-    originals = {name: getattr(torch._C, name) for name in names if hasattr(torch._C, name)}
-
-    def hooked(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        hook()
-        return original(*args, **kwargs)
-
-    for name, original in originals.items():
-        setattr(torch._C, name, functools.partial(hooked, original))
-    return lambda: vars(torch._C).update(originals)
-
-
-@_or_else(())
-def cuda_segments() -> list[dict[str, Any]]:
-    """The allocator's segments. Where torch allows it they come without the history, which may be huge."""
-    brief = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
-    with _without_importing_inductor():
-        return list(torch.cuda.memory_snapshot(include_traces=False) if brief else torch.cuda.memory_snapshot())
-
-
-@_or_else("native")
-def cuda_allocator() -> str:
-    """`native`, `cudaMallocAsync` or `pluggable`."""
-    return str(torch._C._cuda_getAllocatorBackend())
-
-
-@_or_else(True)
-def cuda_caches() -> bool:
-    """False under PYTORCH_NO_CUDA_MEMORY_CACHING, where every statistic stays at zero."""
-    return bool(torch._C._cuda_cudaCachingAllocator_is_enabled())
-
-
-@_or_else(False)
-def cuda_is_capturing() -> bool:
-    return bool(torch._C._cuda_isCurrentStreamCapturing())
-
-
-@_or_else(None)
-def cuda_snapshot() -> dict[str, Any]:
-    with _without_importing_inductor():
-        return dict(torch.cuda.memory._snapshot())
-
-
-@contextlib.contextmanager
-def _without_importing_inductor() -> Iterator[None]:
-    """A snapshot with stacks asks for `torch._inductor`, which imports the whole compiler and takes seconds."""
-    vars(torch).setdefault("_inductor", None)
-    try:
-        yield
-    finally:
-        if vars(torch).get("_inductor", True) is None:
-            del vars(torch)["_inductor"]
-
-
-@_or_else(None)
+@or_else(None)
 def write_count(tensor: torch.Tensor) -> int:
     """Rises with each in-place write to the tensor or a view of it."""
     return tensor._version
@@ -223,16 +152,16 @@ def is_compiled(attributes: dict[str, Any]) -> bool:
     return "dynamo_ctx" in attributes or attributes.get("_compiled_call_impl") is not None
 
 
-@_or_else(None)
+@or_else(None)
 def before_compiling(hook: Callable[..., None]) -> Callable[[], None]:
     """Call `hook` before torch.compile traces a frame. Return what removes it, or None without the compiler."""
     handler = sys.modules["torch._dynamo"].callback_handler
     remove = functools.partial(handler.remove_start_callback, hook)
     handler.register_start_callback(hook)
-    return _or_else(None)(remove)
+    return or_else(None)(remove)
 
 
-@_or_else(False)
+@or_else(False)
 def owns_memory(tensor: torch.Tensor) -> bool:
     """Whether torch's allocator made the memory, rather than NumPy, a mapping or another library."""
     storage = tensor.untyped_storage()
@@ -242,7 +171,7 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     return storage.resizable() or torch._lazy_clone(tensor.detach()) is not None
 
 
-@_or_else(False)
+@or_else(False)
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Exchange the C++ tensors of two Python objects. `torch.utils.swap_tensors` refuses weakly referenced ones."""
     torch._C._swap_tensor_impl(first, second)
@@ -253,7 +182,7 @@ ProfileEvent = tuple[str, int, int, int]
 """A range's name, or "" at its end; its handle; and for an allocation or a free, the change in host and CUDA bytes."""
 
 
-@_or_else(None)
+@or_else(None)
 def start_event_profile() -> Callable[[], list[ProfileEvent]] | None:
     """Return a function that stops the profile and lists all threads' events by time. None under another profiler.
 
@@ -319,12 +248,12 @@ def observing_operators(observe: Callable[[Any, Any], None]) -> contextlib.Abstr
     return Observer()
 
 
-@_or_else(None)
+@or_else(None)
 def loader_iterator_class() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter
 
 
-@_or_else(False)
+@or_else(False)
 def never_compile(code: CodeType) -> bool:
     """Make torch.compile skip this code, without importing the compiler. Returns whether that was possible."""
     api = torch._C._dynamo.eval_frame

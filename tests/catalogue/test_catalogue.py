@@ -39,7 +39,7 @@ def in_use():
 
 
 def growth_per_step(step, steps):
-    """Measured without leakcb, whose excuses could hide a remedy that does not work."""
+    """Measured without leakcb, whose patience could hide a remedy that does not work."""
     for _ in range(steps // 2):
         step()
     before = in_use()
@@ -87,7 +87,7 @@ def test_every_entry_has_a_job():
     assert sorted(case.entry for case in STEPS + RUNS) == sorted(entry.name for entry in ENTRIES)
 
 
-def test_a_librarys_global_is_not_excused_by_the_only_epoch(tmp_path):
+def test_a_librarys_global_is_not_explained_by_the_only_epoch(tmp_path):
     class Warns(lightning.LightningModule):
         def training_step(self, batch):
             warnings.warn(f"Dropped {batch} {'tokens ' * 9000}", stacklevel=1)

@@ -141,5 +141,5 @@ def _is_users_function(value: object) -> TypeGuard[types.FunctionType]:
 
 
 def _is_container(reader: Reader, value: object) -> bool:
-    layout = reader.shape(value)
+    layout = reader.layout(value)
     return type(value) is objects.LRU_CACHE or bool(layout.container and not layout.user)

@@ -190,9 +190,9 @@ def _gains_fields(outer: GrowingPath, growing: list[GrowingPath]) -> bool:
 
 def _varies(walk: Walk, node: Node) -> bool:
     """Whether its own bytes are worth following. A container goes by its length, and a parameter keeps its size."""
-    shape = walk.reader.shape(node.example)
-    if shape.container or node.items or tree.all_bytes(node.own) < _LEAST_BYTES:
+    layout = walk.reader.layout(node.example)
+    if layout.container or node.items or tree.all_bytes(node.own) < _LEAST_BYTES:
         return False
     roles = {key[1] for key in node.own if type(key) is tuple}
-    is_sparse = shape.kind is Kind.TENSOR and tensors.is_sparse(node.example)
+    is_sparse = layout.kind is Kind.TENSOR and tensors.is_sparse(node.example)
     return is_sparse or not roles & {tree.PARAMETERS, tree.GRADIENTS}

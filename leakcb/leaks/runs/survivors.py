@@ -132,7 +132,7 @@ def own_bytes(obj: Any, others: Traversal | None = None) -> Counter[str]:
         if is_a(step.obj, torch.Tensor):
             found.append(step.obj)
         onward = search.steps_from(step)
-        if step.before and _is_a_frameworks(search.reader.shape(step.obj)):
+        if step.before and _is_a_frameworks(search.reader.layout(step.obj)):
             # Such an object leads to most of the heap, so only the models and optimizers in it count.
             onward = [each for each in onward if is_a(each.obj, _STATE)]
         queue += onward[: max(0, search.effort - len(queue) - 1)]  # A search with a longer queue would give up.
@@ -157,10 +157,10 @@ def users_cycles(reader: Reader, uncollected: list[Any], model: object) -> Itera
     def is_plain(obj: object) -> bool:
         if id(obj) not in garbage_ids:
             return False
-        return is_a(obj, _PLAIN_LINKS) or reader.shape(obj).user or tree.is_users_function(obj)
+        return is_a(obj, _PLAIN_LINKS) or reader.layout(obj).user or tree.is_users_function(obj)
 
-    instances = (each for each in uncollected if each is not model and reader.shape(each).kind is Kind.INSTANCE)
-    owners = [model, *(each for each in instances if reader.shape(each).user)]
+    instances = (each for each in uncollected if each is not model and reader.layout(each).kind is Kind.INSTANCE)
+    owners = [model, *(each for each in instances if reader.layout(each).user)]
     for owner in owners[:_MAX_CYCLE_OWNERS]:
         if not garbage.leads_to([owner], model, _MAX_CYCLE_LENGTH, is_plain):
             continue

@@ -9,14 +9,14 @@ from typing import Any
 from leakcb.code import source
 from leakcb.model.findings import Location
 from leakcb.model.gauges import Memory
-from leakcb.support import torch_private, user_code
+from leakcb.support import cuda_private, user_code
 
 
 def largest_line(device: Memory) -> Location | None:
     """The line whose allocations on `device` have the most bytes still alive."""
     if device.kind != "cuda":
         return None
-    lines = active_bytes_by_line({"segments": torch_private.cuda_segments()}, device.number)
+    lines = active_bytes_by_line({"segments": cuda_private.segments()}, device.number)
     return source.location(*max(lines, key=lines.__getitem__), hint=True) if lines else None
 
 

@@ -53,6 +53,6 @@ class Collections:
 def _may_collect(inspection: Inspection) -> bool:
     """Whether a running loop can reach `gc.collect`, or an object such as a callback has a method that calls it."""
     # Libraries collect once, at a start or an end, unless they have turned the collector off to take its place.
-    shapes = [shape for shape in inspection.walk.reader.shapes.values() if shape.kind is Kind.INSTANCE]
-    classes = [shape.cls for shape in shapes if shape.user or not inspection.collecting]
+    layouts = [layout for layout in inspection.walk.reader.layouts.values() if layout.kind is Kind.INSTANCE]
+    classes = [layout.cls for layout in layouts if layout.user or not inspection.collecting]
     return "gc.collect" in code_ahead.ahead().repeated | code_ahead.used_by_methods(classes, "collect")

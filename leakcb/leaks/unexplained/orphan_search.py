@@ -99,7 +99,7 @@ def _has_graph(value: Any) -> bool:
 def _in_cycles(uncollected: list[Any]) -> Orphans:
     reader = Reader()
     newest = uncollected[-_MAX_CLASSIFIED:]
-    users = [each for each in newest if reader.shape(each).user or tree.is_users_function(each)]
+    users = [each for each in newest if reader.layout(each).user or tree.is_users_function(each)]
     codes = filter(None, map(frames.code_of, newest))
     ended_calls = Counter(code.co_name for code in codes if user_code.is_user_file(code.co_filename))
     if ended_calls and not users:  # A frame is garbage when one of its variables keeps an error that it caught.
@@ -122,7 +122,7 @@ def _commonest_link(reader: Reader, owners: list[Any], garbage_ids: set[int]) ->
                 votes[owner.__name__, attribute] += 1
             else:
                 # The way back is the link to cut: a child's `parent`, not the parent's `children`.
-                votes[tree.class_name(owner), attribute] += 2 if reader.shape(value).container else 4
+                votes[tree.class_name(owner), attribute] += 2 if reader.layout(value).container else 4
     return max(votes, key=votes.__getitem__, default=("", ""))
 
 

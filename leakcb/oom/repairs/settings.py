@@ -7,7 +7,7 @@ from typing import NamedTuple
 from leakcb.oom.calls import LIGHTNING, PLAIN, TRANSFORMERS
 
 
-class Settings(NamedTuple):
+class FrameworkSettings(NamedTuple):
     """The defaults are those of a plain loop. An empty one is an option that the framework lacks."""
 
     fused_optimizer: str = "fused=True"
@@ -22,13 +22,13 @@ class Settings(NamedTuple):
 
 
 SETTINGS = {
-    PLAIN: Settings(),
-    LIGHTNING: Settings(
+    PLAIN: FrameworkSettings(),
+    LIGHTNING: FrameworkSettings(
         sharding='Trainer(strategy="fsdp")',
         mixed_precision='Trainer(precision="bf16-mixed")',
         accumulation="accumulate_grad_batches",
     ),
-    TRANSFORMERS: Settings(
+    TRANSFORMERS: FrameworkSettings(
         fused_optimizer='optim="adamw_torch_fused"',
         light_optimizer='optim="adafactor"',
         sharding="FSDP or DeepSpeed ZeRO",

@@ -12,7 +12,7 @@ from leakcb.heap.census import take_census
 from leakcb.model.folders import AnyPath
 from leakcb.policy.actions.base import ActionContext, BuiltIn
 from leakcb.record import writer
-from leakcb.support import torch_private
+from leakcb.support import cuda_private
 
 FORMAT = 1
 _MAX_ROWS = 500
@@ -38,7 +38,7 @@ class Snapshot(BuiltIn):
         }
         files = {".json": json.dumps(content, indent=1).encode()}
         uses_cuda = any(memory.kind == "cuda" for memory in self.sampler.devices)
-        allocator = uses_cuda and torch_private.cuda_snapshot()
+        allocator = uses_cuda and cuda_private.snapshot()
         if allocator:
             files[".pickle"] = pickle.dumps(allocator, protocol=4)  # PyTorch's viewer reads no later protocol.
         self._count += 1

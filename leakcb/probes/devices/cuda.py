@@ -12,7 +12,7 @@ from leakcb.probes.devices.caching import CachingDevice
 from leakcb.probes.devices.private_pools import PrivatePools
 from leakcb.probes.limits import Room
 from leakcb.probes.missing import MissingReading
-from leakcb.support import torch_private
+from leakcb.support import cuda_private
 
 
 class Cuda(CachingDevice):
@@ -28,13 +28,13 @@ class Cuda(CachingDevice):
 
     @classmethod
     def in_use(cls) -> list[Device]:
-        if torch.cuda.is_initialized() and not torch_private.cuda_caches():
+        if torch.cuda.is_initialized() and not cuda_private.caches():
             raise MissingReading("its caching allocator is turned off")
         return super().in_use()
 
     def read(self) -> Readings:
         memory, now = self.memory, super().read()
-        if torch_private.cuda_allocator() == "cudaMallocAsync":  # it leaves these at zero
+        if cuda_private.allocator() == "cudaMallocAsync":  # it leaves these at zero
             del now[memory.retries], now[memory.turnover]
         now[memory.stranded] = max(0, now[memory.stranded] - self._pools.stranded)
         now[memory.pools] = min(self._pools.idle, now[memory.reserved] - now[memory.allocated])
@@ -43,15 +43,15 @@ class Cuda(CachingDevice):
 
     def room(self) -> Room | None:
         # A call into the driver can spoil the capture of a CUDA graph.
-        if not torch_private.cuda_is_capturing():
+        if not cuda_private.is_capturing():
             with contextlib.suppress(MissingReading):
                 self._pools.update(self.stats())
             self._room = super().room()
         return self._room
 
     def could_use_expandable_segments(self) -> bool:
-        expandable = any(segment.get("is_expandable") for segment in torch_private.cuda_segments())
-        return not expandable and torch_private.cuda_allocator() == "native"
+        expandable = any(segment.get("is_expandable") for segment in cuda_private.segments())
+        return not expandable and cuda_private.allocator() == "native"
 
 
 DEVICE = Cuda

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
-from leakcb.support import torch_private
+from leakcb.support import cuda_private
 
 Purpose = Literal["peak", "stacks"]
 # Enough for a step of a large model. An entry takes about 200 bytes, or kilobytes with its stack.
@@ -39,10 +39,10 @@ class History:
         if self.running and self._purposes and stacks == had_stacks:
             return
         self._stop()
-        if not self._purposes or torch_private.cuda_history_is_on():
+        if not self._purposes or cuda_private.history_is_on():
             return
-        if torch_private.set_cuda_history(_ENTRIES_WITH_STACKS if stacks else _ENTRIES, stacks=stacks):
-            self._unhook = torch_private.before_cuda_history_changes(self._stop)
+        if cuda_private.set_history(_ENTRIES_WITH_STACKS if stacks else _ENTRIES, stacks=stacks):
+            self._unhook = cuda_private.before_history_changes(self._stop)
 
     def close(self) -> None:
         self._purposes = set()
@@ -52,7 +52,7 @@ class History:
         """How far the recorded allocations on a device rose above their present level. None without a recording."""
         if not self.running:
             return None
-        traces = (torch_private.cuda_snapshot() or {}).get("device_traces", ())
+        traces = (cuda_private.snapshot() or {}).get("device_traces", ())
         if index >= len(traces) or not traces[index]:
             return None
         level = highest = 0
@@ -65,5 +65,5 @@ class History:
         unhook, self._unhook = self._unhook, None
         if unhook:
             unhook()
-            torch_private.set_cuda_history(0)
+            cuda_private.set_history(0)
             self._ran = True

@@ -11,7 +11,7 @@ import torch
 
 from leakcb.model.sizes import MIB
 from leakcb.probes.devices.caching import stat
-from leakcb.support import torch_private
+from leakcb.support import cuda_private
 
 _SHARED_POOL = (0, 0)
 # With less cache than this, no pool is worth the listing of every block.
@@ -42,7 +42,7 @@ class PrivatePools:
         self._listed_at = state
         segments = [
             segment
-            for segment in torch_private.cuda_segments()
+            for segment in cuda_private.segments()
             if segment["device"] == self._index and segment.get("segment_pool_id", _SHARED_POOL) != _SHARED_POOL
         ]
         owned = self._still_owned({segment["segment_pool_id"] for segment in segments})
