@@ -53,7 +53,7 @@ class BoundStatus:
     """A few more inspections will tell."""
     doubtful: bool = False
     """There is a limit that cannot be read."""
-    cleared: bool = False
+    removal_expected: bool = False
     """There is a removal that may yet come."""
     period: float | None = 1
     """The epochs that may pass before it does; None if that is unknown."""
@@ -112,7 +112,7 @@ class Bounds:
         return BoundStatus(
             pending=bool(by_state[State.PENDING]),
             doubtful=any(self._may_bound(limit, seen, guards_growth=limit.key in guards) for limit in unread),
-            cleared=bool(periods),
+            removal_expected=bool(periods),
             period=None if None in periods else max(filter(None, periods), default=1),
             failed=usage.disabled or len(periods) < len(removals),
         )

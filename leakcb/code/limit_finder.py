@@ -47,6 +47,7 @@ class LimitFinder:
                 yield from (each for each in self._compared(routine, statement.line, node) if each.measures)
 
     def on_growth(self, use: Use, call_path: CallPath) -> list[Limit]:
+        """The limits on a statement that adds: in the tests on the way to it, in its key and in what it stores."""
         routine, statement = use.site
         found = list(self._in_tests(call_path, _MOST_HOPS, wraps=True))
         # Two values that are equal at every step of growth, as in `if get_rank() == 0`, do not approach each other.
@@ -60,6 +61,7 @@ class LimitFinder:
         return [each for each in found if each.form is not Form.PERIOD]
 
     def on_removal(self, use: Use, call_path: CallPath) -> list[Limit]:
+        """The limits that decide when a statement takes from the holder, and how much."""
         routine, statement = use.site
         found = [each for test in call_path for each in self._in_test(test, _MOST_HOPS, wraps=False)]
         if use.effect is Effect.TRIMS:

@@ -92,7 +92,7 @@ class LineWatch:
         self.changes: dict[Hashable, dict[Line, list[float]]] = {key: {} for key in measures}
         self.net: dict[Hashable, dict[Line, float]] = {key: {} for key in measures}
         self.library_files: dict[Line, set[str]] = {}
-        """The files of the torch.nn layers that each line ran."""
+        """The files of the libraries' `forward` methods that each line ran."""
         self.kernels: dict[Line, set[str]] = {}
         """The kinds of torch's work that each line ran: `convolution` and `backward`."""
         self._measures = measures

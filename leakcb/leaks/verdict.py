@@ -91,6 +91,17 @@ class FailedAllocation(RunEnd):
         return self.grown > 0 and self.grown >= least * self.used
 
 
+@dataclass(frozen=True)
+class FullSweep(RunEnd):
+    """What earlier runs have left has a known end, but the next runs will not fit."""
+
+    is_garbage: bool
+
+    def is_due_to_growth(self) -> bool:
+        # Garbage that the collector will not reach in time is a leak, whereas a list of results is only too large.
+        return self.is_garbage
+
+
 def judge(behaviour: Behaviour, end: RunEnd | None = None) -> Verdict:
     """The verdict on some growth, for an inspection, an out-of-memory error and the report alike."""
     if end and end.is_due_to_growth():
@@ -228,8 +239,8 @@ def status_between_runs(suspect: Suspect, *, fatal: bool) -> Status | None:
     if suspect.verdict is Verdict.GROWING:
         return "growing"
     if suspect.verdict is Verdict.EXPECTED and fatal:
-        # Garbage that the collector will not reach in time is a leak, whereas a list of results is only too large.
-        return "leak" if suspect.evidence.cause == "reference_cycle" else "growing"
+        end = FullSweep(is_garbage=suspect.evidence.cause == "reference_cycle")
+        return "leak" if judge(suspect.evidence.behaviour, end) is Verdict.LEAK else "growing"
     return None
 
 

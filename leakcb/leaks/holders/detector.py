@@ -104,7 +104,7 @@ class Holders(Detector):
             advice=advising.for_holder(group, kind, text, where),
         )
         is_waste = kind in (kinds.GRAPHS, *kinds.SLICES) and not facts.graphs_in_inference
-        if is_waste and significant and behaviour.never_intended and bound.cleared:
+        if is_waste and significant and behaviour.never_intended and bound.removal_expected:
             self._recurring[lead.path] = evidence
         return evidence
 

@@ -15,7 +15,7 @@ from leakcb.model.position import Position, RunLength
 
 @dataclass(frozen=True)
 class HolderFacts:
-    """Measured, or read from the code. Nothing here is a judgement."""
+    """The fields are measured or read from the code. The properties combine them, and apply `thresholds.py`."""
 
     kind: kinds.HolderKind
     usage: HolderUsage
@@ -58,22 +58,23 @@ class HolderFacts:
 
     @property
     def emptied(self) -> bool:
-        """Whether the code empties it now and then."""
-        return self.bound.cleared or self.bound.flushed
+        """Whether the code empties it now and then, or has a removal whose turn may yet come."""
+        return self.bound.removal_expected or self.bound.flushed
 
     @property
     def limited(self) -> bool:
+        """Whether the code or the container may put an end to its growth."""
         return self.capped or self.emptied or self.capacity is not None
 
     @property
-    def unchecked(self) -> bool:
+    def unlimited(self) -> bool:
         """Whether nothing limits it, not even keys that may repeat."""
         return not self.limited and not self.usage.memo
 
     @property
     def awaits_clearing(self) -> bool:
         """Whether there is code that shrinks it. Every queue has a reader, so there such code says nothing."""
-        return self.bound.cleared and self.kind is not kinds.QUEUE
+        return self.bound.removal_expected and self.kind is not kinds.QUEUE
 
     @property
     def clearing_overdue(self) -> bool:
@@ -105,6 +106,14 @@ class HolderFacts:
         return self.size >= (thresholds.LIMITED_WASTE_SIZE if self.limited else thresholds.VIEWS_SIZE)
 
     @property
+    def keeps_used_graphs_until_emptied(self) -> bool:
+        """Graphs that have had their backward are waste, also in a list that is emptied each epoch.
+
+        A list that is capped is left out, since its waste stays at a size that the user has chosen.
+        """
+        return self.needless_graphs and self.usage.spent and self.emptied and not self.capped
+
+    @property
     def is_backlog(self) -> bool:
         is_long = self.items >= thresholds.QUEUE_ITEMS
         return self.kind is kinds.QUEUE and is_long and self.rise.rises >= thresholds.QUEUE_RISES
@@ -131,13 +140,14 @@ class HolderFacts:
         return self.usage.read_whole or self.usage.attended or self.in_library_call or by_design
 
     @property
-    def never_read(self) -> bool:
+    def never_read_whole(self) -> bool:
+        """Whether no code waits for all of it. Its latest items may still be read at each step."""
         return self.always_added_to and not self.usage.read_whole and not self.in_dataset
 
     @property
     def caches_samples(self) -> bool:
         """Whether it is a data set's cache. Inference with no known end is no pass over a data set."""
-        endless = not self.at.train_step and self.run_length.phase_steps_left is None
+        endless = not self.has_trained and self.run_length.phase_steps_left is None
         return self.in_dataset and not self.always_added_to and not endless
 
     @property
@@ -150,13 +160,17 @@ class HolderFacts:
     # Where the run is.
 
     @property
+    def has_trained(self) -> bool:
+        return self.at.train_step > 0
+
+    @property
     def in_first_epoch(self) -> bool:
         """Whether it has yet to meet the end of an epoch, which may clear it."""
         return self.has_epochs and self.rise.epochs < 1
 
     @property
     def epoch_end_may_clear(self) -> bool:
-        """Where the first epoch is the whole run, its end explains only what is gathered to be read then."""
+        """Whether the first epoch's end may still clear it. In a run of one epoch, only if it is read afterwards."""
         read_at_the_end = self.usage.read_whole and not self.caches_samples
         return self.in_first_epoch and (read_at_the_end or not self.run_length.only_epoch)
 
@@ -198,10 +212,12 @@ class HolderFacts:
 
     @property
     def outlived_passes(self) -> bool:
+        """Whether it went on growing through several validation passes, each of which should have cleared it."""
         return self.always_added_to and self.steady and self.rise.passes >= thresholds.EPOCHS_OUTLIVED
 
     @property
     def outlived_epochs(self) -> bool:
+        """Whether it went on growing through several epochs. One that may be a cache is given one more."""
         epochs = thresholds.EPOCHS_OUTLIVED if self.always_added_to else thresholds.EPOCHS_OUTLIVED_IF_UNSURE
         return self.rise.epochs >= epochs and self.boundaries_measured >= 2
 

@@ -1,7 +1,10 @@
 """Leak or buffer? A curve cannot tell, but what a holder is and what the code does with it can.
 
-The first row of `RULES` that applies gives the holder's behaviour and the wording of its advice. `facts.py` defines the
-terms, and `verdict.py` turns a behaviour into a verdict.
+The first row of `RULES` that applies gives the holder's behaviour and the wording of its advice. `assess` then corrects
+that behaviour by the evidence and by the catalogue, and `leaks/verdict.py` turns it into a verdict.
+
+`facts.py` defines the terms. Of those, `usage` is described in `code/holder_usage.py`, `bound` in `code/bounds.py` and
+`kind` in `kinds.py`.
 """
 
 from __future__ import annotations
@@ -55,6 +58,7 @@ def _by_catalogue(holder: HolderFacts, behaviour: Behaviour) -> Behaviour:
         return behaviour
     if known.growth is GrowthKind.NEVER_INTENDED:
         return ALWAYS_A_BUG
+    # What nobody needs is worth a note although it will end, and growth with no expected end gets one.
     if known.growth is GrowthKind.UNUSED and end:
         return UNKNOWN
     # No epoch's end clears what a library keeps for the whole process, and a run of one epoch repeats no key later.
@@ -149,20 +153,19 @@ def _by_use(holder: HolderFacts) -> Wording:
 
 
 RULES = (
-    # 1. Growth that is always a bug, even if it would level off some day.
+    # 1. Growth that is always a bug, even if it would level off some day. An exception comes before its rule.
     # Hooks whose handles are kept may be removed when the epoch ends.
     Rule(lambda h: h.kind is kinds.HOOKS and h.may_be_for_one_epoch and h.keeps_handle, _UNBOUNDED_UNLESS_CLEARED),
     Rule(lambda h: h.kind is kinds.HOOKS, ALWAYS_A_BUG),
     Rule(lambda h: h.kind in kinds.SLICES and h.wastes_much, ALWAYS_A_BUG),
     Rule(lambda h: h.graphs_in_inference, ALWAYS_A_BUG, _no_grad),
-    # Graphs that have had their backward are waste, also in a list that is emptied each epoch.
-    Rule(lambda h: h.needless_graphs and h.usage.spent and h.emptied and not h.capped and h.wastes_much, ALWAYS_A_BUG),
-    Rule(lambda h: h.unchecked and h.needless_graphs, ALWAYS_A_BUG),
-    Rule(lambda h: h.unchecked and h.kind is kinds.SHARED_TENSORS, ALWAYS_A_BUG),
+    Rule(lambda h: h.keeps_used_graphs_until_emptied and h.wastes_much, ALWAYS_A_BUG),
+    Rule(lambda h: h.unlimited and h.needless_graphs, ALWAYS_A_BUG),
+    Rule(lambda h: h.unlimited and h.kind is kinds.SHARED_TENSORS, ALWAYS_A_BUG),
     # The steps of an episode keep their graphs for one backward at its end.
-    Rule(lambda h: h.unchecked and h.awaits_backward, MAY_STOP, wording.UNTIL_CLEARED),
-    Rule(lambda h: h.unchecked and h.kind in kinds.HANDLES and not h.may_keep_handles, ALWAYS_A_BUG),
-    Rule(lambda h: h.unchecked and h.is_backlog and not h.in_first_epoch, ALWAYS_A_BUG),
+    Rule(lambda h: h.unlimited and h.awaits_backward, MAY_STOP, wording.UNTIL_CLEARED),
+    Rule(lambda h: h.unlimited and h.kind in kinds.HANDLES and not h.may_keep_handles, ALWAYS_A_BUG),
+    Rule(lambda h: h.unlimited and h.is_backlog and not h.in_first_epoch, ALWAYS_A_BUG),
     #
     # 2. The container or the code has a limit.
     Rule(lambda h: h.capacity, _until_full, wording.BOUNDED),
@@ -175,7 +178,7 @@ RULES = (
     # 3. One pass of inference gathers it.
     Rule(lambda h: h.in_one_pass and h.is_result, _until_read, _results),
     # One validation pass is too little to judge by. The next ones show whether it is cleared.
-    Rule(lambda h: h.in_one_pass and h.at.train_step, _until_pass_ends),
+    Rule(lambda h: h.in_one_pass and h.has_trained, _until_pass_ends),
     #
     # 4. There is code that clears it, which is believed until its turn has passed.
     Rule(lambda h: h.awaits_clearing and not h.clearing_overdue, _until_cleared, wording.UNTIL_CLEARED),
@@ -185,7 +188,7 @@ RULES = (
     Rule(lambda h: h.bytes_levelled_off, MAY_STOP, _by_use),
     Rule(lambda h: h.outlived_passes, _OUTLIVED, _if_plain(wording.EACH_PASS)),
     Rule(lambda h: h.awaits_last_sample, _until_each_sample_is_seen, _by_use),
-    Rule(lambda h: h.epoch_end_may_clear and h.never_read, _UNBOUNDED_UNLESS_CLEARED, _by_use),
+    Rule(lambda h: h.epoch_end_may_clear and h.never_read_whole, _UNBOUNDED_UNLESS_CLEARED, _by_use),
     Rule(lambda h: h.epoch_end_may_clear, _until_epoch_ends, _by_use),
     Rule(lambda h: not h.steady, MAY_STOP, _by_use),
     Rule(lambda h: h.outlived_epochs or h.outlasted, _OUTLIVED, _by_use),

@@ -112,7 +112,7 @@ def _in_exit_callbacks(inspection: Inspection, evidence: Evidence) -> Evidence:
 
 
 def _in_native_heap(inspection: Inspection, evidence: Evidence, search: HolderSearch, rise: Rise) -> Evidence:
-    """Native code is blamed only once a full search has found no Python object that holds the growth."""
+    """A cache of kernels goes by its own signs. Other native code is blamed only after a full search has failed."""
     if cache := native_heap.kernel_cache(inspection, evidence, rise):
         return cache
     evidence = replace(evidence, location=native_heap.leaking_line(inspection))
