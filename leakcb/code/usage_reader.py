@@ -6,7 +6,7 @@ from collections import deque
 
 from leakcb.code import gradients, source
 from leakcb.code.aliases import Aliases
-from leakcb.code.bytecode.routine import Does, Expr, Op, Routine, Site
+from leakcb.code.bytecode.routine import Does, Expr, Op, Routine, Site, Statement
 from leakcb.code.call_paths import CallPaths, runs_once, tests_of
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.limit_finder import LimitFinder
@@ -67,7 +67,7 @@ class UsageReader:
             keyed=bool(keys),
             keyed_by_shape=any(_is_shape(routine, key) for routine, key in keys),
             memo=bool(growth) and all(map(_is_memo, growth)),
-            discards_result=bool(where_seen) and where_seen[-1].statement.discarded,
+            discards_result=bool(where_seen) and _discards(where_seen[-1].statement),
             stores_where_seen=any(adds_to_container(site.statement) for site in where_seen),
             limits=self._growth_limits(growth),
             removals=removals,
@@ -206,6 +206,11 @@ def _is_beside(site: Site, others: list[Site]) -> bool:
     """Whether it is in the same function and loop as one of the others."""
     loop = site.statement.loops[:1]
     return any(each.routine is site.routine and each.statement.loops[:1] == loop for each in others)
+
+
+def _discards(statement: Statement) -> bool:
+    """`handles.append(register(hook))` throws away only what `append` returns."""
+    return statement.discarded and not adds_to_container(statement)
 
 
 def _drops_graph(site: Site) -> bool:

@@ -56,12 +56,16 @@ class Inspections:
             cost = self._run.clock.cost(seconds, _USUAL_LINE_WATCH_SECONDS)
             self._throttle.charge(cost, Budget.INVESTIGATION)
 
-    def conclude(self, at: Position, *, walk: bool) -> list[Alarm]:
+    def conclude(self, at: Position, *, walk: bool, interrupted: bool) -> list[Alarm]:
         """Judge what is still growing at the last step. Teardown resolves nothing."""
         self.poll_line_watch(at.step, stop=True)
         candidates = self._new_leaks_at_end(self.result, at)
         leaks = [each for each in candidates if verdict.still_grows(each, self.result.at, at, self._curves)]
-        if walk and (candidates or self.result.pending):
+        if interrupted:
+            # The error may be all that kept an expected end from coming. The last inspection stands, so that Ctrl-C is
+            # not kept waiting for another.
+            leaks = [each for each in leaks if not each.evidence.behaviour.expected_end]
+        elif walk and (candidates or self.result.pending):
             last = self._look(at, {}, final=True)
             # A function that has returned took its variables with it. For those, the inspection before stands.
             leaks = [each for each in leaks if not (last.complete and last.could_see(each.evidence))]

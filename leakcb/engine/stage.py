@@ -179,9 +179,8 @@ class Stage:
             self._stopping.tell_of_checkpoint("the run ended before the Trainer had saved")
             with run.errors.contained("diagnosis"):
                 if self.progress.steps and outcome in ("finished", "error"):
-                    # After an error the last inspection stands, so that Ctrl-C is not kept waiting for another.
                     with main_thread.held():
-                        alarms = self._inspections.conclude(self._mark(), walk=walk and outcome == "finished")
+                        alarms = self._inspections.conclude(self._mark(), walk=walk, interrupted=outcome == "error")
                     self._act(alarms)
             run.actions.resume()
             with run.errors.contained("watching"):

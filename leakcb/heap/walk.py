@@ -93,7 +93,11 @@ class Walk(Traversal):
         self._visits = itertools.count(1)
         self._samplings: list[_Sampling] = []
         """The containers that are being sampled, from the outermost inwards."""
-        self._run(roots, effort)
+        try:
+            self._run(roots, effort)
+        finally:
+            # After an error these would form a cycle with the walk, and keep all that it has reached.
+            self._samplings.clear()
         self.top.sum_up()
 
     def _run(self, roots: Roots, effort: int) -> None:

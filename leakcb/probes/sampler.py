@@ -143,8 +143,9 @@ class Sampler:
         return cost()
 
     def _workers_budget(self) -> Budget:
-        """Only their own growth is a reason to read the workers closely."""
-        return Budget.INVESTIGATION if self._worker_probe.rising else Budget.ROUTINE
+        """Large workers are slow to read, so the routine budget would not pay for the first few readings in time."""
+        probe = self._worker_probe
+        return Budget.INVESTIGATION if probe.rising or probe.is_undecided else Budget.ROUTINE
 
     def _add_room(self, readings: Readings, memory: Memory, ceiling: _Ceiling, neighbours_bytes: float) -> None:
         """Add the limit and the free bytes, by the real limit or by the policy's, whichever is nearer."""

@@ -18,6 +18,7 @@ from leakcb.probes.missing import MissingReading
 # A new worker copies this much of its parent's pages as it starts.
 _WARM_UP_BYTES = 3 << 20
 _LEAST_RISE_BYTES = 1 << 18
+_LEAST_READINGS = 3
 
 
 def daemon_children() -> list[int]:
@@ -86,12 +87,18 @@ class WorkerProbe:
         self._turns: deque[int] = deque()
         self._largest: deque[int] = deque(maxlen=6)
         self._first = 0
+        self._readings = 0
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the run's first workers have been read, but too few times to tell whether they grow."""
+        return 0 < self._readings < _LEAST_READINGS
 
     @property
     def rising(self) -> bool:
         """Whether the present workers have grown past their warm-up, and still do."""
         sizes = self._largest
-        if len(sizes) <= 2:
+        if len(sizes) < _LEAST_READINGS:
             return False
         return sizes[-1] - self._first >= _WARM_UP_BYTES and sizes[-1] - sizes[0] >= _LEAST_RISE_BYTES
 
@@ -107,6 +114,7 @@ class WorkerProbe:
             self._largest.clear()
             self._first = private
         self._largest.append(private)
+        self._readings += 1
         mean = sum(self._known.values()) / max(1, len(self._known))
         return {
             WORKERS.private: mean * len(pids),

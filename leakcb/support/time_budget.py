@@ -49,6 +49,8 @@ class Work(NamedTuple):
     investigation: Rate | None = None
     rest_seconds: float = 0.0
     """However cheap the work is, time alone makes it due only after this long."""
+    cost_varies: bool = False
+    """Other work always costs about the same. One slow run of it, as when a collection strikes, is not charged."""
 
 
 # fmt: off
@@ -57,13 +59,14 @@ SAMPLE =      Work(1e-4, Rate(0.06, 0.0008, thinning=128),                 Rate(
 HEAP =        Work(2e-4, Rate(0.05, 0.0004, thinning=96),                  Rate(0.30, 0.0004, thinning=96))
 OPEN_FILES =  Work(3e-5, Rate(0.01, 0.0001, gap=2, thinning=64),           Rate(0.05, 0.0001, gap=2, thinning=64))
 WORKERS =     Work(3e-3, Rate(0.10, 0.0003, gap=6, thinning=2, spread=50), Rate(0.45, 0.0020, gap=3, thinning=16))
-INSPECTION =  Work(1e-2, Rate(0.20, 0.0030, spread=10),                    Rate(4.00, 0.0350, spread=50))
+INSPECTION =  Work(1e-2, Rate(0.20, 0.0030, spread=10),                    Rate(4.00, 0.0350, spread=50),
+                   cost_varies=True)
 CURVE_POINT = Work(2e-4, Rate(0.05, 0.0005, thinning=300, spread=50))
 LOGGERS =     Work(1e-4, Rate(0.02, 0.0004, thinning=300, spread=50))
 LIMITS =      Work(3e-4, Rate(0.01, 0.0002, thinning=2, spread=20), rest_seconds=0.25)
 # fmt: on
 
-BETWEEN_RUNS = Work(0.0, Rate(3.0, 0.005, spread=1))
+BETWEEN_RUNS = Work(0.0, Rate(3.0, 0.005, spread=1), cost_varies=True)
 """The investigation of what earlier runs have left. A process has these seconds once, and its steps are runs."""
 
 # The routine shares for `guard`'s glances: at the host, at all devices together, and at each of the other memories.
@@ -131,8 +134,9 @@ class Throttle:
         now = self._clock.now()
         account = self._accounts[budget]
         # Only an emergency makes work run in debt. That debt is dropped, so that the wait is for one run at most.
-        account.set_balance(max(0.0, account.balance(now)) - cost, now)
+        balance = max(0.0, account.balance(now))
         self.cost = min(self._last_cost, cost)
+        account.set_balance(balance - (cost if self.work.cost_varies else self.cost), now)
         self._last_cost = cost
         self._last_time = now
         self._last_step = step

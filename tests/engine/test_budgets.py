@@ -68,8 +68,17 @@ def test_inspections_keep_to_their_share_and_never_stop(budget, costs):
 def test_every_kind_of_work_keeps_to_its_share(name):
     rate = WORK[name].routine
     runs = run_when_due(WORK[name], Budget.ROUTINE, itertools.repeat(0.01), seconds=1000)
-    spent = sum(cost for _, cost in runs[:-1])
+    # The first run is taken for an outlier, and the last is not paid for yet.
+    spent = sum(cost for _, cost in runs[1:-1])
     assert rate.share * 1000 / 2 < spent <= rate.seconds + rate.share * runs[-1][0]
+
+
+@pytest.mark.parametrize("name", ["SAMPLE", "HEAP", "LIMITS"])
+def test_one_slow_reading_leaves_no_long_wait(name):
+    usual = WORK[name].usual_seconds
+    costs = itertools.chain([usual] * 5, [0.2], itertools.repeat(usual))
+    ends = [end for end, _ in run_when_due(WORK[name], Budget.ROUTINE, costs, seconds=1000)]
+    assert max(after - before for before, after in itertools.pairwise(ends)) < 3
 
 
 def test_work_that_an_emergency_has_forced_leaves_no_long_wait():

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import functools
 
 import pytest
 import torch
+from runs import block
 
 from leakcb import LeakMonitor
 
@@ -19,3 +21,16 @@ def test_only_growth_that_nothing_bounds_is_then_a_leak(tmp_path, error, maxlen,
             monitor.step()
         raise error
     assert [finding.status for finding in monitor.findings].count("leak") == leaks
+
+
+def test_an_interruption_makes_no_leak_of_what_the_epochs_end_would_have_removed(tmp_path):
+    model, handles = torch.nn.Linear(4, 4), []
+    with pytest.raises(KeyboardInterrupt), LeakMonitor(log_dir=tmp_path) as monitor:
+        for _ in range(3):
+            for index in monitor.watch(range(100)):
+                handles.append(model.register_forward_hook(functools.partial(print, block(400))))
+                if index == 90:
+                    raise KeyboardInterrupt
+            while handles:
+                handles.pop().remove()
+    assert "leak" not in [each.status for each in monitor.findings]

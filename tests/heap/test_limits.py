@@ -1,5 +1,6 @@
 """Walks and searches are bounded by counts, and work on structures of any depth."""
 
+import contextlib
 import gc
 import types
 import weakref
@@ -112,3 +113,22 @@ def test_a_walk_from_a_trainer_stays_out_of_the_frameworks_heap():
         gc.freeze()
     ((count, cut_short, reached_weights),) = seen
     assert count < 2000 and reached_weights and not cut_short
+
+
+def test_a_walk_that_is_interrupted_keeps_nothing(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    rows, begin = [[set() for _ in range(200)] for _ in range(200)], Walk._begin_sample
+    # The error comes while the sample of the outer list is suspended.
+    monkeypatch.setattr(
+        Walk, "_begin_sample", lambda walk, *rest: (interrupt if walk._samplings else begin)(walk, *rest)
+    )
+    item = {1}
+    alive = weakref.ref(item)
+    with paused():
+        with contextlib.suppress(KeyboardInterrupt):
+            Walk(Roots([(Name("item"), item), (Name("rows"), rows)]))
+            pytest.fail("the walk was not interrupted")
+        del item
+        assert alive() is None
