@@ -156,7 +156,7 @@ class Stopped:
         return Need.LATER if after_loops else Need.NOW
 
     def may_be_read_unseen(self, name: str) -> bool:
-        """Whether an inner function or a call such as `locals()` can read it, at a time that cannot be told."""
+        """Whether an inner function or a built-in such as `locals` can read it, at a time that cannot be told."""
         if not _REFLECTION.isdisjoint(self._accesses):
             return True
         return any(each.place.code and not each.place.is_comprehension for each in self._accesses.get(name, ()))

@@ -51,7 +51,9 @@ class Pace(NamedTuple):
         waited = now - self.last + steps
         if steps <= 0 or waited < self.gap:
             return 0.0
-        return max(self.next_size, self.rate * waited)
+        # A rise that is overdue is no larger for it. It may be none at all, but several small ones that were read late.
+        owed = min(self.next_size, self.rate * (now - self.last))
+        return max(self.next_size, owed + self.rate * steps)
 
 
 class Climb:

@@ -15,8 +15,7 @@ from leakcb.support.clock import Clock
 
 NEVER = 1 << 62
 _CHEAP_PART = 1 / 4
-# leakcb has its own generator, so that the user's random state is untouched.
-_random = random.Random(0)
+_SEED = 0
 
 
 class Budget(enum.IntEnum):
@@ -102,6 +101,8 @@ class Throttle:
         self._last_step = -NEVER
         self._steps_apart = 0
         self._jitter = 1.0
+        # With a generator of its own, it leaves the user's random state alone and paces every run alike.
+        self._random = random.Random(_SEED)
 
     def due_time(self, budget: Budget) -> float:
         account = self._accounts[budget]
@@ -141,7 +142,7 @@ class Throttle:
         self._last_time = now
         self._last_step = step
         # A fixed stride can make a sawtooth look like a ramp.
-        self._jitter = _random.uniform(0.6, 1.4)
+        self._jitter = self._random.uniform(0.6, 1.4)
         self._steps_apart = max(account.rate.gap, round((step - since) / account.rate.thinning * self._jitter))
 
     def put_off(self, steps: int) -> None:
@@ -168,7 +169,9 @@ class Budgets:
         self._throttles: dict[Work, Throttle] = {}
 
     def throttle(self, work: Work) -> Throttle:
-        return self._throttles.setdefault(work, Throttle(self.clock, work))
+        if work not in self._throttles:
+            self._throttles[work] = Throttle(self.clock, work)
+        return self._throttles[work]
 
     def begin_stage(self) -> None:
         """A stage counts its steps from 0."""

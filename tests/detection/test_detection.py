@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from leakcb.detection.climb import Climb
 from leakcb.detection.curves import Curves
 from leakcb.detection.forecast import Forecaster
 from leakcb.detection.series import Point, Series
@@ -187,3 +188,12 @@ def test_the_first_forecast_of_uneven_growth_is_near_the_fatal_step_and_an_alarm
     first = min(forecasts)
     assert first + forecasts[first].steps == pytest.approx(fatal, rel=0.35)
     assert any(forecast.imminent for forecast in forecasts.values())
+
+
+def test_readings_that_came_late_foretell_no_more_than_one_stair():
+    climb, before = Climb(0, least=0.1), 0
+    for step in [*range(1, 20), 22, 23, 26, 27, 29, 30, 32, *range(33, 59)]:
+        climb.add(step, 2 * step + (0.5 if step >= 41 else 0), step - before)
+        before = step
+    # The readings that came two or three steps apart look like stairs of up to 6, which are long overdue.
+    assert 4 <= max(pace.gain(58, steps=2) for pace in climb.paces(58)) <= 6 + 4

@@ -118,6 +118,7 @@ def test_abort_comes_last_and_leaves_a_checkpoint_and_a_snapshot(tmp_path):
     assert record(tmp_path, "end")[-1]["outcome"] == "aborted"
 
 
+@pytest.mark.own_process
 def test_empty_cache_frees_garbage_and_backs_off_when_it_cannot_help(tmp_path):
     limit = used() + 100 * MIB
     gc.disable()
@@ -137,6 +138,7 @@ def test_empty_cache_frees_garbage_and_backs_off_when_it_cannot_help(tmp_path):
     assert len(rest) <= 2
 
 
+@pytest.mark.own_process
 @pytest.mark.parametrize(("capacity", "told"), [(100, False), (100_000, True)])
 def test_a_bounded_buffer_is_told_only_if_it_will_not_fit(capacity, told, tmp_path):
     replay = deque(maxlen=capacity)
@@ -149,7 +151,7 @@ def test_a_bounded_buffer_is_told_only_if_it_will_not_fit(capacity, told, tmp_pa
 
 
 @pytest.mark.parametrize(("patience", "statuses"), [(120, []), (0, ["growing"])])
-def test_a_first_epoch_is_an_excuse_only_while_it_is_short(patience, statuses, monitor, monkeypatch):
+def test_a_first_epoch_is_waited_for_only_while_it_is_short(patience, statuses, monitor, monkeypatch):
     monkeypatch.setattr(thresholds, "PATIENCE_SECONDS", patience)
     kept = []
     for _ in monitor.watch(iter(range(150))):

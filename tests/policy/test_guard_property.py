@@ -211,7 +211,7 @@ def outcomes(monkeypatch, tmp_path):
         found = {}
         for seed in range(SEEDS):
             draw = random.Random(f"{shape.__name__} {seed}")
-            monkeypatch.setattr(time_budget, "_random", random.Random(seed))
+            monkeypatch.setattr(time_budget, "_SEED", seed)
             room = between(draw, 400, 60_000) * MIB
             peak, noise = draw.choice([0, 0.1, 1]) * room, draw.choice([0, 0.001, 0.004]) * room
             save_bytes, seconds = draw.choice(save_shares) * room, draw.choice([0.002, 0.005, 0.02])

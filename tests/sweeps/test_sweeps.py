@@ -210,6 +210,7 @@ def test_ignore_covers_what_earlier_runs_keep():
         assert loop(models[-1], ignore=["models"]) == []
 
 
+@pytest.mark.own_process
 @pytest.mark.parametrize("room", [2.5, 6.5])
 def test_oom_soon_fires_before_the_run_that_will_not_fit(room):
     loop(Net(1))

@@ -51,7 +51,7 @@ class Fragmentation(Detector):
             advice=Advice(wording.SLACK),
             trains=rise.trains,
         )
-        group = next(filter(_keeps_many_blocks, inspection.groups), None)
+        group = next((each for each in inspection.groups if _keeps_small_blocks(each, gaps=size)), None)
         if group is None:
             return Detection([evidence])
         lead = group.lead
@@ -74,5 +74,7 @@ def _explains_gaps(evidence: Evidence) -> bool:
     return evidence.largest_memory == HOST and (evidence.unmeasured or is_told)
 
 
-def _keeps_many_blocks(group: HolderGroup) -> bool:
-    return group.change.get(tree.TENSORS, 0) + group.change.get(tree.ARRAYS, 0) >= _LEAST_BLOCKS
+def _keeps_small_blocks(group: HolderGroup, *, gaps: float) -> bool:
+    """A holder that has gained more than the gaps, as one on a device may, is a fault of another kind."""
+    blocks = group.change.get(tree.TENSORS, 0) + group.change.get(tree.ARRAYS, 0)
+    return blocks >= _LEAST_BLOCKS and group.size < gaps
