@@ -121,14 +121,20 @@ def test_verify_refuses_what_no_trace_knows_of(fn):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="Dynamo cannot compile this network for varying sizes")
-def test_scripted_and_compiled_models_are_checked_too():
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+def test_traced_models_are_checked_too():
     net, x = UNet().eval(), torch.randn(1, 2, 96, 96)
-    traced, compiled = torch.jit.trace(net, x), torch.compile(net, backend="eager")
+    traced = torch.jit.trace(net, x)
     assert_close(chunked_apply(traced, x, dim=(2, 3), overlap=16, chunk_size=32), net(x))
     assert_close(chunked_apply(traced, x, dim=(2, 3), chunk_size=30), net(x))
     with pytest.raises(ValueError, match="at least overlap=12"):
         chunked_apply(traced, x, dim=(2, 3), overlap=4, chunk_size=32)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="Dynamo cannot compile this network for varying sizes")
+def test_compiled_models_are_checked_too():
+    net, x = UNet().eval(), torch.randn(1, 2, 96, 96)
+    compiled = torch.compile(net, backend="eager")
     assert_close(chunked_apply(compiled, x, dim=(2, 3), overlap=25, chunk_size=(50, 96)), net(x))
     with pytest.raises(ValueError, match="depends on the split"):
         chunked_apply(compiled, x, dim=2, chunk_size=48)
