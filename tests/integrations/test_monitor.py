@@ -14,6 +14,7 @@ from runs import MIB, block, events, record, script
 from torch import nn
 
 from leakcb import Finding, LeakError, LeakMonitor
+from leakcb.engine import excepthook
 from leakcb.leaks import thresholds
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST
@@ -210,7 +211,10 @@ def test_it_can_be_turned_off(tmp_path, monkeypatch):
     assert (monitor.findings, list(tmp_path.iterdir())) == ([], [])
 
 
-def test_a_cell_run_twice_leaves_no_second_hook_or_writer(tmp_path):
+def test_a_cell_run_twice_leaves_no_second_hook_or_writer(tmp_path, monkeypatch):
+    # A sweep in an earlier test may have left leakcb listening, and its hook in place.
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    monkeypatch.setattr(excepthook, "_listeners", weakref.WeakKeyDictionary())
     threads, hook = threading.active_count(), sys.excepthook
     for _ in range(2):
         monitor = LeakMonitor(log_dir=tmp_path)
