@@ -152,15 +152,6 @@ def is_compiled(attributes: dict[str, Any]) -> bool:
     return "dynamo_ctx" in attributes or attributes.get("_compiled_call_impl") is not None
 
 
-@or_else(None)
-def before_compiling(hook: Callable[..., None]) -> Callable[[], None]:
-    """Call `hook` before torch.compile traces a frame. Return what removes it, or None without the compiler."""
-    handler = sys.modules["torch._dynamo"].callback_handler
-    remove = functools.partial(handler.remove_start_callback, hook)
-    handler.register_start_callback(hook)
-    return or_else(None)(remove)
-
-
 @or_else(False)
 def owns_memory(tensor: torch.Tensor) -> bool:
     """Whether torch's allocator made the memory, rather than NumPy, a mapping or another library."""

@@ -1,4 +1,4 @@
-"""A run that an error ends gets the same verdict as one that finishes."""
+"""A run that an error ends gets a final verdict too, but none that only its early end would explain."""
 
 import collections
 import contextlib
