@@ -19,6 +19,8 @@ class ExpectedEnd:
     """True for a known bound, which matters only if it will not fit. Any other expectation wears off with time."""
     steps: float | None = None
     """How many more steps it should grow for, if that is known."""
+    collected: bool = False
+    """Whether it ends because the loop does, and what it has gathered is then used."""
 
 
 @dataclass(frozen=True)

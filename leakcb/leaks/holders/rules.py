@@ -89,7 +89,8 @@ def _until_bound(holder: HolderFacts) -> Behaviour:
 def _until_read(holder: HolderFacts) -> Behaviour:
     """Code that reads the results after its loop expects that loop to end."""
     steps = holder.run_length.phase_steps_left
-    return _ends(steps, firm=steps is not None or holder.usage.read_whole)
+    firm = steps is not None or holder.usage.read_whole
+    return Behaviour(expected_end=ExpectedEnd(firm, steps, collected=True))
 
 
 def _until_pass_ends(holder: HolderFacts) -> Behaviour:
