@@ -35,6 +35,7 @@ class LineFinder:
         self._requests: dict[Hashable, Measure] = {}
         self._limits: dict[Hashable, Sequence[Limit]] = {}
         self._awaited: list[Hashable] = []
+        self._library_lines: list[Line] = []
         self._seen: dict[Hashable, Sighting] = {}
         self._tries: Counter[Hashable] = Counter()
         self.heap: LineWatch | None = None
@@ -50,6 +51,10 @@ class LineFinder:
     def line(self, key: Hashable) -> Line | None:
         return self.seen(key).line
 
+    def has_run(self, line: Line) -> bool:
+        """Whether any watch has seen this line begin."""
+        return any(line in each.ran for each in self._seen.values())
+
     def settled(self, key: Hashable) -> bool:
         return key in self._seen
 
@@ -63,9 +68,17 @@ class LineFinder:
             self._requests[key] = measure
             self._limits[key] = limits or self._limits.get(key, ())
 
-    def request_length(self, key: Hashable, container: Any, reader: Reader, limits: Sequence[Limit] = ()) -> None:
+    def request_callers(self, line: Line) -> None:
+        """The line is a library's, and is the key of its sighting."""
+        self.request(line, _unmeasured)
+        if line not in self._library_lines:
+            self._library_lines.append(line)
+
+    def request_length(
+        self, key: Hashable, container: Any, reader: Reader, limits: Sequence[Limit] = (), library_name: str = ""
+    ) -> None:
         if base := reader.layout(container).container:
-            self.request(key, line_watch.Length(container, base.__len__), limits)
+            self.request(key, line_watch.Length(container, base.__len__, library_name), limits)
         elif type(container) is objects.LRU_CACHE:
             self.request(key, line_watch.Length(container, objects.cached_entries), limits)
         elif type(container) is queue.SimpleQueue:
@@ -77,7 +90,7 @@ class LineFinder:
         requests, self._requests = self._requests, {}
         limits, self._limits = self._limits, {}
         if requests and self._count < _MAX_WATCHES and line_watch.possible():
-            self._watch = LineWatch(requests, limits, step)
+            self._watch = LineWatch(requests, limits, step, [each for each in self._library_lines if each in requests])
             self._started = step
             self._count += 1
             self._awaited = [key for key, measure in requests.items() if measure is not _unmeasured]

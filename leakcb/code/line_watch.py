@@ -17,6 +17,7 @@ import torch
 
 from leakcb.code.effort import Effort
 from leakcb.code.functions import FunctionKey, key_of
+from leakcb.code.library_lines import LibraryLines
 from leakcb.code.limits import Form, Limit
 from leakcb.code.sighting import GLOBALS, LimitReading, Sighting, read_limit
 from leakcb.code.values import CallValues, Values
@@ -55,8 +56,10 @@ _references: weakref.WeakValueDictionary[int, _Reference] = weakref.WeakValueDic
 class Length:
     """Measures a container, and lets go of it before the next line or call once the user has."""
 
-    def __init__(self, container: object, length: Callable[[Any], int]) -> None:
+    def __init__(self, container: object, length: Callable[[Any], int], library_name: str = "") -> None:
         self._length = length
+        self.library_name = library_name
+        """What a library's code calls the container, if it is a library's."""
         self.container: Callable[[], object]
         if type(container).__weakrefoffset__:
             self.container = weakref.ref(container)
@@ -85,9 +88,13 @@ class LineWatch:
     """Takes each measure at each line of the user's code in this thread, and adds up the changes by line."""
 
     def __init__(
-        self, measures: dict[Hashable, Measure], limits: Mapping[Hashable, Sequence[Limit]] | None = None, step: int = 0
+        self,
+        measures: dict[Hashable, Measure],
+        limits: Mapping[Hashable, Sequence[Limit]] | None = None,
+        step: int = 0,
+        library_lines: Sequence[Line] = (),
     ) -> None:
-        """`limits` are read where they run, once in each step."""
+        """`limits` are read where they run, once in each step. Of the `library_lines`, the callers are noted."""
         self.step = self._first_step = step
         self.changes: dict[Hashable, dict[Line, list[float]]] = {key: {} for key in measures}
         self.net: dict[Hashable, dict[Line, float]] = {key: {} for key in measures}
@@ -97,6 +104,8 @@ class LineWatch:
         """The kinds of torch's work that each line ran: `convolution` and `backward`."""
         self._measures = measures
         self._containers = {key: each.container for key, each in measures.items() if isinstance(each, Length)}
+        lengths = ((key, each) for key, each in measures.items() if isinstance(each, Length) and each.library_name)
+        self.libraries = LibraryLines(library_lines, {key: (each.library_name, each) for key, each in lengths})
         self._visits: Counter[Line] = Counter()
         self._called: set[Line] = set()
         self._aliases: dict[Hashable, set[tuple[FunctionKey, str]]] = {key: set() for key in measures}
@@ -150,6 +159,8 @@ class LineWatch:
             ran=frozenset(self._called.union(self._visits)),
             fell=fell,
             readings={each.limit.key: each.readings for each in watched},
+            library_line=self.libraries.rose_on(key),
+            callers=self.libraries.callers_of(key),
         )
 
     def inner_net(self, key: Hashable) -> dict[Line, float]:
@@ -179,10 +190,15 @@ class LineWatch:
             self.library_files.setdefault(self._line, set()).add(os.path.basename(code.co_filename))
         if code.co_filename in _KERNEL_FILES and len(self.kernels) < _MAX_CHANGES:
             self.kernels.setdefault(self._line, set()).add(_KERNEL_FILES[code.co_filename])
-        return id(code) in self._with_limits
+        return id(code) in self._with_limits or self.libraries.follows(code)
 
     def wants(self, line: Line) -> bool:
         self._visits[line] += 1
+        try:
+            self.libraries.on_line(line)
+        except Exception as error:  # It would otherwise be raised on the user's line.
+            self._tracer.stop()
+            pass_on_signals(error)
         return bool(self._containers and self._visits[line] <= _MOST_VISITS) or bool(self._due(line))
 
     def on_variables(self, call: frames.Call) -> None:
@@ -196,6 +212,7 @@ class LineWatch:
     def on_stop(self) -> None:
         self._measures = {}
         self._containers = {}
+        self.libraries.release()
 
     def _note_aliases(self, call: frames.Call) -> None:
         named = [((key_of(call.code), name), value) for name, value in call.variables]

@@ -58,6 +58,10 @@ class Sighting:
     fell: bool = False
     readings: Mapping[Hashable, Sequence[LimitReading]] = field(default_factory=dict)
     """By the key of each limit that was asked for, with none for a limit that did not run."""
+    library_line: Line | None = None
+    """The library's line on which it grew, below the user's."""
+    callers: tuple[Line, ...] = ()
+    """For a library's line that was watched, the user's lines that led to it, the most frequent first."""
 
 
 UNSEEN = Sighting()

@@ -20,6 +20,8 @@ _MOST_DECORATOR_LINES = 10
 _LONGEST_QUOTE = 60
 # A file whose name begins with "<cell" counts as the user's.
 _OWN_FILE = "<cell parsed by leakcb>"
+# A dot that is not inside brackets.
+_DOT = re.compile(r"\.(?![^\[(]*[\])])")
 _IGNORE_PARSER = ("ignore", None, Warning, re.compile(_OWN_FILE), 0)
 
 
@@ -40,6 +42,19 @@ def remember(files: Iterable[str]) -> None:
     for file in files:
         if time.thread_time() < deadline and not file.endswith((".so", ".pyd", ".pyc")):
             linecache.getlines(file)
+
+
+def spelled(path: str, line: str) -> str:
+    """The path as `line` spells it, such as `self.metric` for `Model.metric`, or else as it is."""
+    parts = _DOT.split(path)
+    for start, part in enumerate(parts):
+        word = re.split(r"\W", part)[0]
+        # Only the first word is a variable. Any later one is an attribute, so the line must have a dot before it.
+        owners = r"(?:\w+\.)+" if start else r"(?:\w+\.)*"
+        found = re.search(rf"(?<![\w.\])])({owners}){word}\b", line)
+        if word and found:
+            return found[1] + ".".join(parts[start:])
+    return path
 
 
 def stored_value(where: Location | None) -> str:

@@ -91,6 +91,8 @@ class LengthWatch(NamedTuple):
     path: Path
     container: Any
     limits: Sequence[Limit] = ()
+    library_name: str = ""
+    """What a library's code calls the container, to find the line inside that library too."""
 
 
 @dataclass

@@ -20,6 +20,7 @@ from leakcb.leaks.detectors import DETECTORS
 from leakcb.leaks.holders import groups
 from leakcb.leaks.holders.path_history import PathHistory
 from leakcb.leaks.inspection import Detection, Inspection, LengthWatch
+from leakcb.leaks.libraries import Libraries
 from leakcb.leaks.verdict import Suspect
 from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HOST, Memory, Readings
@@ -72,6 +73,7 @@ class Inspector:
         self._detectors = [detector() for detector in DETECTORS]
         self._inspections_with_stacks = 0
         self.lines = LineFinder()
+        self._libraries = Libraries(self.lines)
         self.history = History()
 
     def look(
@@ -98,6 +100,7 @@ class Inspector:
             for detector in self._detectors:
                 with self._errors.contained("diagnosis"):
                     detection = detector.examine(inspection)
+                    self._libraries.complete(detection, may_wait=not (urgent or final))
                     detections.append(detection)
                     inspection = replace(inspection, found=(*inspection.found, *detection.evidence))
             self._carry_out(detections, inspection)
@@ -134,7 +137,9 @@ class Inspector:
             self._paths.focus.add(detection.focus)
             for watch in detection.watches:
                 if isinstance(watch, LengthWatch):
-                    self.lines.request_length(watch.path, watch.container, inspection.walk.reader, watch.limits)
+                    self.lines.request_length(
+                        watch.path, watch.container, inspection.walk.reader, watch.limits, watch.library_name
+                    )
                 else:
                     self.lines.request(watch.key, watch.measure)
         wanted = not inspection.final and self._wants_stacks(detections, inspection)

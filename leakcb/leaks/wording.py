@@ -156,10 +156,12 @@ LIBRARY_CALL = Wording(
 CHAIN = Wording(
     "{name} is computed from its value in the step before, so the autograd graphs of all steps stay alive.",
     "Detach what goes into {name} (.item() or .detach()), or {name} itself between steps.",
+    way_round="In your own code, {when}: {name} = {name}.detach()",
 )
 SUM = Wording(
     "Adding a tensor that has a grad_fn links its graph to {name}, step after step.",
     "Add {value}.detach() instead, or .item() for a single number.",
+    way_round=CHAIN.way_round,
 )
 
 # DataLoader workers.

@@ -13,6 +13,8 @@ class Wording:
     fix: str
     if_intended: str = ""
     """Follows the fix, and says how to silence a finding on growth that the user wants."""
+    way_round: str = ""
+    """Takes the place of the fix where the line is a library's: what the user can do in their own file."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Advice:
     """Further holders with the same fault."""
     repair: Wording | None = None
     """Where the Fix row comes from, if the usual one for this reason cannot be applied."""
+    when: str = ""
+    """Set only where the line is a library's: when the user's own code can act, such as `after that call`."""
 
     @property
     def why(self) -> str:
@@ -47,7 +51,7 @@ class Advice:
     @property
     def remedy(self) -> str:
         """The Fix row without the way to silence the finding, which is no help once memory has run out."""
-        return self._fill(self.chosen.fix)
+        return self._fill((self.when and self.chosen.way_round) or self.chosen.fix)
 
     @property
     def chosen(self) -> Wording:
@@ -55,5 +59,4 @@ class Advice:
         return self.repair or self.wording
 
     def _fill(self, text: str) -> str:
-        value = self.value or "each value's "
-        return text.format(name=self.name, value=value, owner=self.owner, library=self.library, method=self.method)
+        return text.format_map(vars(self) | {"value": self.value or "each value's "})

@@ -21,7 +21,7 @@ _PLACES = {"host": "on the host", "workers": "in the DataLoader workers", "shm":
 
 @dataclass(frozen=True)
 class Location:
-    """A line of the user's code. `hint` is true when the line is likely but was not seen to keep the memory."""
+    """A line of code. `hint` is true when the line is likely but was not seen to keep the memory."""
 
     file: str
     line: int
@@ -29,6 +29,15 @@ class Location:
     hint: bool = False
     cell: int | None = None
     """In a notebook, the cell's number."""
+    package: str = ""
+    """For a line in an installed library, its name and version."""
+    caller: Location | None = None
+    """For such a line, the user's own that leads to it."""
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The labelled rows that a message has for it."""
+        rows = [("Hint" if self.hint else "At", str(self)), ("In", self.package), ("From", str(self.caller or ""))]
+        return [(label, text) for label, text in rows if text]
 
     def __str__(self) -> str:
         if self.cell is not None:
@@ -109,8 +118,15 @@ def finding_from_dict(data: Mapping[str, Any]) -> Finding:
     """The inverse of `dataclasses.asdict`. Skips fields that a later release added."""
     fields = _known_fields(Finding, data)
     if "location" in fields:
-        fields["location"] = Location(**_known_fields(Location, fields["location"]))
+        fields["location"] = _location_from_dict(fields["location"])
     return Finding(**fields)
+
+
+def _location_from_dict(data: Mapping[str, Any]) -> Location:
+    fields = _known_fields(Location, data)
+    if "caller" in fields:
+        fields["caller"] = _location_from_dict(fields["caller"])
+    return Location(**fields)
 
 
 def _known_fields(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +154,7 @@ def message(finding: Finding) -> str:
     else:
         text += row("What", finding.contents)
     if finding.location:
-        text += row("Hint" if finding.location.hint else "At", finding.location)
+        text += "".join(row(*each) for each in finding.location.rows())
     return text + row("Why", finding.explanation) + row("Fix", finding.fix)
 
 

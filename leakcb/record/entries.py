@@ -24,7 +24,8 @@ _BRACKETS = re.compile(rb"[][{}]")
 
 # The shape of each entry that is read. A tuple lists alternatives, and `[shape]` is a list of that shape. A field that
 # may be None may also be absent, which is how a record of an earlier release lacks the newer fields.
-_LOCATION = {"file": str, "line": int, "source": str, "hint": (bool, None), "cell": (int, None)}
+_LINE = {"file": str, "line": int, "source": str, "hint": (bool, None), "cell": (int, None)}
+_LOCATION = {**_LINE, "package": (str, None), "caller": (_LINE, None)}
 _FINDING = {
     "status": ("growing", "leak", "resolved"),
     "cause": str,
@@ -72,7 +73,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
         "asked": (int, None),
         "parts": ([{"name": str, "kind": str, "bytes": int}], None),
     },
-    "killed": {"signal": (int, None), "location": (_LOCATION, None), "used": (float, None), "limit": (float, None)},
+    "killed": {"signal": (int, None), "location": (_LINE, None), "used": (float, None), "limit": (float, None)},
     "end": {"outcome": str},
 }
 

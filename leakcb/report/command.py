@@ -97,11 +97,17 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
 
 def _finding_json(group: Group) -> dict[str, Any]:
     fields = dataclasses.asdict(group.finding)
-    location = fields["location"]
-    if location and location["cell"] is None:
-        del location["cell"]
+    fields["location"] = _location_json(fields["location"])
     names = _FINDING_FIELDS if group.finding.unit == "step" else _FINDING_FIELDS + _UNIT_FIELDS
     return {name: fields[name] for name in names} | {"ranks": numbers(group.ranks)}
+
+
+def _location_json(location: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Without the fields that are set only in a notebook or a library."""
+    if location is None:
+        return None
+    location["caller"] = _location_json(location["caller"])
+    return {name: value for name, value in location.items() if value or name not in ("cell", "package", "caller")}
 
 
 def print_safely(text: str) -> None:

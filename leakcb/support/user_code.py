@@ -8,6 +8,7 @@ import re
 import sys
 import sysconfig
 import types
+from pathlib import Path
 from typing import Any
 
 # These are libraries even when they are installed from a checkout.
@@ -17,6 +18,7 @@ _FRAMEWORKS = frozenset(
         *("hydra", "IPython", "ipykernel", "pytest", "_pytest", "pluggy", "xdist", "execnet", "debugpy", "coverage"),
     }
 )
+_PLUMBING = _FRAMEWORKS - {"transformers"}
 _OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
@@ -34,12 +36,29 @@ def is_user_file(file: str) -> bool:
         return file == f"{_OWN}demo.py"
     if _COMPILED_GRAPH.search(file):
         return False
-    if any(file.startswith(folder) for folder in _adopted):
-        return True
+    return file.startswith(tuple(_adopted)) or not is_installed(file)
+
+
+def is_installed(file: str) -> bool:
+    """Also true for a package that has been adopted."""
     if "site-packages" in file or "dist-packages" in file or file.startswith((_STDLIB, _SCRIPTS)):
-        return False
+        return not file.startswith(_OWN)
     homes = (_module_file(sys.modules.get(name)) for name in _FRAMEWORKS)
-    return not any(home.endswith("__init__.py") and file.startswith(home[: -len("__init__.py")]) for home in homes)
+    return any(home.endswith("__init__.py") and file.startswith(home[: -len("__init__.py")]) for home in homes)
+
+
+def is_editable(file: str) -> bool:
+    """Whether it is the user's and no installed package's, so that advice may ask for a change to it."""
+    return is_user_file(file) and not is_installed(file)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_plumbing(file: str) -> bool:
+    """Whether it is Python's own, leakcb's or a framework's. Their lines only do what their callers ask for."""
+    parts = Path(file).parts
+    if file.startswith((_OWN, "<")) or not _PLUMBING.isdisjoint(parts):
+        return True
+    return file.startswith(_STDLIB) and "site-packages" not in parts
 
 
 def is_own_file(file: str) -> bool:

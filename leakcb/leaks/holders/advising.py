@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import threading
 
 import numpy as np
 import torch
 
-from leakcb.code.source import stored_value
+from leakcb.code.source import spelled, stored_value
 from leakcb.heap import tree
 from leakcb.heap.objects import is_a, of_class
 from leakcb.heap.tree import Node, Path
@@ -26,8 +25,6 @@ from leakcb.model.position import Position
 _OF_CONTENTS = (kinds.GRAPHS, *kinds.SLICES, kinds.SHARED_TENSORS)
 # For these the advice is to change the container, which the user cannot do inside a library.
 _OF_CONTAINER = (*kinds.PLAIN, kinds.JOINED, kinds.REGISTRY)
-# A dot that is not inside brackets.
-_DOT = re.compile(r"\.(?![^\[(]*[\])])")
 
 
 def for_holder(group: HolderGroup, kind: kinds.HolderKind, text: Wording, where: Location | None) -> Advice:
@@ -56,16 +53,7 @@ def no_grad(first: Position, last: Position) -> Wording:
 
 def as_typed(path: Path, nodes: list[Node], line: str) -> str:
     """The path as `line` spells it, such as `self.metric` for `Model.metric`, or else in full."""
-    text = tree.expression(path, nodes[: len(path)])[0]
-    parts = _DOT.split(text)
-    for start, part in enumerate(parts):
-        word = re.split(r"\W", part)[0]
-        # Only the first word is a variable. Any later one is an attribute, so the line must have a dot before it.
-        owners = r"(?:\w+\.)+" if start else r"(?:\w+\.)*"
-        found = re.search(rf"(?<![\w.\])])({owners}){word}\b", line)
-        if word and found:
-            return found[1] + ".".join(parts[start:])
-    return text
+    return spelled(tree.expression(path, nodes[: len(path)])[0], line)
 
 
 def _for_library(path: Path, nodes: list[Node], name: str, line: str) -> Advice | None:

@@ -16,7 +16,7 @@ from leakcb.leaks.holders import advising, kinds, model_state, occupancy, rules,
 from leakcb.leaks.holders.bound_check import BoundCheck
 from leakcb.leaks.holders.facts import HolderFacts
 from leakcb.leaks.holders.groups import HolderGroup, contents, declared_bound
-from leakcb.leaks.holders.locator import Locator
+from leakcb.leaks.holders.locator import Locator, library_name
 from leakcb.leaks.inspection import Detection, Detector, Inspection, LengthWatch
 from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HANDLES, HOST, SHARED_MEMORY, Memory
@@ -87,7 +87,7 @@ class Holders(Detector):
         if limit_watch:
             detection.watches.append(limit_watch)
         if not behaviour.has_known_end and not lead.rise.replaced:
-            detection.watches.append(LengthWatch(lead.path, lead.node.example))
+            detection.watches.append(LengthWatch(lead.path, lead.node.example, library_name=library_name(group)))
         detection.look_again |= bound.pending or not (significant or behaviour.has_known_end)
 
         held = contents(group, evidence.cause)

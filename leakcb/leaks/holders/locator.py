@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 
-from leakcb.code import code_reading
+from leakcb.code import code_reading, source
 from leakcb.code.code_reading import Program
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.sighting import UNSEEN, Sighting
+from leakcb.leaks.catalogue import ownership
 from leakcb.leaks.holders import kinds
 from leakcb.leaks.holders.groups import HolderGroup
 from leakcb.model.findings import Location
@@ -39,6 +40,8 @@ class Locator:
         usage = self._usage(program, group, seen)
         if kind in (kinds.GRAPHS, kinds.VIEWS, kinds.SHARED_TENSORS):
             usage = dataclasses.replace(usage, sites=usage.keeping_graphs(usage.sites))
+        if seen.library_line:
+            return usage, source.location(*seen.library_line)
         where = code_reading.choose_location(usage, seen.line, sure=code_reading.owned_by_user(lead.path, lead.nodes))
         return usage, where if seen.line else _by_adding_call(program, group, kind, where)
 
@@ -53,6 +56,16 @@ class Locator:
         if had_its_chance or not usage.unread:
             self._usages[lead.path, seen] = usage
         return usage
+
+
+def library_name(group: HolderGroup) -> str:
+    """What a library calls the holder, if the fault is the library's own. It is not if it offers a way to empty it."""
+    path, nodes = group.lead.path, group.lead.nodes
+    if group.known or code_reading.owned_by_user(path, nodes):
+        return ""
+    last = max(at for at, label in enumerate(path) if code_reading.word(label))
+    name = code_reading.word(path[last])
+    return "" if ownership.emptying_method(nodes[last].owner, name) else name
 
 
 def _by_adding_call(

@@ -89,7 +89,7 @@ def _leak(failure: FailureState, pile: Pile | None) -> Diagnosis:
         location = finding.location
     elif shared:
         repairs = list(shared.repairs)
-    details = [*(shared.details if shared else ()), ("Held by", holder), ("At", str(location or ""))]
+    details = [*(shared.details if shared else ()), ("Held by", holder), *(location.rows() if location else ())]
     return Diagnosis("leak", f"a leak; memory had grown by {format_bytes(past.grown)}", repairs, details)
 
 
