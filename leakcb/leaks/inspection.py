@@ -18,8 +18,18 @@ from leakcb.heap.tree import Path
 from leakcb.heap.walk import Walk
 from leakcb.leaks.holders.groups import HolderGroup
 from leakcb.model.evidence import Evidence
+from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position, RunLength
+
+
+class OldGraphs(NamedTuple):
+    """Earlier steps' autograd graphs may be alive without a known keeper, so the growth is not shown to be native."""
+
+    shown: bool = False
+    """False while the experiment is under way."""
+    location: Location | None = None
+    """The line that made them."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class Inspection:
     """Whether the program has the garbage collector on."""
     found: tuple[Evidence, ...] = ()
     """What the detectors before this one have seen."""
+    old_graphs: OldGraphs | None = None
 
     @property
     def walk(self) -> Walk:
@@ -109,6 +120,7 @@ class Detection:
     """The CUDA allocator's history could name the line."""
     unexplained: dict[Memory, float] = field(default_factory=dict)
     """The bytes of steady growth for which no holder or cause is known."""
+    old_graphs: OldGraphs | None = None
 
 
 class Detector(abc.ABC):

@@ -103,6 +103,7 @@ class Inspector:
                     self._libraries.complete(detection, may_wait=not (urgent or final))
                     detections.append(detection)
                     inspection = replace(inspection, found=(*inspection.found, *detection.evidence))
+                    inspection = replace(inspection, old_graphs=inspection.old_graphs or detection.old_graphs)
             self._carry_out(detections, inspection)
             return self._result(detections, inspection)
         return Result(at, [], complete=False)

@@ -163,6 +163,10 @@ SUM = Wording(
     "Add {value}.detach() instead, or .item() for a single number.",
     way_round=CHAIN.way_round,
 )
+OLD_GRAPHS = Wording(
+    "The autograd graphs that this line made in earlier steps are still alive. What keeps them was not found.",
+    "If no backward needs them, run it under torch.no_grad(). Otherwise detach its result wherever that is stored.",
+)
 
 # DataLoader workers.
 

@@ -57,6 +57,11 @@ class Explainer:
             evidence = _in_exit_callbacks(inspection, evidence)
         elif search.keeper and (holder := _name_of(inspection, search.keeper)):
             evidence = replace(evidence, holder=holder, advice=Advice(wording.SCATTERED, holder))
+        elif graphs := inspection.old_graphs:
+            evidence = replace(evidence, advice=Advice(wording.OLD_GRAPHS if graphs.shown else wording.UNKNOWN))
+            if graphs.shown:
+                evidence = replace(evidence, cause="autograd_graph", location=graphs.location)
+            is_settled &= graphs.shown
         elif memory != HOST:
             evidence = self._on_device(evidence, search)
             detection.record_stacks |= memory.kind == "cuda" and memory not in self._device_lines
