@@ -31,6 +31,8 @@ class Curves:
 
     def __init__(self, scale: float = 1.0) -> None:
         self._scale = scale
+        self.first = Position(0)
+        """The first sample, with its readings."""
         self.latest: Readings = {}
         self.step = 0
         self.seconds_per_step = 0.0
@@ -60,6 +62,11 @@ class Curves:
                 continue
             elif quantity in _LEAST:
                 self._follow(at, gauge, value)
+        # A device's first reading may come later, when it is first used.
+        if not self.step:
+            self.first = dataclasses.replace(at, readings=dict(readings))
+        elif not readings.keys() <= self.latest.keys():
+            self.first = dataclasses.replace(self.first, readings={**readings, **self.first.readings})
         self.latest.update(readings)
         self._phase = at.phase
         self.step = at.step

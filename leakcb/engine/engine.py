@@ -186,7 +186,7 @@ class Engine:
                     self._opened_early = False
                     self.stage.explain(error)
             if self.stage:
-                self._end("oom" if out_of_memory else "error")
+                self._end("oom" if out_of_memory else "error", error=error)
 
     def disable(self) -> None:
         """End the stage, and begin no other."""
@@ -299,10 +299,10 @@ class Engine:
             self.stage = self._run = None
         self._opened_early = False
 
-    def _end(self, outcome: str, *, walk: bool = True) -> None:
+    def _end(self, outcome: str, *, walk: bool = True, error: BaseException | None = None) -> None:
         try:
             if self.stage:
-                self.stage.end(outcome, walk=walk)
+                self.stage.end(outcome, walk=walk, error=error)
         finally:
             self._forget_if_ended()
             if self._expected is None:

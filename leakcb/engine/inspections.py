@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from leakcb.detection.curves import Curves
@@ -10,10 +11,14 @@ from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
 from leakcb.engine.schedule import Schedule
-from leakcb.leaks import remainder, verdict
+from leakcb.leaks import thresholds, verdict
+from leakcb.leaks.account import remainder
+from leakcb.leaks.account.closing import Account, Closing
+from leakcb.leaks.account.ledger import live_change
 from leakcb.leaks.inspector import Inspector, Result
 from leakcb.leaks.verdict import Suspect, Verdict
-from leakcb.model.gauges import HANDLES, HOST, Memory, Readings
+from leakcb.model.evidence import Evidence
+from leakcb.model.gauges import HANDLES, HOST, Readings
 from leakcb.model.position import Position, RunLength
 from leakcb.policy.actions.base import Alarm
 from leakcb.support.time_budget import INSPECTION, Budget
@@ -36,6 +41,7 @@ class Inspections:
         self.schedule = Schedule(self._throttle, loop.inspect_every)
         self.result = Result(progress.at, [], complete=True)
         """The latest inspection that has found something or was complete."""
+        self._final: Result | None = None
 
     def inspect(self, at: Position, fresh: Readings, *, urgent: bool) -> list[Alarm]:
         """`fresh` are the readings that were taken at this step."""
@@ -56,21 +62,36 @@ class Inspections:
             cost = self._run.clock.cost(seconds, _USUAL_LINE_WATCH_SECONDS)
             self._throttle.charge(cost, Budget.INVESTIGATION)
 
-    def conclude(self, at: Position, *, walk: bool, interrupted: bool) -> list[Alarm]:
-        """Judge what is still growing at the last step. Teardown resolves nothing."""
+    def conclude(self, at: Position, *, walk: bool, interrupted: bool, error: BaseException | None) -> list[Alarm]:
+        """Judge what is still growing at the last step, whose readings `at` has. Teardown resolves nothing."""
         self.poll_line_watch(at.step, stop=True)
         candidates = self._new_leaks_at_end(self.result, at)
         leaks = [each for each in candidates if verdict.still_grows(each, self.result.at, at, self._curves)]
-        if interrupted:
-            # The error may be all that kept an expected end from coming. The last inspection stands, so that Ctrl-C is
-            # not kept waiting for another.
-            leaks = [each for each in leaks if not each.evidence.behaviour.expected_end]
-        elif walk and (candidates or self.result.pending):
-            last = self._look(at, {}, final=True)
+        if walk and (candidates or self.result.pending or self._has_grown_unseen(at)):
+            last = self._final = self._look(at, {}, final=True, error=error)
             # A function that has returned took its variables with it. For those, the inspection before stands.
             leaks = [each for each in leaks if not (last.complete and last.could_see(each.evidence))]
             leaks += [each for each in self._new_leaks_at_end(last, at) if each.evidence.root]
+        if interrupted:  # The error may be all that kept an expected end from coming.
+            leaks = [each for each in leaks if not each.evidence.behaviour.expected_end]
         return self._run.tracker.review(leaks, at, RunLength(), self._forecast, complete=False)
+
+    def account(self, at: Position) -> Account:
+        """Where the stage's growth went. `at` has the last readings."""
+        tracker = self._run.tracker
+        curves = self._curves
+        told = (entry.suspect.evidence for entry in tracker.entries if entry.seen)
+        closing = Closing(
+            ledger=self.inspector.ledger,
+            first_step=curves.first,
+            last_sample=replace(at, readings=curves.latest),
+            end=at,
+            rising=self._still_rising(at),
+            told={key: entry.finding.status for entry in tracker.standing() for key in entry.suspect.evidence.keys},
+            is_ignored=functools.partial(verdict.is_ignored, ignore=self._run.policy.ignore),
+            steady=remainder.unexplained(curves, self.result, told, self._loop.scale),
+        )
+        return closing.account([HOST, *(memory for memory in curves.memories() if memory.is_device)])
 
     def would_end_as_leak(self, suspect: Suspect) -> bool:
         at = self._progress.at
@@ -79,10 +100,23 @@ class Inspections:
             for each in self._leaks_at_end(self.result, at)
         )
 
-    def unexplained(self) -> dict[Memory, float]:
-        """The bytes of growth that no finding and no expected end accounts for."""
-        told = (entry.suspect.evidence for entry in self._run.tracker.entries if entry.seen)
-        return remainder.unexplained(self._curves, self.result, told, self._loop.scale)
+    def _has_grown_unseen(self, at: Position) -> bool:
+        """Whether memory has risen by enough to matter since the last inspection."""
+        before = self.inspector.ledger.last
+        if before is None:
+            return False
+        rises = (live_change(memory, before, at) for memory in self._curves.memories())
+        return any(rise >= thresholds.LEAST_SIZE * self._loop.scale for rise in rises)
+
+    def _still_rising(self, at: Position) -> list[Evidence]:
+        """By the final inspection, and by the one before for whatever that could not see."""
+        final = self._final if self._final and self._final.complete else None
+        rising = [each for each in final.found if each.root] if final else []
+        for suspect in self.result.suspects:
+            if verdict.still_grows(suspect, self.result.at, at, self._curves):
+                earlier = (each for each in self.result.found if each.keys & suspect.evidence.keys)
+                rising += [each for each in earlier if not (final and final.could_see(each))]
+        return rising
 
     def _leaks_at_end(self, result: Result, at: Position) -> list[Suspect]:
         leaks = (each for each in self.inspector.judge_at_end(result) if each.verdict is Verdict.LEAK)
@@ -92,7 +126,15 @@ class Inspections:
         told = {key for entry in self._run.tracker.standing(status="leak") for key in entry.suspect.evidence.keys}
         return [each for each in self._leaks_at_end(result, at) if not each.evidence.keys & told]
 
-    def _look(self, at: Position, fresh: Readings, *, urgent: bool = False, final: bool = False) -> Result:
+    def _look(
+        self,
+        at: Position,
+        fresh: Readings,
+        *,
+        urgent: bool = False,
+        final: bool = False,
+        error: BaseException | None = None,
+    ) -> Result:
         if HOST.live_heap not in fresh or HANDLES.files not in fresh:
             slow = self._run.sampler.read_slow(at.step, self.schedule.budget, inspecting=True)
             more = {gauge: value for gauge, value in slow.items() if gauge not in fresh}
@@ -105,7 +147,7 @@ class Inspections:
         readings.pop(HOST.slack, None)
         at = replace(at, readings={**readings, **fresh})
         run_length = self._progress.run_length(self._loop)
-        return self.inspector.look(at, run_length, self._loop.seeds(), urgent=urgent, final=final)
+        return self.inspector.look(at, run_length, self._loop.seeds(), urgent=urgent, final=final, error=error)
 
     def _forecast(self, suspect: Suspect) -> Forecast | None:
         whole = self._forecaster.forecast(suspect.memory)

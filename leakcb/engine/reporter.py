@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 
 from leakcb.detection.forecast import Forecaster
 from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
+from leakcb.leaks.account.closing import Account
 from leakcb.leaks.verdict import Suspect
+from leakcb.model.account import GrowthRow, caveats
 from leakcb.model.findings import Finding, describe, describe_unexplained, format_duration
-from leakcb.model.gauges import Memory, Readings
+from leakcb.model.gauges import Readings
 from leakcb.policy.actions.base import Alarm
 from leakcb.record import tensorboard
 from leakcb.support import console
@@ -43,6 +46,7 @@ class Reporter:
         self._sampled_at = self._figures_at = -math.inf
         self._logged_step = -1
         self._largest: Sequence[Mapping[str, object]] = ()
+        self._rows: Sequence[GrowthRow] = ()
         self._missing: set[str] = set()
         self._leaks_at_end: list[int] = []
 
@@ -105,10 +109,14 @@ class Reporter:
             self._run.journal.note("leaks_at_end", self._progress.at.axis, ids=leaks)
             self._run.journal.flush()
 
-    def unexplained(self, sizes: Mapping[Memory, float]) -> None:
-        self._run.unexplained = {str(memory): size for memory, size in sizes.items()}
+    def account(self, account: Account) -> None:
+        journal = self._run.journal
+        step = self._progress.at.axis
+        self._rows = account.rows
+        journal.note("growth", step, rows=[asdict(row) for row in account.rows])
+        self._run.unexplained = {str(memory): size for memory, size in account.unexplained.items()}
         for memory, size in self._run.unexplained.items():
-            self._run.journal.note("unexplained", self._progress.at.axis, memory=memory, bytes=round(size))
+            journal.note("unexplained", step, memory=memory, bytes=round(size))
 
     def last_line(self, outcome: str, other_ranks: int) -> None:
         """`other_ranks` is how many of the others have findings."""
@@ -116,11 +124,12 @@ class Reporter:
         standing = run.tracker.of_this_stage
         # After an earlier stage's finding, a plain "no leak" would read as an all-clear.
         earlier = [] if standing else [each for each in run.tracker.findings if each.status != "resolved"]
+        is_open = bool(run.unexplained) or any(row.unjudged for row in self._rows)
         if standing:
             text = _tally(standing)
         else:
             text = "no new" if earlier else "no"
-            text += " finding" if outcome == "oom" or run.unexplained else " leak"
+            text += " finding" if outcome == "oom" or is_open else " leak"
         if run.ranks > 1:
             text += " on rank 0"
         if other_ranks:
@@ -128,13 +137,15 @@ class Reporter:
         text += f" in {self._length()}{_ENDINGS.get(outcome, '')}"
         if earlier:
             text += f", after {_tally(earlier)} earlier"
-        if run.unexplained:
-            text += f", but {describe_unexplained(run.unexplained)}"
+        clauses = [describe_unexplained(run.unexplained)] if run.unexplained else []
+        clauses += caveats(self._rows)
+        if clauses:
+            text += f", but {', and '.join(clauses)}"
         if run.sampler.missing:
             text += f", though {' and '.join(run.sampler.missing)} could not be read"
         if run.errors.has_told("diagnosis", "watching"):
             text += ", though part of leakcb's own work failed"
-        say = console.warn if standing or other_ranks or run.unexplained else console.inform
+        say = console.warn if standing or other_ranks or is_open else console.inform
         say(f"leakcb: {text}; curves and record in {run.journal.log_dir}")
 
     def _length(self) -> str:

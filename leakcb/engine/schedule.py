@@ -31,6 +31,8 @@ _NOTABLE_RISES = {
     Memory.files: 4,
     Memory.threads: 4,
 }
+# One rise of this much past all earlier inspections gets an inspection of its own.
+_STAIR_SIZE = 8 * MIB
 # Inspections that have been put off begin after this long, or after a rise of this much.
 _POSTPONED_SECONDS = 2.0
 _SLIGHT_RISES = {**_NOTABLE_RISES, Memory.live_heap: 512 * KIB, Memory.used: 2 * MIB, Memory.allocated: 512 * KIB}
@@ -60,6 +62,8 @@ class Schedule:
         """While inspections are put off, the lowest reading of each gauge."""
         self._noticed: dict[Gauge, tuple[float, int]] = {}
         """The rate of each growing curve, and the step at which that was noticed."""
+        self._highest: dict[Gauge, float] = {}
+        """The most live bytes that any inspection has seen."""
         self._growing_since = 0
         self._inspections_owed = 0
         self._has_risen = False
@@ -93,6 +97,8 @@ class Schedule:
             rise >= _NOTABLE_RISES[gauge.quantity] + self.explained(gauge.memory, steps)
             for gauge, rise in _rises(self._last.at.readings, curves).items()
         )
+        if self._is_at_a_new_high(curves):
+            self._next_step = min(self._next_step, self._last.at.step + max(_LEAST_GAP, int(at.step * _GATHERING)))
         if self._lowest is not None and self._has_risen_slightly(self._lowest, curves):
             self._begin_series(at, since=0)
         for gauge, growth in curves.growing().items():
@@ -133,6 +139,9 @@ class Schedule:
         self._throttle.done(at.step, cost, Budget.INVESTIGATION if result.pending else self.budget)
         self._end_postponement()
         self._last = result
+        for gauge, value in at.readings.items():
+            if gauge.quantity in (Memory.live_heap, Memory.allocated):
+                self._highest[gauge] = max(value, self._highest.get(gauge, value))
         self._has_risen = False
         self._inspections_owed = max(0, self._inspections_owed - 1)
 
@@ -180,6 +189,12 @@ class Schedule:
         if self.is_postponed:
             self._lowest = None
             self._next_epoch = self._next_pass = 1
+
+    def _is_at_a_new_high(self, curves: Curves) -> bool:
+        """A large stair makes no trend. It is inspected soon, as its variable may be gone when the stage ends."""
+        steps = curves.step - self._last.at.step
+        rises = _rises(self._highest, curves).items()
+        return any(rise >= _STAIR_SIZE + self.explained(gauge.memory, steps) for gauge, rise in rises)
 
     def _has_risen_slightly(self, lowest: dict[Gauge, float], curves: Curves) -> bool:
         """It counts from the lowest readings, since what an earlier run has left may be freed meanwhile."""

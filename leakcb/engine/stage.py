@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from leakcb.cluster.channel import Channel
@@ -21,7 +21,7 @@ from leakcb.engine.reporter import Reporter
 from leakcb.engine.run import Run
 from leakcb.engine.stopping import Stopping, acting_on
 from leakcb.model.findings import LeakError
-from leakcb.model.gauges import Memory
+from leakcb.model.gauges import Memory, Readings
 from leakcb.model.position import Position
 from leakcb.oom.explanation import explain
 from leakcb.oom.failure_state import Past
@@ -168,8 +168,8 @@ class Stage:
             largest = [vars(row) for row in result.census.rows[:_LARGEST_HOLDERS]]
             self._act([Alarm("oom", result.findings, result.memory, result.message)], largest)
 
-    def end(self, outcome: str, *, walk: bool = True) -> None:
-        """`walk` is false where the user's variables are already being torn down."""
+    def end(self, outcome: str, *, walk: bool = True, error: BaseException | None = None) -> None:
+        """`walk` is false where the user's variables are already being torn down. `error` is what ends the stage."""
         if self.ended:
             return
         run = self._run
@@ -177,14 +177,15 @@ class Stage:
         self.loop.close()
         try:
             self._stopping.tell_of_checkpoint("the run ended before the Trainer had saved")
+            last: Readings = {}
             with run.errors.contained("diagnosis"):
-                if self.progress.steps and outcome in ("finished", "error"):
-                    with main_thread.held():
-                        alarms = self._inspections.conclude(self._mark(), walk=walk, interrupted=outcome == "error")
-                    self._act(alarms)
+                if self.progress.steps:
+                    # These are read first, since the last inspection takes some memory itself.
+                    last = run.sampler.read_at_end()
+                    self._conclude(replace(self._mark(), readings=last), outcome, walk=walk, error=error)
             run.actions.resume()
             with run.errors.contained("watching"):
-                self._record_last_state(outcome)
+                self._record_last_state(outcome, last)
             with run.errors.contained("closing"):
                 run.journal.end_stage(self.progress.at.axis, outcome)
                 if run.policy.warns and self.progress.steps and run.rank == 0:
@@ -290,17 +291,25 @@ class Stage:
         if request and not self.ended:  # A run that has finished is not stopped.
             self._stop.ask(request)
 
-    def _record_last_state(self, outcome: str) -> None:
+    def _conclude(self, at: Position, outcome: str, *, walk: bool, error: BaseException | None) -> None:
+        """A stage that has run out of memory, or that the policy has stopped, has had its verdict."""
+        alarms = []
+        if outcome in ("finished", "error"):
+            with main_thread.held():
+                alarms = self._inspections.conclude(at, walk=walk, interrupted=outcome == "error", error=error)
+        self._act(alarms)
+        self._reporter.account(self._inspections.account(at))
+
+    def _record_last_state(self, outcome: str, last: Readings) -> None:
         run = self._run
         self._observer.close()
-        self._reporter.unexplained(self._inspections.unexplained())
         if run.writes and self.progress.steps:
             sweep.current().end_run(self._observer.forecaster, run.tracker.standing())
         self._mark()
         # The explanation of an out-of-memory error has recorded the largest holders already.
         self._reporter.findings([], () if outcome == "oom" else self._inspections.result.largest, forced=True)
         if self.progress.steps:
-            self._reporter.sample(run.sampler.read(), forced=True)
+            self._reporter.sample(last or run.sampler.read(), forced=True)
 
     def _disconnect(self, *, linger: bool) -> None:
         self._run.errors.speaker.join(self._run.rank, self._run.ranks)

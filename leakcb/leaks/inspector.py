@@ -16,6 +16,7 @@ from leakcb.heap.census import largest_holders
 from leakcb.heap.roots import find_roots
 from leakcb.heap.walk import Walk, paused
 from leakcb.leaks import verdict
+from leakcb.leaks.account.ledger import Ledger
 from leakcb.leaks.detectors import DETECTORS
 from leakcb.leaks.holders import groups
 from leakcb.leaks.holders.path_history import PathHistory
@@ -41,6 +42,8 @@ class Result:
     suspects: list[Suspect]
     complete: bool
     """False if some part failed, so that what it did not find may still be there."""
+    found: Sequence[Evidence] = ()
+    """All the evidence, before that of one fault was joined."""
     pending: bool = False
     """Whether a few more inspections will settle something."""
     largest: Sequence[Mapping[str, object]] = ()
@@ -75,12 +78,21 @@ class Inspector:
         self.lines = LineFinder()
         self._libraries = Libraries(self.lines)
         self.history = History()
+        self.ledger = Ledger()
 
     def look(
-        self, at: Position, run_length: RunLength, seeds: Mapping[str, object], *, urgent: bool, final: bool
+        self,
+        at: Position,
+        run_length: RunLength,
+        seeds: Mapping[str, object],
+        *,
+        urgent: bool,
+        final: bool,
+        error: BaseException | None = None,
     ) -> Result:
+        """The calls that `error` has left count as running."""
         with self._errors.contained("diagnosis"), frames.untraced(), pause.limited(), paused() as collecting:
-            program = self._walk(seeds)
+            program = self._walk(seeds, error)
             at = replace(at, readings={**at.readings, **self._own_readings(program.walk)})
             inspection = Inspection(
                 program=program,
@@ -105,6 +117,7 @@ class Inspector:
                     inspection = replace(inspection, found=(*inspection.found, *detection.evidence))
                     inspection = replace(inspection, old_graphs=inspection.old_graphs or detection.old_graphs)
             self._carry_out(detections, inspection)
+            self.ledger.update(program.walk.top, inspection.found, at, final=final)
             return self._result(detections, inspection)
         return Result(at, [], complete=False)
 
@@ -116,8 +129,8 @@ class Inspector:
         self.lines.poll(0, stop=True)
         self.history.close()
 
-    def _walk(self, seeds: Mapping[str, object]) -> Program:
-        roots = find_roots(seeds)
+    def _walk(self, seeds: Mapping[str, object], error: BaseException | None) -> Program:
+        roots = find_roots(seeds, error)
         for detector in self._detectors:
             roots.later += detector.more_roots()
         pages = any(detector.needs_pages(self._forecaster) for detector in self._detectors)
@@ -168,6 +181,7 @@ class Inspector:
             at=inspection.at,
             suspects=suspects,
             complete=len(detections) == len(self._detectors),
+            found=inspection.found,
             pending=self.history.running or any(each.look_again for each in detections),
             largest=largest_holders(inspection.walk, in_graphs),
             variables=frozenset(name for name, _ in inspection.roots.first + inspection.roots.later),

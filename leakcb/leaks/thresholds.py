@@ -19,6 +19,15 @@ LEAST_RISES = 3
 GAUGE_SHARE = 1 / 4
 """A sample can mistake shared memory for growth, so the process's own gauges must show this much of it."""
 
+# The account.
+
+LEAST_ROW = LEAST_SIZE / 4
+"""A holder that has gained less gets no row of its own."""
+UNJUDGED_SIZE = 32 * MIB
+"""Growth of this size that has risen several times, and to the end, is mentioned even if it cannot be judged."""
+LEVEL_SHARE = 1 / 5
+"""Growth is over once it has been level for this share of its life."""
+
 # Growth without a holder.
 
 UNATTRIBUTED_SIZE, UNATTRIBUTED_RATE = 8 * MIB, 2 * KIB

@@ -27,8 +27,7 @@ _FILLING_SHARE = 0.5
 _BLAMED_SHARE, _BLAMED_SHARE_IF_REPORTED = 0.1, 0.02
 # Gauges can confirm growth of this size, by showing this share of it.
 _CONFIRMABLE, _CONFIRMING_SHARE = 2 * thresholds.LEAST_SIZE, 0.4
-# Growth is over once the gauges have been level for this share of its life.
-_LEVEL_SHARE = 1 / 5
+_FUNCTION = re.compile(r" in \S+$")
 
 
 class Verdict(enum.IntEnum):
@@ -121,7 +120,7 @@ def judge(behaviour: Behaviour, end: RunEnd | None = None) -> Verdict:
 
 def verdict_on(evidence: Evidence, ignore: Sequence[str], *, at_end: bool = False) -> Verdict:
     """Passes a detector's evidence to `judge`, unless it is ignored or too small to matter."""
-    if _is_ignored(evidence, ignore):
+    if is_ignored(evidence, ignore):
         return Verdict.IGNORED
     if not evidence.significant:
         return Verdict.HARMLESS
@@ -212,7 +211,7 @@ def still_grows(suspect: Suspect, inspected: Position, at: Position, curves: Cur
 def has_levelled_off(suspect: Suspect, at: Position, curves: Curves) -> bool:
     """Inspections may be far apart, so a holder that is larger than at the last one can have stopped long ago."""
     evidence = suspect.evidence
-    steps = max(_LEVEL_SHARE * (at.step - evidence.since.step), _CONFIRMABLE / (suspect.rate or 1))
+    steps = max(thresholds.LEVEL_SHARE * (at.step - evidence.since.step), _CONFIRMABLE / (suspect.rate or 1))
     if evidence.behaviour.never_intended or _was_seen_growing(evidence, since=at.step - steps):
         return False
     return curves.has_levelled_off(suspect.memory, "train" if evidence.trains else at.phase, steps)
@@ -244,9 +243,14 @@ def status_between_runs(suspect: Suspect, *, fatal: bool) -> Status | None:
     return None
 
 
-def _is_ignored(evidence: Evidence, ignore: Sequence[str]) -> bool:
-    paths = [_parts(path) for path in (evidence.holder, evidence.alias) if path]
-    return any(_parts(entry) in path for entry in ignore for path in paths)
+def is_ignored(evidence: Evidence, ignore: Sequence[str]) -> bool:
+    """The function in `losses[*] in train()` is no part of the path, unless the entry has one too."""
+    for entry in ignore:
+        for path in filter(None, (evidence.holder, evidence.alias)):
+            compared = path if _FUNCTION.search(entry) else _FUNCTION.sub("", path)
+            if _parts(entry) in _parts(compared):
+                return True
+    return False
 
 
 def _parts(path: str) -> str:

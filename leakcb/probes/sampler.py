@@ -116,6 +116,13 @@ class Sampler:
             self._read_into(readings, probe)
         return {**readings, **self.read()}
 
+    def read_at_end(self) -> Readings:
+        """The cheap gauges, and the heap's unless that would be a long pause."""
+        readings: Readings = {}
+        if self._heap.throttle.is_cheap(Budget.INVESTIGATION):
+            self._read_into(readings, self._heap)
+        return {**readings, **self.read()}
+
     def read_devices(self) -> Readings:
         """The gauges of the devices that are in use, without a word if one cannot be read."""
         readings: Readings = {}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from leakcb.model.account import REASONS
 from leakcb.model.folders import AnyPath, RemotePath
 from leakcb.model.secrets import without_credentials
 from leakcb.model.sizes import KIB, MIB, format_bytes
@@ -48,6 +49,7 @@ _FINDING = {
     "speeds_up": (bool, None),
 }
 _HOLDER = {"holder": str, "device": str, "kind": str, "tensors": int, "bytes": float}
+_GROWTH = {"memory": str, "holder": (str, None), "bytes": int, "reason": REASONS, "ignored": bool, "unjudged": bool}
 _START = {"time": float, "format": int, "run": str, "rank": int, "ranks": int, "attempt": int, "host": str, "pid": int}
 # Every entry after the first has a `time` and a `step`, besides these fields.
 _FIELDS: dict[str, dict[str, Any]] = {
@@ -61,6 +63,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "unit": {"name": ("step", "request", "minute")},
     "census": {"holders": [_HOLDER], "notes": [str]},
     "unexplained": {"memory": str, "bytes": float},
+    "growth": {"rows": [_GROWTH]},
     "leaks_at_end": {"ids": [int]},
     "missing": {"subject": str},
     "oom": {

@@ -85,6 +85,7 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
         "ranks": attempt.start["ranks"],
         "ranks_read": len(numbers(attempt.ranks)),
         "findings": list(map(_finding_json, attempt.groups)),
+        "growth": [dataclasses.asdict(row) for row in attempt.growth],
         "missing": attempt.missing,
     }
     if attempt.unexplained:

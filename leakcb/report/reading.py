@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import psutil
 
+from leakcb.model.account import GrowthRow, merged
 from leakcb.model.findings import finding_from_dict
 from leakcb.model.folders import AnyPath, RemotePath
 from leakcb.record.entries import RecordError, printable, read_entries
@@ -77,6 +78,8 @@ def _add_entry(rank: Rank, entry: Entry) -> None:
     elif kind == "unexplained":
         memory = entry["memory"]
         rank.unexplained[memory] = max(entry["bytes"], rank.unexplained.get(memory, 0))
+    elif kind == "growth":
+        rank.growth = merged([*rank.growth, *(GrowthRow(**row) for row in entry["rows"])])
     elif kind == "action":
         first = rank.actions.setdefault((entry["action"], entry["trigger"]), {**entry, "times": 0})
         first["times"] += 1

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from leakcb.leaks.verdict import Interruption, Verdict, judge
+from leakcb.model.account import GrowthRow
 from leakcb.model.evidence import UNKNOWN
 from leakcb.model.findings import STATUS_ORDER, Finding, severity_order
 from leakcb.model.folders import AnyPath
@@ -58,6 +59,8 @@ class Rank:
     """The readings that could not be had, such as `cuda memory`."""
     unexplained: dict[str, float] = field(default_factory=dict)
     """By memory, the most bytes of growth that one stage has left unexplained."""
+    growth: list[GrowthRow] = field(default_factory=list)
+    """The accounts of the stages that have ended, added up."""
 
     @property
     def number(self) -> int:
@@ -170,6 +173,12 @@ class Attempt:
         """By memory, the bytes of growth without an explanation on the rank that has most."""
         sizes = [pair for rank in self.ranks for pair in rank.unexplained.items()]
         return dict(sorted(sizes, key=lambda pair: pair[1]))
+
+    @property
+    def growth(self) -> list[GrowthRow]:
+        """The account of the rank that has grown most."""
+        accounts = (rank.growth for rank in self.ranks)
+        return max(accounts, key=lambda rows: (bool(rows), sum(row.bytes for row in rows if row.reason != "cache")))
 
     @cached_property
     def groups(self) -> list[Group]:

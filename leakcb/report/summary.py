@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from leakcb.model.account import GrowthRow, caveats
 from leakcb.model.findings import Location, count, describe_unexplained, format_duration, message, place, row
-from leakcb.model.sizes import format_bytes
+from leakcb.model.sizes import MIB, format_bytes
 from leakcb.record.entries import printable
 from leakcb.record.lines import Entry
 from leakcb.report.runs import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
@@ -22,6 +23,7 @@ MAX_FINDINGS = 10
 _MAX_SPANS = 6
 _MAX_UNREADABLE = 3
 _MAX_MISSING = 3
+_MAX_ROWS = 20
 _ENDINGS = {
     "finished": "finished at {step}",
     "aborted": "aborted by the policy at {step}",
@@ -55,7 +57,7 @@ def summary(run: RunData) -> str:
         parts += [_finding(group, attempt) for _, group in own_groups(attempt, run)[:MAX_FINDINGS]]
         if len(attempt.groups) > MAX_FINDINGS:
             parts.append(more_findings(attempt))
-        blocks += map(_indented, parts)
+        blocks += map(_indented, [*parts, *_accounts(attempt.growth)])
     return "\n\n".join(blocks)
 
 
@@ -98,7 +100,7 @@ def _without_a_leak(attempt: Attempt) -> str:
         return f"{text}, as no step was recorded"
     if any(status == "leak" for group in attempt.groups for _, status in group.worst.changes):
         text = "no standing leak"
-    elif attempt.unexplained or attempt.state == "killed":
+    elif attempt.unexplained or any(each.unjudged for each in attempt.growth) or attempt.state == "killed":
         # Growth is accounted for only at a stage's end, which a killed run does not reach.
         text = "no leak found"
     else:
@@ -250,6 +252,19 @@ def _levels(sweep: SweepRecord) -> str:
     return text
 
 
+def _accounts(rows: list[GrowthRow]) -> list[str]:
+    """A table for each memory that has grown by enough to matter."""
+    tables = []
+    for memory in dict.fromkeys(each.memory for each in rows):
+        own = [each for each in rows if each.memory == memory]
+        if max(each.bytes for each in own) < MIB:
+            continue
+        lines = [f"Growth {place(memory)} since the first step: {format_bytes(sum(each.bytes for each in own))}"]
+        lines += [f"  {format_bytes(each.bytes):>10}  {each.reason:11}  {each.label}" for each in own[:_MAX_ROWS]]
+        tables.append("\n".join(lines))
+    return tables[:_MAX_MISSING]
+
+
 def _unmeasured(attempts: list[Attempt]) -> str:
     """The clause that follows a verdict for which some growth has no explanation, or some reading could not be had."""
     text = ""
@@ -257,6 +272,8 @@ def _unmeasured(attempts: list[Attempt]) -> str:
     if sizes:
         largest = sorted(sizes, key=lambda pair: pair[1])[-_MAX_MISSING:]
         text += f"; {describe_unexplained(dict(largest))}"
+    for clause in caveats([each for attempt in attempts for each in attempt.growth]):
+        text += f"; {clause}"
     subjects = sorted({subject for attempt in attempts for subject in attempt.missing})
     if len(subjects) > _MAX_MISSING:
         subjects[_MAX_MISSING:] = [count(len(subjects) - _MAX_MISSING, "other reading")]

@@ -62,7 +62,7 @@ def test_the_json_shape_is_public(report, tmp_path):
     told |= {"location": {"file": "train.py", "line": 7, "source": "kept.append(loss)", "hint": False}}
     told |= {"bytes_per_step": 1 << 20, "steps_to_oom": None, "explanation": "It is kept.", "fix": "Drop it."}
     run = {"run": "run1", "log_dir": str(tmp_path), "verdict": "leak", "state": "finished", "step": 100}
-    run |= {"ranks": 2, "ranks_read": 1, "findings": [told], "missing": []}
+    run |= {"ranks": 2, "ranks_read": 1, "findings": [told], "growth": [], "missing": []}
     assert (code, json.loads(out)) == (1, {"format": 1, "verdict": "leak", "runs": [run], "unreadable": []})
 
 

@@ -1,4 +1,4 @@
-"""The growth that is left over at a run's end, once all that is known has been taken off."""
+"""The steady growth that is left over at a stage's end, once all that is known has been taken off."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from leakcb.model.gauges import HOST, Memory
 def unexplained(curves: Curves, result: Result, told: Iterable[Evidence], scale: float) -> dict[Memory, float]:
     """The bytes in each memory that is still growing. `told` is the evidence of the findings that the user has had."""
     told = list(told)
-    known = [each.evidence for each in result.suspects if not _is_unknown(each.evidence) and not _has_no_end(each)]
+    known = [each.evidence for each in result.suspects if not is_unknown(each.evidence) and not _has_no_end(each)]
     known += [each for each in told if not any(each.keys & other.keys for other in known)]
     sizes = {}
     for memory in (HOST, *(each for each in curves.memories() if each.is_device)):
-        if any(memory in each.rates and _is_unknown(each) for each in told):
+        if any(memory in each.rates and is_unknown(each) for each in told):
             continue
         measured = result.unexplained.get(memory, 0)
         if measured >= thresholds.UNEXPLAINED_SIZE * scale**0.5:
@@ -47,5 +47,5 @@ def _has_no_end(suspect: Suspect) -> bool:
     return suspect.verdict is Verdict.WAITING and end is not None and end.steps is None
 
 
-def _is_unknown(evidence: Evidence) -> bool:
+def is_unknown(evidence: Evidence) -> bool:
     return evidence.cause == "unknown" or (evidence.cause == "native_heap" and not evidence.holder)
