@@ -17,9 +17,10 @@ from leakcb.code.live_code import LiveCode
 from leakcb.code.sighting import GLOBALS
 from leakcb.code.values import UNREADABLE
 from leakcb.heap import tree
-from leakcb.heap.objects import is_a
+from leakcb.heap.objects import is_a, of_class
 from leakcb.heap.roots import Name
 from leakcb.heap.tree import Node, Path
+from leakcb.support import user_code
 
 # Going through the result of one of these is going through its argument or its object.
 _SAME_ELEMENTS = ("values", "items", "list", "tuple", "zip", "enumerate", "reversed", "iter")
@@ -250,16 +251,37 @@ class Aliases:
         functions = self._functions
         self._code.effort.spend(len(functions.by_key) // 4)
         global_names = [name for file, _, name in self._variables if not file]
-        found = functions.with_words([*self._attributes, *self._getters, *global_names])
+        found = functions.with_outside_names([*self._attributes, *self._getters, *global_names])
         for name in {name for file, _, name in self._variables if file}:
             # A local's name means nothing outside of its function and that one's closures.
             using = functions.with_words([name])
             found += [each for each in using if functions.variable(each.code, name) in self._variables]
         found = [each for each in found if each.is_users]
         # Few libraries' methods matter, and the user's names mean nothing in them.
-        found += functions.with_words([word(self._path[self.innermost_name])])
+        innermost = self._path[self.innermost_name]
+        is_local = isinstance(innermost, Name) or innermost.startswith(".<")
+        found += (functions.with_words if is_local else functions.with_outside_names)([word(innermost)])
+        if self._is_in_script():
+            found = list(filter(self._may_know_script, found))
         found += [each for each in functions.by_key.values() if each.cls and is_a(self._nodes[-1].example, each.cls)]
         return sorted(found, key=lambda each: each.number)
+
+    def _is_in_script(self) -> bool:
+        """Whether the holder's innermost name is in the user's own files, and not in an installed package."""
+        label = self._path[self.innermost_name]
+        if isinstance(label, Name):
+            return label.scope is not None and user_code.is_editable(label.scope.file)
+        owner = self._nodes[self.innermost_name].owner
+        methods = of_class(owner if is_a(owner, type) else type(owner), "__dict__").values()
+        files = (each.__code__.co_filename for each in methods if type(each) is types.FunctionType)
+        return any(map(user_code.is_editable, files))
+
+    def _may_know_script(self, function: Function) -> bool:
+        """An installed package reaches the script's objects by name only in the classes that they inherit from."""
+        if not user_code.is_installed(function.code.co_filename):
+            return True
+        cls = function.cls or (function.parent.cls if function.parent else None)
+        return any(_belongs_to(node.owner, cls) for node in self._nodes)
 
     def _follow(self, routine: Routine, statement: Statement) -> None:
         value = statement.value

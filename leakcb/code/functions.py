@@ -214,6 +214,11 @@ class Functions:
         found = {function for word in words for function in self._by_word.get(word, ())}
         return sorted(found, key=lambda function: function.number)
 
+    def with_outside_names(self, words: Iterable[str]) -> list[Function]:
+        """The same, without those in which the word is only the name of a local variable."""
+        words = set(words)
+        return [each for each in self.with_words(words) if not words.isdisjoint(_outside_words(each.code))]
+
     def on_line(self, line: frames.Line) -> list[Function]:
         file, number = line
         in_file = (each for each in self.by_key.values() if each.code.co_filename == file)
@@ -291,10 +296,15 @@ class Functions:
 
 def _words(code: CodeType) -> set[str]:
     """Its names and short strings, which tell without decoding whether it can concern a variable."""
+    return {*code.co_varnames, *code.co_freevars, *code.co_cellvars, *_outside_words(code)}
+
+
+def _outside_words(code: CodeType) -> set[str]:
+    """Those that may name an attribute, a key or a global."""
     constants = list(code.co_consts)
     constants += [each for constant in code.co_consts if type(constant) is tuple for each in constant]
     strings = (each for each in constants if type(each) is str and each.isidentifier())
-    return {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars, *strings}
+    return {*code.co_names, *strings}
 
 
 def _stands_for(expr: Expr, code: CodeType, needs_dot: bool) -> bool:
