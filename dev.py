@@ -7,6 +7,7 @@ python dev.py test [PYTEST ARGS]   the tests; --random-order shuffles them
 python dev.py slow [PYTEST ARGS]   the slow tests, which start many processes
 python dev.py corpus               scores a sample of the leak corpus, as written and in disguise
 python dev.py baseline [CASES]     compares the findings of all the corpus with the stored ones
+python dev.py real [CASES]         scores leaks in released libraries, which it installs from PyPI
 python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
 python dev.py lint                 ruff, mypy and the order of the layers
 python dev.py versions [oldest|3.12|3.13|newest] [PYTEST ARGS]
@@ -108,7 +109,7 @@ def main(job: str = "", *arguments: str) -> None:
             python = environment(ROOT / ".venvs" / name, base, pins + EVERYTHING)
             run(python, *pytest, *(argument for argument in arguments if argument not in named))
         return
-    if job not in ("setup", "demo", "test", "slow", "corpus", "baseline", "lint"):
+    if job not in ("setup", "demo", "test", "slow", "corpus", "baseline", "real", "lint"):
         sys.exit(__doc__)
     python = environment(ROOT / ".venv", sys.executable, USUAL + EVERYTHING)
     if job == "demo":
@@ -124,6 +125,8 @@ def main(job: str = "", *arguments: str) -> None:
         run(python, *score, *VERDICT_MARKS, "--disguise")
     elif job == "baseline":
         run(python, "tests/corpus/score.py", *arguments, "--steady", "--compare")
+    elif job == "real":
+        run(python, "benchmarks/real/score.py", *arguments)
     elif job == "lint":
         run(python, "-m", "ruff", "check", ".")
         run(python, "-m", "ruff", "format", "--check", ".")
