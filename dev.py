@@ -9,6 +9,7 @@ python dev.py corpus               scores a sample of the leak corpus, as writte
 python dev.py baseline [CASES]     compares the findings of all the corpus with the stored ones
 python dev.py real [CASES]         scores leaks in released libraries, which it installs from PyPI
 python dev.py cuda [PYTEST ARGS]   the device tests, on the GPU if there is one, else on a simulated device
+python dev.py stacks [PYTEST ARGS] leakcb with other libraries and servers, in an environment of its own
 python dev.py lint                 ruff, mypy and the order of the layers
 python dev.py versions [oldest|3.12|3.13|newest] [PYTEST ARGS]
                                    the suite on the oldest and newest supported versions, and on Pythons between
@@ -28,6 +29,7 @@ USUAL = ["torch==2.13.0"]
 # The version that the simulated device runs too.
 CUDA = ["torch==2.14.1"]
 EVERYTHING = ["--editable", ".[dev]"]
+STACKS = ["gunicorn"]
 SELDOM_IMPORTED = r"/(tests|testing/_internal)/|/models/\w+/(modeling|modular)_"
 SIDE_BY_SIDE = ["--numprocesses", min(4, os.cpu_count() or 1)]
 VERDICT_MARKS = ["--marks", "caught", "cause", "holder", "no_false_leak"]
@@ -101,6 +103,10 @@ def main(job: str = "", *arguments: str) -> None:
     pytest = ["-m", "pytest", *SIDE_BY_SIDE, "--dist", "worksteal"]
     if job == "cuda":
         device_tests(arguments)
+        return
+    if job == "stacks":
+        python = environment(ROOT / ".venvs" / "stacks", sys.executable, USUAL + EVERYTHING + STACKS)
+        run(python, "-m", "pytest", "tests/stacks", *arguments)
         return
     if job == "versions":
         named = [name for name in arguments if name in VERSIONS]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
 
@@ -11,7 +12,7 @@ from leakcb.engine import excepthook
 from leakcb.launcher.inside.link import LauncherConnection
 from leakcb.launcher.inside.process import Process
 from leakcb.launcher.settings import TRAINER_MODULES, Settings
-from leakcb.support import switches
+from leakcb.support import frames, switches
 from leakcb.support.after_import import after_import
 from leakcb.support.oom_errors import is_out_of_memory
 
@@ -30,11 +31,26 @@ def start() -> None:
     process = Process(settings)
 
     def loops(_: ModuleType) -> None:
-        from leakcb.launcher.inside import loops, step_timer
+        from leakcb.launcher.inside import loops
 
         loops.Loops(process).install()
+        start_timer()
+
+    def start_timer() -> None:
+        from leakcb.launcher.inside import step_timer
+
         if is_first:
             step_timer.StepTimer(process).start()
+
+    def workers(module: ModuleType) -> None:
+        os.register_at_fork(after_in_child=functools.partial(_attach, process, worker, module))
+
+    def worker(arbiter: ModuleType) -> None:
+        """gunicorn forks a worker by itself. With --preload that has torch already, but none of leakcb's threads."""
+        if frames.running_modules()[-1:] == [arbiter.__name__]:
+            process.link.open_after_fork()
+            if "torch" in sys.modules:
+                start_timer()
 
     def trainers(module: ModuleType) -> None:
         from leakcb.launcher.inside import trainers
@@ -66,6 +82,7 @@ def start() -> None:
         "torch": loops,
         "multiprocessing.util": forks,
         "uvicorn.server": requests,
+        "gunicorn.arbiter": workers,
         **dict.fromkeys(TRAINER_MODULES, trainers),
     }
     for name, hook in hooks.items():

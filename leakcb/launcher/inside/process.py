@@ -53,6 +53,11 @@ class Process:
                 self.off = self._engine is None
         return None if self.off else self._engine
 
+    def attend(self) -> None:
+        """Answer a request for a census while the script is in one long call."""
+        if engine := self._engine:
+            engine.attend()
+
     def found_steps(self) -> None:
         """An optimizer, a DataLoader or a Trainer gives steps, so sampling by time is not needed."""
         if not self.has_steps and self._engine:

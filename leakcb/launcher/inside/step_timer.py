@@ -19,6 +19,8 @@ _TICKS_BEFORE_START = 3
 _LEAST_WORK_SECONDS = 0.0005
 # A process in one of these is loading code, or waiting for the processes that do the work.
 _IDLE = ("importlib._bootstrap", "torch.distributed.launcher", "torch.multiprocessing.spawn", "accelerate.commands")
+# A main thread whose innermost call is in one of these is waiting for requests, or for other threads.
+_WAITING = ("threading", "selectors", "gunicorn.workers.sync")
 # The first item says whether the main thread has run an instruction since it was last asked.
 _moved = [True, False]
 
@@ -48,6 +50,8 @@ class StepTimer:
                     ticks += 1
                     if ticks > _TICKS_BEFORE_START and not self._tick(phase, serves=serves):
                         return
+                else:
+                    process.attend()
                 time.sleep(_TICK_SECONDS)
 
     def _tick(self, phase: str, *, serves: bool) -> bool:
@@ -104,9 +108,11 @@ def _main_thread_state() -> tuple[str | None, bool]:
     modules = frames.running_modules(main)
     if not modules or any(name.startswith(_IDLE) for name in modules):
         return None, False
+    if "gunicorn.arbiter" in modules and "gunicorn.workers.base" not in modules:
+        return None, False  # The master only starts the workers, each of which gives its own verdict.
     used = script.names(main)
     phase = None if _expects_steps(used) else _phase_by_loop(main) if script.has_gradients(used) else "predict"
-    return phase, modules[-1:] in (["threading"], ["selectors"])
+    return phase, modules[-1] in _WAITING
 
 
 def _phase_by_loop(thread: int | None) -> str | None:
