@@ -28,7 +28,7 @@ def block(kib=64):
 
 
 def events(log_dir):
-    (file,) = Path(log_dir).rglob("rank0/events.out.tfevents.*")
+    (file,) = Path(log_dir).rglob("events.out.tfevents.*.leakcb.*")
     return EventAccumulator(str(file), size_guidance={"scalars": 0, "tensors": 0}).Reload()
 
 

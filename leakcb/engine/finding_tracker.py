@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from leakcb.detection.forecast import NOTABLE_RATIO, Forecast
 from leakcb.leaks.verdict import Suspect, Verdict
-from leakcb.model.findings import Finding, Status, worst_first
+from leakcb.model.findings import Finding, Status, without_forecast, worst_first
 from leakcb.model.gauges import HANDLES, HOST, MPS, WORKERS, Memory
 from leakcb.model.position import Position, RunLength
 from leakcb.policy.actions.base import Alarm
@@ -118,7 +118,7 @@ class FindingTracker:
             alarms += self.enter(suspect, suspect.status(at, run_length, forecast), at, run_length, forecast)
         for entry in self.standing():
             if complete and _has_stopped(entry, at):
-                entry.finding = _resolved(entry.finding)
+                entry.finding = replace(without_forecast(entry.finding), status="resolved")
                 alarms.append(entry.alarm())
         return alarms
 
@@ -203,8 +203,10 @@ class FindingTracker:
         evidence = suspect.evidence
         steps = at.step - evidence.since.step
         trained = at.train_step - evidence.since.train_step
-        # The user counts training steps, not the validation batches between them.
+        # The user counts steps of the optimizer, not the batches of each or the validation batches between them.
         scale = steps / trained if evidence.trains and trained > 0 else 1.0
+        if trained > 0:
+            scale *= at.accumulation
         steps_per_unit = 60 * steps / max(1e-3, at.time - evidence.since.time) if self.unit == "minute" else 1.0
         counts_handles = suspect.memory == HANDLES
         rate = scale * (evidence.rates.get(HOST, 0) if counts_handles else suspect.rate)
@@ -271,16 +273,3 @@ def _has_stopped(entry: TrackedFinding, at: Position) -> bool:
     if grew_over_epochs and at.epoch - seen.epoch < 2:
         return False
     return steps(entry.missed[0], at) >= max(_QUIET_STEPS, _QUIET_SHARE * steps(evidence.since, seen))
-
-
-def _resolved(finding: Finding) -> Finding:
-    """It no longer has a forecast."""
-    return replace(
-        finding,
-        status="resolved",
-        steps_to_oom=None,
-        seconds_to_oom=None,
-        finishes_first=None,
-        total_bytes_per_unit=None,
-        speeds_up=False,
-    )

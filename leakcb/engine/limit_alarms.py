@@ -134,7 +134,8 @@ class LimitAlarms:
             memory, at, run_length, lambda each: self._forecaster.forecast_for(each.evidence, memory, forecast)
         )
         # Growth that is already told as that of earlier runs has no finding in this stage.
-        text = "" if findings else f"{_name(memory)} will run out in about {forecast.steps:,.0f} steps"
+        steps = forecast.steps / at.accumulation
+        text = "" if findings else f"{_name(memory)} will run out in about {steps:,.0f} steps"
         return [*alarms, Alarm("oom_soon", findings, memory, text, skips=skips)]
 
     def _is_fatal(self, memory: Memory, forecast: Forecast, at: Position) -> bool:
@@ -180,7 +181,7 @@ def _most_to_blame(memory: Memory, growth: Growth, suspects: Sequence[Suspect], 
         evidence = max(known, key=lambda each: each.rates[memory])
     else:
         steps = at.step - growth.since
-        since = replace(at, step=growth.since, train_step=0, axis=max(0, at.axis - steps))
+        since = replace(at, step=growth.since, train_step=0, axis=max(0, at.axis - round(steps / at.accumulation)))
         evidence = Evidence(key_of(memory), "unknown", {memory: growth.rate}, since, steps, trains=False)
     if evidence.advice is None:
         without_holder = wording.FULL_SHARED_MEMORY if memory == SHARED_MEMORY else wording.UNKNOWN

@@ -6,12 +6,23 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from leakcb.model.folders import AnyPath
 from leakcb.model.position import RunLength
 
 DrawIn = Callable[[str, Callable[[], object]], None]
 """Given a TensorBoard folder and a function that feeds its writer, calls that unless leakcb's events are there."""
+
+
+class Notice(NamedTuple):
+    """A verdict with its text, for a tracker."""
+
+    fields: Mapping[str, str]
+    mildness: int
+    """0 for the worst verdict."""
+    source: str
+    """The run id of the record that it is about."""
 
 
 class Loop:
@@ -59,6 +70,14 @@ class Loop:
         """The step that the user's own logs show, if the loop has one."""
         return None
 
+    def accumulation(self) -> float:
+        """How many training steps the adapter counts for each step of the axis."""
+        return 1.0
+
+    def tensorboard_dir(self) -> str | None:
+        """The folder of the loop's own TensorBoard writer, if this rank has one."""
+        return None
+
     def seeds(self) -> Mapping[str, object]:
         """Objects to walk first, by the name to give them."""
         return {}
@@ -69,6 +88,9 @@ class Loop:
 
     def log(self, scalars: dict[str, float], step: int, draw_in: DrawIn) -> None:
         """Hand the curves to the loop's own loggers."""
+
+    def tell(self, notice: Notice) -> None:
+        """Put text on the runs that the loop's own trackers have. It must begin no run, also after `close`."""
 
     def close(self) -> None:
         """The stage is ending."""

@@ -59,8 +59,8 @@ class Progress:
         """Make work due at every step, until this is called with False. Safe from any thread."""
         self._woken = woken
 
-    def mark(self, axis: int | None) -> Position:
-        """`axis` is the step that the loop's own logs show, if it has one."""
+    def mark(self, loop: Loop) -> Position:
+        axis = loop.axis()
         if axis is None:
             axis = self._first_axis + (self.train_steps or self.steps)
         self.at = Position(
@@ -72,6 +72,7 @@ class Progress:
             phase=self.phase,
             boundary=self._epochs > 0 and self.steps == self._epoch_ended_at + 1,
             passes=self._passes,
+            accumulation=loop.accumulation(),
         )
         return self.at
 

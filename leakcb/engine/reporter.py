@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
+from leakcb.cluster.channel import Channel
 from leakcb.detection.forecast import Forecaster
 from leakcb.engine.loop import Loop
 from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
+from leakcb.engine.tracker_feed import TrackerFeed
 from leakcb.leaks.account.closing import Account
+from leakcb.leaks.account.gains import gains
+from leakcb.leaks.account.ledger import Ledger
+from leakcb.leaks.inspector import Result
 from leakcb.leaks.verdict import Suspect
 from leakcb.model.account import GrowthRow, caveats
-from leakcb.model.findings import Finding, describe, describe_unexplained, format_duration
+from leakcb.model.findings import STATUS_ORDER, Finding, count, describe, describe_unexplained, format_duration
 from leakcb.model.gauges import Readings
 from leakcb.policy.actions.base import Alarm
-from leakcb.record import tensorboard
 from leakcb.support import console
-from leakcb.support.time_budget import CURVE_POINT, LOGGERS
+from leakcb.support.time_budget import CURVE_POINT
 
 # Points lie this share of the run apart, so their number grows with the logarithm of its length.
 _SPACING = 1 / 300
@@ -35,16 +38,18 @@ _OWN_POINT_SECONDS = 1e-4
 class Reporter:
     """Paces the output. The journal does the writing."""
 
-    def __init__(self, run: Run, loop: Loop, progress: Progress, forecaster: Forecaster) -> None:
+    def __init__(
+        self, run: Run, loop: Loop, progress: Progress, forecaster: Forecaster, channel: Channel | None
+    ) -> None:
         self._run = run
         self._loop = loop
         self._progress = progress
         self._forecaster = forecaster
         self._points = run.budgets.throttle(CURVE_POINT)
-        self._loggers = run.budgets.throttle(LOGGERS)
+        self._trackers = TrackerFeed(run, loop, channel)
         self._began = progress.at.time
         self._sampled_at = self._figures_at = -math.inf
-        self._logged_step = -1
+        self._inspected: Result | None = None
         self._largest: Sequence[Mapping[str, object]] = ()
         self._rows: Sequence[GrowthRow] = ()
         self._missing: set[str] = set()
@@ -62,15 +67,16 @@ class Reporter:
         self._sampled_at = at.time
         curves = self._forecaster.curves
         readings = {**curves.latest, **(last or {})}
+        steps_per_point = self._progress.steps_per_train_step * at.accumulation
         for memory in curves.memories():
             growth = self._forecaster.footprint_growth(memory) or curves.growth(memory.live[0])
-            readings[memory.growth_per_step] = growth.rate * self._progress.steps_per_train_step if growth else 0
+            readings[memory.growth_per_step] = growth.rate * steps_per_point if growth else 0
         journal.sample(at.axis, at.phase, readings, draw=draw)
         if draw:
             seconds = journal.seconds_per_point + _OWN_POINT_SECONDS
             self._points.done(at.step, self._run.clock.cost(seconds, CURVE_POINT.usual_seconds))
-        if at.axis > self._logged_step and (forced or (draw and self._loggers.is_due(at.step))):
-            self._pass_to_loggers(readings)
+        if draw or forced:
+            self._trackers.curves(readings, at, forced=forced)
 
     def findings(
         self, alarms: Sequence[Alarm], largest: Sequence[Mapping[str, object]], *, forced: bool = False
@@ -88,7 +94,7 @@ class Reporter:
             if is_news or has_changed or (with_figures and entry.seen):
                 journal.finding(entry.number, entry.finding, at.axis, again=forced)
         for alarm in news:
-            if alarm.trigger in ("growing", "leak", "resolved"):
+            if alarm.trigger in STATUS_ORDER:
                 journal.text(describe(alarm.findings[0], ranks=run.ranks), at.axis)
         if with_figures and largest and (forced or largest is not self._largest):
             self._figures_at = at.time
@@ -99,6 +105,20 @@ class Reporter:
             if subject not in self._missing:
                 self._missing.add(subject)
                 journal.note("missing", at.axis, subject=subject)
+
+    def gains(self, result: Result, ledger: Ledger) -> None:
+        """Record how far each holder has grown, once for each inspection."""
+        if result is self._inspected:
+            return
+        self._inspected = result
+        if rows := gains(result, ledger):
+            self._run.journal.gains(rows, result.at.axis)
+
+    def news(self, alarms: Sequence[Alarm]) -> None:
+        """Pass on to the trackers what the record has just been given."""
+        for alarm in alarms:
+            if not alarm.repeated and alarm.trigger in (*STATUS_ORDER, "oom"):
+                self._trackers.news(None if alarm.trigger == "oom" else alarm.findings[0])
 
     def leaks_at_end(self, would_end_as_leak: Callable[[Suspect], bool]) -> None:
         """SIGTERM may end a stream without warning, so the record says which findings that would make leaks."""
@@ -133,7 +153,7 @@ class Reporter:
         if run.ranks > 1:
             text += " on rank 0"
         if other_ranks:
-            text += f", and findings on {_counted(other_ranks, 'other rank')},"
+            text += f", and findings on {count(other_ranks, 'other rank')},"
         text += f" in {self._length()}{_ENDINGS.get(outcome, '')}"
         if earlier:
             text += f", after {_tally(earlier)} earlier"
@@ -146,37 +166,31 @@ class Reporter:
         if run.errors.has_told("diagnosis", "watching"):
             text += ", though part of leakcb's own work failed"
         say = console.warn if standing or other_ranks or is_open else console.inform
-        say(f"leakcb: {text}; curves and record in {run.journal.log_dir}")
+        text = f"leakcb: {text}; curves and record in {run.journal.log_dir}"
+        if run.policy.warns:
+            say(text)
+        if is_open:
+            run.journal.verdicts.add("unexplained")
+        if outcome != "finished" or run.sampler.missing or run.errors.has_told("diagnosis", "watching"):
+            run.journal.verdicts.add("unknown")
+        self._trackers.conclude(text, outcome, other_ranks=other_ranks)
 
     def _length(self) -> str:
         progress = self._progress
         if self._loop.unit == "minute":
             return format_duration(progress.at.time - self._began)
-        return _counted(progress.train_steps or progress.steps, self._loop.unit)
-
-    def _pass_to_loggers(self, readings: Readings) -> None:
-        run = self._run
-        at = self._progress.at
-        self._logged_step = at.axis
-        # A logger may wait for a server, so its cost is not CPU time.
-        start = time.perf_counter()
-        with run.errors.contained("passing the curves to the Trainer's loggers"):
-            self._loop.log(tensorboard.scalars(readings), at.axis, run.journal.draw_in)
-        self._loggers.done(at.step, run.clock.cost(time.perf_counter() - start, LOGGERS.usual_seconds))
+        trained = math.ceil(round(progress.train_steps / progress.at.accumulation, 6))
+        return count(trained or progress.steps, self._loop.unit)
 
 
 def _tally(findings: Sequence[Finding]) -> str:
     """Such as `1 leak and 2 growing`, with the first one's holder."""
     leaks = sum(finding.status == "leak" for finding in findings)
-    counts = [_counted(leaks, "leak")] if leaks else []
+    counts = [count(leaks, "leak")] if leaks else []
     if len(findings) > leaks:
         counts.append(f"{len(findings) - leaks} growing")
     holder = f" ({findings[0].holder})" if findings[0].holder else ""
     return " and ".join(counts) + holder
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _gist(finding: Finding) -> tuple[object, ...]:

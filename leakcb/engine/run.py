@@ -62,7 +62,12 @@ class Run:
         if channel and not self._chosen_dir:
             shared = channel.first("folder", str(log_dir) if loop.knows_log_dir() else None)
             log_dir = self._usable(shared, name) if shared else log_dir
-        self.journal = Journal(log_dir, name, self.rank, self.ranks, self.clock, self.errors, writes=self.writes)
+        # TensorBoard takes each folder for a run, and the memory of a single process belongs beside its loss.
+        theirs = loop.tensorboard_dir() if self.ranks == 1 else None
+        joins = theirs is not None and Path(theirs).absolute() == log_dir
+        self.journal = Journal(
+            log_dir, name, self.rank, self.ranks, self.clock, self.errors, writes=self.writes, joins_run=joins
+        )
         self.actions = ActionRunner(self.policy, self.journal, self.sampler, self.clock, self.errors)
         self._opened = True
         self._owner = loop.owner

@@ -20,7 +20,7 @@ from leakcb.engine.progress import Progress
 from leakcb.engine.reporter import Reporter
 from leakcb.engine.run import Run
 from leakcb.engine.stopping import Stopping, acting_on
-from leakcb.model.findings import LeakError
+from leakcb.model.findings import LeakError, without_forecast
 from leakcb.model.gauges import Memory, Readings
 from leakcb.model.position import Position
 from leakcb.oom.explanation import explain
@@ -74,7 +74,7 @@ class Stage:
             self.progress = Progress(run.clock, run.journal.step)
             self._observer = Observer(run, loop, self.progress)
             self._inspections = self._observer.inspections
-            self._reporter = Reporter(run, loop, self.progress, self._observer.forecaster)
+            self._reporter = Reporter(run, loop, self.progress, self._observer.forecaster, channel)
             self._stopping = Stopping(run, loop, self.progress, channel)
             self._stop = self._stopping.stop
             self._census = CensusRequests(run.journal, loop, self.progress)
@@ -163,8 +163,7 @@ class Stage:
                 self._inspections.poll_line_watch(at.step, stop=True)
                 past = functools.partial(self._past, at)
                 result = explain(error, run.sampler.read_all(), run.sampler.devices, past, self.loop.seeds(), at.axis)
-            run.journal.note("oom", at.axis, **result.entry())
-            run.journal.text(result.message, at.axis)
+            run.journal.out_of_memory(result.entry(), result.message, at.axis)
             largest = [vars(row) for row in result.census.rows[:_LARGEST_HOLDERS]]
             self._act([Alarm("oom", result.findings, result.memory, result.message)], largest)
 
@@ -188,7 +187,7 @@ class Stage:
                 self._record_last_state(outcome, last)
             with run.errors.contained("closing"):
                 run.journal.end_stage(self.progress.at.axis, outcome)
-                if run.policy.warns and self.progress.steps and run.rank == 0:
+                if self.progress.steps and run.rank == 0:
                     others = self._channel.count("found") - self._has_findings if self._channel else 0
                     self._reporter.last_line(outcome, max(0, others))
         finally:
@@ -203,7 +202,7 @@ class Stage:
         self._disconnect(linger=False)
 
     def _mark(self) -> Position:
-        return self.progress.mark(self.loop.axis())
+        return self.progress.mark(self.loop)
 
     def _observe_and_act(self) -> None:
         channel = self._channel
@@ -275,6 +274,7 @@ class Stage:
         """Record the findings, and only then run the policy's actions."""
         run = self._run
         self._reporter.findings(alarms, largest or self._inspections.result.largest)
+        self._reporter.gains(self._inspections.result, self._inspections.inspector.ledger)
         if self.status.is_stream and not self.ended:
             self._reporter.leaks_at_end(self._inspections.would_end_as_leak)
         if not alarms:
@@ -282,6 +282,7 @@ class Stage:
         triggers = [alarm.trigger for alarm in alarms if not alarm.repeated]
         if triggers:
             run.journal.flush_in_step()  # An action may hang, or the process be killed in it.
+            self._reporter.news(alarms)
         standing = run.tracker.of_this_stage
         if self._channel and standing and not self._has_findings:
             self._has_findings = True
@@ -297,6 +298,8 @@ class Stage:
         if outcome in ("finished", "error"):
             with main_thread.held():
                 alarms = self._inspections.conclude(at, walk=walk, interrupted=outcome == "error", error=error)
+        if outcome == "finished":
+            alarms = [replace(each, findings=tuple(map(without_forecast, each.findings))) for each in alarms]
         self._act(alarms)
         self._reporter.account(self._inspections.account(at))
 

@@ -78,7 +78,7 @@ class Stopping:
             run.errors.speaker.warn(outcome.text)
         elif run.rank == 0:
             run.errors.speaker.inform(outcome.text)
-        step = self._progress.mark(self._loop.axis()).axis
+        step = self._progress.mark(self._loop).axis
         run.journal.note("action", step, trigger=request.trigger, action="checkpoint", result=outcome.text)
         run.journal.flush()
         return outcome

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from leakcb.engine.engine import Engine
-from leakcb.engine.loop import DrawIn, Loop
-from leakcb.integrations.loggers import feed_if_open, inherits
+from leakcb.engine.loop import DrawIn, Loop, Notice
+from leakcb.integrations.loggers import feed_if_open, inherits, is_open, tell_mlflow, tell_wandb
 from leakcb.model.folders import AnyPath, is_url
 from leakcb.model.position import RunLength
 from leakcb.support.after_import import after_import
@@ -63,6 +63,18 @@ class LightningLoop(Loop):
             return None
         return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
+    def accumulation(self) -> float:
+        trainer = self.trainer
+        if not self._fits or trainer is None:
+            return 1.0
+        # An epoch's last step takes whatever batches are left.
+        batches, group = trainer.num_training_batches, trainer.accumulate_grad_batches
+        return float(batches / math.ceil(batches / group) if 0 < batches < math.inf else group)
+
+    def tensorboard_dir(self) -> str | None:
+        folders = (str(each.log_dir) for each in self.trainer.loggers if inherits(each, "TensorBoardLogger"))
+        return next(folders, None)
+
     def seeds(self) -> Mapping[str, object]:
         trainer = self.trainer
         if trainer is None:
@@ -86,10 +98,24 @@ class LightningLoop(Loop):
             return
         for logger in trainer.loggers:
             send = functools.partial(logger.log_metrics, dict(scalars), step=step)
-            if not inherits(logger, "TensorBoardLogger"):
+            experiment = vars(logger).get("_experiment")
+            if inherits(logger, "TensorBoardLogger"):
+                if experiment:
+                    draw_in(str(logger.log_dir), functools.partial(feed_if_open, experiment, send))
+            elif not inherits(logger, "WandbLogger") or is_open(experiment):
                 send()
-            elif writer := vars(logger).get("_experiment"):
-                draw_in(str(logger.log_dir), functools.partial(feed_if_open, writer, send))
+
+    def tell(self, notice: Notice) -> None:
+        trainer = self.trainer
+        if trainer is None or not trainer.is_global_zero:
+            return
+        for logger in trainer.loggers:
+            # A logger's `experiment` and `run_id` would begin a run.
+            own = vars(logger)
+            if inherits(logger, "WandbLogger"):
+                tell_wandb(own.get("_experiment"), notice)
+            elif inherits(logger, "MLFlowLogger") and own.get("_run_id"):
+                tell_mlflow(own["_mlflow_client"], own["_run_id"], notice)
 
     def can_save(self) -> bool:
         return self._fits

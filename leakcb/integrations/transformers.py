@@ -13,9 +13,9 @@ from typing import Any
 from unittest import mock
 
 from leakcb.engine.engine import Engine
-from leakcb.engine.loop import DrawIn, Loop
+from leakcb.engine.loop import DrawIn, Loop, Notice
 from leakcb.integrations.lengths import length_of
-from leakcb.integrations.loggers import feed_if_open, inherits
+from leakcb.integrations.loggers import feed_if_open, inherits, tell_mlflow, tell_wandb
 from leakcb.model.folders import AnyPath
 from leakcb.model.position import RunLength
 from leakcb.support import frames
@@ -40,6 +40,9 @@ class TransformersLoop(Loop):
         self._evaluated = 0
         self._eval_batches: int | None = None
         self._redirection = contextlib.ExitStack()
+        self._mlflow_run: tuple[str, str] | None = None
+        """Its tracking URI and its id. The Trainer's own callback ends the run before the final verdict is in."""
+        self._note_mlflow_run()
 
     def stepped(self, control: Any) -> None:
         """Another callback may have replaced the Trainer's control."""
@@ -66,7 +69,12 @@ class TransformersLoop(Loop):
 
     def default_log_dir(self, run: str) -> str | Path:
         named = os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(self.args, "logging_dir", None)
+        if self.args.world_size == 1:  # Other ranks have no writer, and all must name the same folder.
+            named = self.tensorboard_dir() or named
         return named or Path(self.args.output_dir, "runs", run)
+
+    def tensorboard_dir(self) -> str | None:
+        return next((str(writer.get_logdir()) for writer in self._of_callbacks("tb_writer")), None)
 
     def axis(self) -> int | None:
         return self.state.global_step if self.trains else None
@@ -99,6 +107,7 @@ class TransformersLoop(Loop):
         trainer = self._trainer()
         if trainer is None or not self.trains or not self.may_log:
             return
+        self._note_mlflow_run()
         for callback in trainer.callback_handler.callbacks:
             own = getattr(callback, "__dict__", {})
             if inherits(callback, *_LOGGERS):
@@ -108,6 +117,26 @@ class TransformersLoop(Loop):
                 # TensorBoard's `on_log` would put "train/" before each tag, and wait for the disk.
                 draw = functools.partial(_draw, writer, scalars, step)
                 draw_in(str(writer.get_logdir()), functools.partial(feed_if_open, writer, draw))
+
+    def tell(self, notice: Notice) -> None:
+        if not self.state.is_world_process_zero:
+            return
+        for wandb in self._of_callbacks("_wandb"):
+            tell_wandb(wandb.run, notice)
+        if self._mlflow_run:
+            uri, run_id = self._mlflow_run
+            tell_mlflow(sys.modules["mlflow"].MlflowClient(uri), run_id, notice)
+
+    def _note_mlflow_run(self) -> None:
+        for mlflow in self._of_callbacks("_ml_flow"):
+            if run := mlflow.active_run():
+                self._mlflow_run = (mlflow.get_tracking_uri(), run.info.run_id)
+
+    def _of_callbacks(self, name: str) -> list[Any]:
+        """The attribute of this name, from each of the Trainer's callbacks that has it set."""
+        handler = getattr(self._trainer(), "callback_handler", None)
+        values = (getattr(each, "__dict__", {}).get(name) for each in getattr(handler, "callbacks", ()))
+        return [value for value in values if value is not None]
 
     def can_save(self) -> bool:
         return self.trains

@@ -79,7 +79,7 @@ class Inspection:
         at = self.at
         share = step / max(1, at.step)
         train_step = round(at.train_step * share)
-        logged_steps_since = at.train_step - train_step if at.train_step else at.step - step
+        logged_steps_since = round((at.train_step - train_step) / at.accumulation) if at.train_step else at.step - step
         time = at.time - (at.step - step) * self.curves.seconds_per_step
         return Position(step, train_step, int(at.epoch * share), time, max(0, at.axis - logged_steps_since))
 

@@ -20,7 +20,7 @@ from leakcb.model.position import Position, RunLength
 # A device of unknown size is taken to fill before the host, if it has this share of the growth.
 _DEVICE_SHARE = 1 / 8
 # A process that was killed at this share of its limit is taken to have been killed for its memory.
-_FULL_SHARE = 0.9
+FULL_SHARE = 0.9
 # A kill loses the last seconds of the record, so from this share of the limit a short forecast counts as come true.
 _FILLING_SHARE = 0.5
 # Growth is to blame for a failed allocation from this share of the memory in use, or the second if it was reported.
@@ -63,7 +63,7 @@ class Interruption(RunEnd):
 
     def is_due_to_growth(self) -> bool:
         share = max(self.share_at_kill, self.share_at_last_sample)
-        if self.share_at_kill >= _FULL_SHARE or self.steps_left <= SOON_STEPS:
+        if self.share_at_kill >= FULL_SHARE or self.steps_left <= SOON_STEPS:
             return True
         # A job that is pre-empted while a cache fills has a short forecast too, but is far from its limit.
         return self.seconds_left <= SOON_SECONDS and (self.by_policy or share >= _FILLING_SHARE)

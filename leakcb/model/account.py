@@ -42,6 +42,16 @@ class GrowthRow:
         return _WITHOUT_A_HOLDER.get(self.reason, "no single holder")
 
 
+@dataclass(frozen=True)
+class Gain:
+    """The `bytes` that a holder has gained in a stage so far, and its `size`."""
+
+    memory: str
+    holder: str
+    bytes: int
+    size: int
+
+
 def merged(rows: Iterable[GrowthRow]) -> list[GrowthRow]:
     """Rows that differ only in their size become one. Within a memory, the most serious and largest come first."""
     sizes: Counter[GrowthRow] = Counter()

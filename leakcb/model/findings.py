@@ -50,8 +50,8 @@ class Location:
 class Finding:
     """One fault. `str()` gives the message that `warn` prints.
 
-    Steps are training steps in a run that trains, and batches otherwise. `steps_to_oom` and `seconds_to_oom` are
-    None when no limit is in sight; `finishes_first` is None unless the run's length is known.
+    Steps are those of the curves' axis in a run that trains, and batches otherwise. `steps_to_oom` and
+    `seconds_to_oom` are None when no limit is in sight; `finishes_first` is None unless the run's length is known.
 
     The message gives growth as `bytes_per_unit` for each `unit`: a `step`, a service's `request`, a `minute` where
     there are no steps to count, or a `run` of a sweep, for which `runs_to_oom` says how many more will fit.
@@ -112,6 +112,18 @@ def severity_order(finding: Finding) -> tuple[int, int, int]:
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=severity_order)
+
+
+def without_forecast(finding: Finding) -> Finding:
+    """For growth that has stopped, or whose run has finished."""
+    return dataclasses.replace(
+        finding,
+        steps_to_oom=None,
+        seconds_to_oom=None,
+        finishes_first=None,
+        total_bytes_per_unit=None,
+        speeds_up=False,
+    )
 
 
 def finding_from_dict(data: Mapping[str, Any]) -> Finding:

@@ -26,6 +26,8 @@ class Position:
     readings: Mapping[Gauge, float] = field(default_factory=dict, compare=False)
     passes: int = 0
     """How often training has resumed after batches of another phase."""
+    accumulation: float = 1.0
+    """The training steps for each step of the axis."""
 
     def change_since(self, before: Position, gauge: Gauge) -> float:
         """0 unless both positions have the reading."""

@@ -10,25 +10,25 @@ from typing import Any
 from leakcb.model.sizes import format_bytes
 
 _SHOWN_HOLDERS = 25
-_NUMBER_COLUMNS = 2
 
 
 @dataclass(frozen=True)
 class Table:
-    """The last two columns hold numbers, and are aligned to the right."""
+    """The last `numbers` columns are aligned to the right."""
 
     head: Sequence[str]
     body: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    numbers: int = 2
 
     def lines(self) -> list[str]:
         rows = [self.head, *self.body]
         columns = []
         for index, column in enumerate(zip(*rows, strict=True)):
             width = max(map(len, column))
-            pad = str.ljust if index < len(self.head) - _NUMBER_COLUMNS else str.rjust
+            pad = str.ljust if index < len(self.head) - self.numbers else str.rjust
             columns.append([pad(cell, width) for cell in column])
-        return [*map("  ".join, zip(*columns, strict=True)), *self.notes]
+        return [*("  ".join(cells).rstrip() for cells in zip(*columns, strict=True)), *self.notes]
 
     def html(self) -> str:
         rows = [_tags("th", self.head), *(_tags("td", row) for row in self.body)]

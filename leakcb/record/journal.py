@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import socket
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 
 from leakcb.model import folders
+from leakcb.model.account import Gain
 from leakcb.model.findings import Finding
 from leakcb.model.gauges import Memory, Readings
 from leakcb.model.secrets import without_credentials
@@ -32,7 +32,10 @@ _EVERY_EPOCH_UP_TO = 200
 
 
 class Journal:
-    """Gathers entries on the loop's thread, and has them written on another. With `writes` false it drops them."""
+    """Gathers entries on the loop's thread, and has them written on another. With `writes` false it drops them.
+
+    `joins_run` is for a `log_dir` that is a TensorBoard run already, to which the events are then added.
+    """
 
     def __init__(
         self,
@@ -44,8 +47,10 @@ class Journal:
         errors: InternalErrors,
         *,
         writes: bool = True,
+        joins_run: bool = False,
     ) -> None:
         self.log_dir = log_dir
+        self.run = run
         self.rank = rank
         self.ranks = ranks
         self._clock = clock
@@ -59,14 +64,17 @@ class Journal:
         """A thinned copy of the points, for snapshots."""
         self.recorded: dict[int, Finding] = {}
         """The latest state of each finding, by its number."""
+        self.verdicts: set[str] = set()
+        """What its stages have ended with that is no finding of this rank, such as `oom`."""
+        self.explanation = ""
+        """That of the latest out-of-memory error."""
         header = _entry(
             "start", format=lines.FORMAT, run=run, rank=rank, ranks=ranks, host=socket.gethostname(), pid=os.getpid()
         )
-        self._files = rank_files(log_dir, header, tensorboard.opening(time.time()))
+        self._files = rank_files(log_dir, header, tensorboard.opening(), joins_run=joins_run)
         self._writer = writer.Writer(errors)
         self._entries: list[lines.Entry] = []
-        # Events are encoded on the writer's thread.
-        self._events: list[Callable[[], Event]] = []
+        self._board = tensorboard.Board()
         self._unwritten: deque[tuple[list[lines.Entry], list[Callable[[], Event]]]] = deque(maxlen=_MOST_UNWRITTEN)
         self._flushed_at = clock.now()
         self._flush_seconds = _UPLOAD_SECONDS if self.is_remote else _FLUSH_SECONDS
@@ -96,10 +104,10 @@ class Journal:
         self._entries.append(_entry(kind, step=step, **fields))
 
     def sample(self, step: int, phase: str, readings: Readings, *, draw: bool) -> None:
-        kept = (gauge for gauge in readings if gauge.drawn or gauge.quantity is Memory.free)
+        kept = (gauge for gauge in readings if gauge.drawn or gauge.quantity in (Memory.free, Memory.slack))
         self.note("sample", step, phase=phase, values={str(gauge): round(readings[gauge]) for gauge in kept})
         if draw:
-            self._events.append(functools.partial(tensorboard.scalar_event, readings, time.time(), step))
+            self._board.draw(tensorboard.scalars(readings), step)
             first_step = self.drawn_steps[0] if self.drawn_steps else step
             self.drawn_steps = (first_step, step)
             self._points += 1
@@ -122,9 +130,27 @@ class Journal:
         where = finding.location
         context = [[where.line, where.source]] if where else []
         self.note("finding", step, id=number, finding=dataclasses.asdict(finding), context=context)
+        if finding.holder:
+            self._board.draw_holder(finding.holder)
+
+    def gains(self, rows: Sequence[Gain], step: int) -> None:
+        self.note("gains", step, rows=[dataclasses.asdict(row) for row in rows])
+        sizes: Counter[str] = Counter()
+        for row in rows:
+            sizes[row.holder] += row.size
+        self._board.note_sizes(dict(sizes), step)
+        for finding in self.recorded.values():
+            if finding.holder and finding.holder in sizes:
+                self._board.draw_holder(finding.holder)
+
+    def out_of_memory(self, fields: Mapping[str, object], message: str, step: int) -> None:
+        self.verdicts.add("oom")
+        self.explanation = message
+        self.note("oom", step, **fields)
+        self.text(message, step)
 
     def text(self, text: str, step: int) -> None:
-        self._events.append(functools.partial(tensorboard.text_event, without_credentials(text), time.time(), step))
+        self._board.text(without_credentials(text), step)
 
     def draw_in(self, folder: str, draw: Callable[[], object]) -> None:
         """Call `draw`, which feeds another TensorBoard writer in `folder`, unless leakcb's own events are there."""
@@ -139,9 +165,9 @@ class Journal:
         self._writer.submit(lambda: job(self._files.open()))
 
     def flush(self, *, wait: bool = False) -> None:
-        batch = (self._entries, self._events)
+        batch = (self._entries, self._board.events)
         self._entries = []
-        self._events = []
+        self._board.events = []
         self._flushed_at = self._clock.now()
         if any(batch) and self._writes:
             self._unwritten.append(batch)

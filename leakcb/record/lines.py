@@ -16,7 +16,7 @@ CENSUS_REQUEST = "census.request"
 """An empty file of this name beside the record asks the job for a `census` entry."""
 MAX_BYTES = 2 << 20
 # The most lines of each type that compaction keeps; the types that are not here keep `_OTHERS`.
-_KEPT = {"sample": 1500, "epoch": 500, "holders": 8, "census": 8}
+_KEPT = {"sample": 1500, "epoch": 500, "gains": 200, "holders": 8, "census": 8}
 _OTHERS = 100
 
 Entry = dict[str, Any]

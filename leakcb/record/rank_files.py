@@ -19,11 +19,13 @@ PendingWrite = tuple[list[lines.Entry], bytes]
 class LocalFiles:
     """Appends to files in a folder that no other attempt has."""
 
-    def __init__(self, log_dir: Path, header: lines.Entry, first_events: bytes) -> None:
+    def __init__(self, log_dir: Path, header: lines.Entry, first_events: bytes, *, joins_run: bool) -> None:
         self._log_dir = log_dir
+        self._joins_run = joins_run
         self._header = header
         self._first_events = first_events
-        self._events_name = _events_name()
+        # Without its data server, TensorBoard follows only a run's last file by name. That must stay the user's.
+        self._events_name = _events_name("0" if joins_run else "")
         self._folder: Path | None = None
         self._made_log_dir = False
 
@@ -34,8 +36,11 @@ class LocalFiles:
         # The disk may have been full at first, or someone may have deleted a file since.
         _begin_if_empty(self._folder / lines.FILE_NAME, lines.encode([self._header]))
         if self._first_events:
-            _begin_if_empty(self._folder / self._events_name, self._first_events)
+            _begin_if_empty(self._events_path(self._folder), self._first_events)
         return self._folder
+
+    def _events_path(self, folder: Path) -> Path:
+        return (self._log_dir if self._joins_run else folder) / self._events_name
 
     def _claim(self) -> Path:
         self._made_log_dir = not self._log_dir.exists()
@@ -53,7 +58,7 @@ class LocalFiles:
             folder = self.open()
             lines.add(folder / lines.FILE_NAME, entries)
             if events:
-                writer.append(folder / self._events_name, events)
+                writer.append(self._events_path(folder), events)
 
     def discard(self) -> None:
         if self._folder is not None:
@@ -112,10 +117,12 @@ class RemoteFiles:
                 (self._folder / name).unlink(missing_ok=True)
 
 
-def rank_files(log_dir: Path | RemotePath, header: lines.Entry, first_events: bytes = b"") -> LocalFiles | RemoteFiles:
-    """Nothing is written until `open` or `write` is called."""
+def rank_files(
+    log_dir: Path | RemotePath, header: lines.Entry, first_events: bytes = b"", *, joins_run: bool = False
+) -> LocalFiles | RemoteFiles:
+    """Nothing is written until `open` or `write` is called. `joins_run` puts the events in a local `log_dir` itself."""
     if isinstance(log_dir, Path):
-        return LocalFiles(log_dir, header, first_events)
+        return LocalFiles(log_dir, header, first_events, joins_run=joins_run)
     return RemoteFiles(log_dir, header, first_events)
 
 
@@ -129,5 +136,5 @@ def _begin_if_empty(path: Path, data: bytes) -> None:
         writer.append(path, data)
 
 
-def _events_name() -> str:
-    return f"events.out.tfevents.{int(time.time())}.leakcb.{os.getpid()}"
+def _events_name(prefix: str = "") -> str:
+    return f"events.out.tfevents.{prefix}{int(time.time())}.leakcb.{os.getpid()}"

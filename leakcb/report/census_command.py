@@ -14,7 +14,7 @@ from leakcb.model.tables import holders_table
 from leakcb.record import lines
 from leakcb.record.entries import RecordError, printable
 from leakcb.report import summary
-from leakcb.report.command import print_safely
+from leakcb.report.output import print_safely
 from leakcb.report.reading import read_run
 from leakcb.report.runs import Rank, RunData
 

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from leakcb.record.entries import is_number, printable, read_entries
 from leakcb.record.lines import Entry
-from leakcb.report.runs import Attempt, FindingHistory, Rank
+from leakcb.report.levels import Levels, add_sample
+from leakcb.report.runs import Attempt, FindingHistory, Rank, numbers_in
 from leakcb.report.summary import MAX_FINDINGS
 from leakcb.report.sweeps import SweepRecord
 
@@ -17,12 +18,12 @@ T = TypeVar("T")
 ChartPoint = tuple[float, float]
 
 # These bound the size of the page.
-_MAX_CHARTS = 4
+MAX_CHARTS = 4
 _MAX_OTHERS = 6
 _MAX_EPOCH_MARKS = 24
 _MAX_ACTION_MARKS = 100
 # A curve keeps two points for each bucket. The curves in the background get fewer buckets.
-_BUCKETS = 200
+BUCKETS = 200
 _BACKGROUND_BUCKETS = 40
 # Of these, the first that a record has is the main curve: the forecast starts from it.
 _GAUGES = {
@@ -54,31 +55,34 @@ class Chart:
     epoch_count: int = 0
     actions: Sequence[int] = ()
     death: ChartPoint | None = None
+    beyond_end: float | None = None
+    """A finished run has no forecast. This is the step at which a longer one would reach the limit."""
 
     @property
     def main(self) -> list[ChartPoint]:
         return next(iter(self.curves.values()))
 
     @property
-    def values(self) -> list[float]:
-        """The values that the vertical axis must have room for."""
-        points = [point for curve in [*self.curves.values(), *self.others] for point in curve]
-        # A high peak would flatten the slope of a finding, so there it may lie above the drawing.
-        if not self.findings:
-            points += self.peak
-        if self.death:
-            points.append(self.death)
-        return [value for _, value in points]
+    def draws_peak(self) -> bool:
+        """A high peak would flatten the slope of a finding, so there only the legend has it."""
+        ceiling = 2 * max(value for line in self.curves.values() for _, value in line)
+        return bool(self.peak) and not (self.findings and self.peak[-1][1] > ceiling)
+
+    @property
+    def points(self) -> list[ChartPoint]:
+        """All that the axes must have room for."""
+        lines = [*self.curves.values(), *self.others, self.peak if self.draws_peak else (), self.forecast or ()]
+        return [point for line in lines for point in line] + ([self.death] if self.death else [])
 
     def views(self) -> list[Chart]:
         """A distant limit would flatten the curves, so it gets a second view, from afar."""
+        near = replace(self, forecast=None, limit=None, beyond_end=None)
         first_step, _ = self.main[0]
         last_step, _ = self.main[-1]
-        is_high = self.limit is not None and self.limit > 2 * max(self.values)
+        is_high = self.limit is not None and self.limit > 2 * max(value for _, value in near.points)
         is_late = self.forecast and self.forecast[1][0] - last_step > 2 * (last_step - first_step)
         if not is_high and not is_late:
             return [self]
-        near = replace(self, forecast=None, limit=None)
         main_only = {next(iter(self.curves)): thin(self.main, _BACKGROUND_BUCKETS)}
         far = replace(self, curves=main_only, others=(), epochs=(), findings=(), actions=(), peak=())
         return [near, far]
@@ -97,12 +101,12 @@ def charts(attempt: Attempt) -> list[Chart]:
     leader = leading_rank(attempt)
     wanted = [(group.worst.rank, _drawn_in(group.finding.memory)) for group in attempt.groups[:MAX_FINDINGS]]
     wanted += [(leader, memory) for memory in [*_devices(leader), "host"]]
-    chosen = list(dict.fromkeys(wanted))[:_MAX_CHARTS]
+    chosen = list(dict.fromkeys(wanted))[:MAX_CHARTS]
     return list(filter(None, (_chart(attempt, rank, memory, read) for rank, memory in chosen)))
 
 
 def sweep_charts(sweep: SweepRecord) -> Iterator[Chart]:
-    for memory, limit, points in list(sweep.curves)[:_MAX_CHARTS]:
+    for memory, limit, points in list(sweep.curves)[:MAX_CHARTS]:
         marks = []
         forecasts = []
         for number, (group, _) in enumerate(sweep.findings[:MAX_FINDINGS], 1):
@@ -115,7 +119,7 @@ def sweep_charts(sweep: SweepRecord) -> Iterator[Chart]:
         yield Chart(
             rank=sweep.rank,
             memory=memory,
-            curves={"In use as the run began": thin(points, _BUCKETS)},
+            curves={"In use as the run began": thin(points, BUCKETS)},
             axis="run",
             limit=limit,
             forecast=min(forecasts, default=None),
@@ -151,7 +155,7 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[Rank], lis
     # At a kill, the launcher has recorded the host's level and limit from outside.
     killed = rank.killed if memory == "host" else {}
     limit = killed.get("limit")
-    limits = _curve(entries, f"{memory}/limit")
+    limits = curve(entries, f"{memory}/limit")
     if limits and not limit:
         _, limit = limits[-1]
     death = None
@@ -164,16 +168,19 @@ def _chart(attempt: Attempt, rank: Rank, memory: str, read: Callable[[Rank], lis
         if limit and history.finding.steps_to_oom is not None:
             start = min(reversed(main), key=lambda point: abs(point[0] - history.step))
             forecasts.append((start, (history.step + history.finding.steps_to_oom, limit)))
+    forecast = min(forecasts, key=lambda line: line[1], default=None)
+    has_finished = rank.state == "finished"
     return Chart(
         rank=rank,
         memory=memory,
-        curves={label: thin(points, _BUCKETS) for label, points in curves.items()},
+        curves={label: thin(points, BUCKETS) for label, points in curves.items()},
         axis=rank.step_name,
         limit=limit,
-        forecast=min(forecasts, key=lambda line: line[1], default=None),
+        forecast=None if has_finished else forecast,
+        beyond_end=forecast[1][0] if forecast and has_finished else None,
         findings=sorted(marks),
         others=_other_ranks(attempt, rank, memory, read),
-        peak=thin(_curve(entries, f"{memory}/peak"), _BACKGROUND_BUCKETS),
+        peak=thin(_peaks(entries, memory), _BACKGROUND_BUCKETS),
         epochs=_marked_steps(entries, "epoch", rank.step, _MAX_EPOCH_MARKS),
         epoch_count=max(entry.get("epoch", 0) for entry in entries),
         actions=_marked_steps(entries, "action", rank.step, _MAX_ACTION_MARKS),
@@ -207,19 +214,31 @@ def _other_ranks(
 def _curves(entries: list[Entry], memory: str) -> dict[str, list[ChartPoint]]:
     """The memory's curves that have points, by label."""
     labels = _GAUGES.get(memory) or {f"{memory}/{name}": label for name, label in _DEVICE_GAUGES.items()}
-    curves = {label: _curve(entries, gauge) for gauge, label in labels.items()}
+    curves = {label: curve(entries, gauge) for gauge, label in labels.items()}
     return {label: points for label, points in curves.items() if points}
 
 
-def _curve(entries: list[Entry], gauge: str) -> list[ChartPoint]:
+def curve(entries: list[Entry], gauge: str) -> list[ChartPoint]:
     if gauge == "host/total":
         # No record has this gauge. It is the sum of the process and its workers, if there are any.
-        workers = dict(_curve(entries, "workers/private"))
+        workers = dict(curve(entries, "workers/private"))
         if not any(workers.values()):
             return []
-        return [(step, used + workers.get(step, 0)) for step, used in _curve(entries, "host/used")]
+        return [(step, used + workers.get(step, 0)) for step, used in curve(entries, "host/used")]
     readings = [(entry["step"], entry["values"].get(gauge)) for entry in entries if entry["type"] == "sample"]
     return [(step, float(value)) for step, value in readings if is_number(value)]
+
+
+def _peaks(entries: list[Entry], memory: str) -> list[ChartPoint]:
+    """The peak so far at each sample, as the report's figures count it."""
+    memories: dict[str, Levels] = {}
+    points: list[ChartPoint] = []
+    for entry in entries:
+        if entry["type"] == "sample":
+            add_sample(memories, numbers_in(entry))
+            if memory in memories and memories[memory].high_water:
+                points.append((entry["step"], memories[memory].peak))
+    return points
 
 
 def _drawn_in(memory: str) -> str:
@@ -232,7 +251,7 @@ def _devices(rank: Rank) -> list[str]:
     readings = rank.readings
     gauges = [gauge for gauge in readings if gauge.endswith("/allocated")]
     gauges.sort(key=readings.__getitem__, reverse=True)
-    return [printable(gauge.removesuffix("/allocated")) for gauge in gauges[: _MAX_CHARTS - 1]]
+    return [printable(gauge.removesuffix("/allocated")) for gauge in gauges[: MAX_CHARTS - 1]]
 
 
 def _bytes_used(rank: Rank) -> float:

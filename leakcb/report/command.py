@@ -5,18 +5,24 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import os
 import sys
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from leakcb.model.secrets import without_credentials
-from leakcb.record.entries import RecordError, printable
+from leakcb.report import output
 from leakcb.report.reading import read_run
 from leakcb.report.runs import Attempt, Group, RunData, numbers
 from leakcb.report.summary import summary
 
 JSON_FORMAT = 1
+# For each word of --fail-on, whether a run has that fault.
+_GATES: dict[str, Callable[[Attempt], bool]] = {
+    "leak": lambda attempt: attempt.verdict == "leak",
+    "growing": lambda attempt: any(group.finding.status == "growing" for group in attempt.groups),
+    "unexplained": lambda attempt: attempt.has_open_growth,
+    "oom": lambda attempt: any(rank.ran_out for rank in attempt.ranks),
+}
 # The fields are listed so that a new field of `Finding` does not become public here by accident.
 _FINDING_FIELDS = (
     "status",
@@ -38,35 +44,43 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="leakcb report",
         description="Print the verdict of a finished, running or killed job, over all its ranks.",
-        epilog="Exits with 1 if there was a leak, 0 if not, and 2 if the run could not be read.",
+        epilog="Exits with 1 if the run has what --fail-on names, 0 if not, and 2 if the run could not be read.",
     )
     parser.add_argument(
         "log_dir",
         metavar="LOG_DIR",
         help="a log folder, a folder of several, or one record file; a path or an fsspec URL",
     )
-    parser.add_argument("--latest", action="store_true", help="judge only the newest run under LOG_DIR")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that works offline")
+    parser.add_argument(
+        "--fail-on",
+        type=_gates,
+        action="extend",
+        metavar="WORDS",
+        help=f"which of {','.join(_GATES)} give exit code 1; by default leak",
+    )
+    output.add_options(parser)
     options = parser.parse_args(arguments)
-    try:
-        run = read_run(options.log_dir)
-        if options.latest:
-            run = run.latest()
-        print_safely(json.dumps(as_json(run)) if options.json else summary(run))
+    with output.errors_as_exit_code(options.html):
+        run = read_run(options.log_dir, latest=options.latest)
+        output.print_safely(json.dumps(as_json(run)) if options.json else summary(run))
         if options.html:
-            _write_page(run, options.html)
-    except RecordError as error:
-        print(f"leakcb: {error}", file=sys.stderr)
-        return 2
-    except OSError as error:
-        target = printable(error.filename or options.html or "the report")
-        print(f"leakcb: cannot write {target} ({error.strerror}); choose another place", file=sys.stderr)
-        return 2
-    if run.verdict == "leak":
-        return 1
-    # A leak may be in the very record that could not be read.
-    return 2 if run.unreadable else 0
+            output.write_page(options.html, "report", run=run)
+        if failed := [word for word in options.fail_on or ["leak"] if any(map(_GATES[word], run.attempts))]:
+            if options.fail_on:
+                print(f"leakcb: failing on {', '.join(failed)}", file=sys.stderr)
+            return 1
+        # A leak may be in the very record that could not be read.
+        if not run.unreadable:
+            return 0
+    return 2
+
+
+def _gates(text: str) -> list[str]:
+    words = [word.strip() for word in text.split(",")]
+    for word in words:
+        if word not in _GATES:
+            raise argparse.ArgumentTypeError(f"{word!r} is unknown; give some of {','.join(_GATES)}")
+    return words
 
 
 def as_json(run: RunData) -> dict[str, Any]:
@@ -85,6 +99,7 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
         "ranks": attempt.start["ranks"],
         "ranks_read": len(numbers(attempt.ranks)),
         "findings": list(map(_finding_json, attempt.groups)),
+        "memory": {memory: levels.as_json() for memory, levels in attempt.levels.items()},
         "growth": [dataclasses.asdict(row) for row in attempt.growth],
         "missing": attempt.missing,
     }
@@ -109,22 +124,3 @@ def _location_json(location: dict[str, Any] | None) -> dict[str, Any] | None:
         return None
     location["caller"] = _location_json(location["caller"])
     return {name: value for name, value in location.items() if value or name not in ("cell", "package", "caller")}
-
-
-def print_safely(text: str) -> None:
-    """Neither a narrow encoding nor `| head` may turn the verdict into a traceback, whose exit code means a leak."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _write_page(run: RunData, path: Path) -> None:
-    from leakcb.report.page import page  # Importing matplotlib takes longer than the rest of the command.
-
-    text = page(run)
-    path = Path(os.path.expanduser(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
-    print(f"leakcb: wrote {printable(path)}", file=sys.stderr)

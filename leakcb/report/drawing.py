@@ -15,9 +15,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from leakcb.model.sizes import GIB, MIB
 from leakcb.report.charts import Chart, ChartPoint
 
-CURVES = ("first", "second", "third")
+CURVES = ("first", "second", "third", "fourth", "fifth", "sixth")
 # matplotlib takes only real colours, so each CSS variable has a stand-in that is swapped afterwards.
-_NAMES = (*CURVES, "other", "text", "faint", "rule", "card", "leak", "growing", "resolved")
+_NAMES = (*CURVES, "other", "text", "faint", "rule", "card", "death", "leak", "growing", "resolved")
 _COLOURS = {name: f"#0101{index:02x}" for index, name in enumerate(_NAMES)}
 _STYLE = {
     "svg.fonttype": "none",
@@ -62,11 +62,8 @@ def draw(chart: Chart, width: int, height: int, name: str) -> str:
 
 
 def _horizontal_axis(axes: Axes, chart: Chart, width: int) -> None:
-    steps = [step for step, _ in chart.main]
-    if chart.forecast:
-        steps += [step for step, _ in chart.forecast]
-    if chart.axis != "run":
-        steps.append(chart.rank.step)
+    steps = [step for step, _ in chart.points]
+    steps += [*(step for step, _, _ in chart.findings), *chart.epochs, *chart.actions]
     first = min(steps)
     last = max(steps)
     span = max(last - first, 1, abs(last) * 1e-6)
@@ -78,9 +75,10 @@ def _horizontal_axis(axes: Axes, chart: Chart, width: int) -> None:
 
 def _vertical_axis(axes: Axes, chart: Chart) -> int:
     """Return the axis's unit, by which each value must be divided."""
-    low = min(chart.values)
-    high = max(*chart.values, chart.limit or 0, 1)
-    bottom = 0.0
+    values = [value for _, value in chart.points]
+    low = min(values)
+    high = max(*values, chart.limit or 0, 1)
+    bottom = min(0.0, low - 0.03 * (high - low))
     # From zero, a slow leak in a large process would be a flat line; zoomed in, healthy noise would look alarming.
     if chart.findings and not chart.limit and low > high / 2:
         bottom = low - 0.2 * max(high - low, high / 20)
@@ -105,28 +103,28 @@ def _lines(axes: Axes, chart: Chart, unit: int) -> None:
 
     for points in chart.others:
         plot(points, "other", linewidth=1)
-    # The main curve is drawn last, so that it lies on top.
-    for colour, points in reversed(list(zip(CURVES, chart.curves.values(), strict=False))):
-        plot(points, colour, linewidth=2 if colour == "first" else 1.4, marker="o" if len(points) == 1 else "")
-    if chart.peak:
-        plot(chart.peak, "faint", linewidth=1.2, linestyle=(0, (5, 2)), marker="_" if len(chart.peak) == 1 else "")
+    # The main curve is the widest, so that it still shows where another lies on it.
+    for colour, points in zip(CURVES, chart.curves.values(), strict=False):
+        plot(points, colour, linewidth=3 if colour == "first" else 1.5, marker="o" if len(points) == 1 else "")
+    if chart.draws_peak:
+        plot(chart.peak, "fifth", linewidth=1.2, linestyle=(0, (5, 2)), marker="_" if len(chart.peak) == 1 else "")
     if chart.limit:
-        axes.axhline(chart.limit / unit, color=_COLOURS["leak"], linewidth=1.4)
+        axes.axhline(chart.limit / unit, color=_COLOURS["text"], linewidth=1.4)
     if chart.forecast:
-        plot(chart.forecast, "first", linewidth=1.6, linestyle=(0, (3, 2.5)), marker="o", markevery=[1])
+        plot(chart.forecast, "fourth", linewidth=1.6, linestyle=(0, (3, 2.5)), marker="o", markevery=[1])
     if chart.death:
-        plot([chart.main[-1], chart.death], "leak", linewidth=1.4, linestyle=(0, (1, 2)))
-        plot([chart.death], "leak", marker="x", markersize=10, markeredgewidth=2.5, clip_on=False, zorder=5)
+        plot([chart.main[-1], chart.death], "death", linewidth=1.4, linestyle=(0, (1, 2)))
+        plot([chart.death], "death", marker="x", markersize=10, markeredgewidth=2.5, clip_on=False, zorder=5)
 
 
 def _marks(axes: Axes, chart: Chart) -> None:
     """Mark the ends of epochs and the actions."""
     across = axes.get_xaxis_transform()
     if chart.epochs:
-        axes.vlines(chart.epochs, 0, 1, transform=across, color=_COLOURS["other"], linewidth=1, linestyle=(0, (1, 3)))
+        axes.vlines(chart.epochs, 0, 1, transform=across, color=_COLOURS["faint"], linewidth=1, linestyle=(0, (1, 3)))
     if chart.actions:
         heights = [0.03] * len(chart.actions)
-        axes.plot(chart.actions, heights, "^", transform=across, color=_COLOURS["text"], markersize=8, zorder=4)
+        axes.plot(chart.actions, heights, "^", transform=across, color=_COLOURS["sixth"], markersize=8, zorder=4)
 
 
 def _badges(axes: Axes, chart: Chart, width: int) -> None:

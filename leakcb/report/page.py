@@ -1,4 +1,4 @@
-"""The report as one HTML page, with no script and nothing to fetch. The markup is in `page.html.jinja`."""
+"""A report or a comparison as one HTML page, with no script and nothing to fetch. The markup is in `templates/`."""
 
 from __future__ import annotations
 
@@ -10,39 +10,29 @@ import jinja2
 from leakcb.model import findings
 from leakcb.model.sizes import format_bytes
 from leakcb.record.lines import Entry
-from leakcb.report import charts, drawing, summary, sweeps
-from leakcb.report.runs import Attempt, Rank, RunData
+from leakcb.report import charts, drawing, growth_charts, summary, sweeps
+from leakcb.report.runs import Attempt, Rank
 
 _MAX_PARTS = 24
-# The CSS class for each kind of part of a full memory. Every other kind has the class `variables`.
-_PART_COLOURS = {
-    "parameters": "parameters",
-    "gradients": "gradients",
-    "optimizer state": "optimizer",
-    "activations": "activations",
-    "temporaries": "temporaries",
-    "cache": "cache",
-    "outside": "outside",
-    "free": "free",
-    "asked": "asked",
-}
+# Hues that are this many degrees apart never repeat, and neighbours differ most.
+_GOLDEN_ANGLE, _FIRST_HUE = 137.5, 255
 
 
-def page(run: RunData) -> str:
+def render(template: str, **values: object) -> str:
     # A record may come from anywhere, so everything is escaped unless the template marks it `safe`.
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(capital=summary.capital, bytes=format_bytes, commas="{:,}".format, date=_date)
-    text = environment.get_template("page.html.jinja").render(
-        run=run,
+    environment.globals.update(
         charts=charts,
         drawing=drawing,
         findings=findings,
+        growth_charts=growth_charts,
         summary=summary,
         sweeps=sweeps,
         tone=_tone,
@@ -50,19 +40,21 @@ def page(run: RunData) -> str:
         action_rows=_action_rows,
     )
     # The blank lines between the template's macros come out before the doctype.
-    return text.lstrip()
+    return environment.get_template(f"{template}.html.jinja").render(values).lstrip()
 
 
 def _tone(verdict: str, attempts: list[Attempt], unreadable: list[str]) -> str:
     """The CSS class that colours a verdict. One that may have missed a leak does not get the reassuring colour."""
+    if any(rank.ran_out for attempt in attempts for rank in attempt.ranks):
+        return "leak"
     if verdict != "leak" and (unreadable or any(map(_may_have_missed_a_leak, attempts))):
         return "growing"
     return verdict
 
 
 def _may_have_missed_a_leak(attempt: Attempt) -> bool:
-    was_cut_short = attempt.state in ("killed", "oom", "unknown")
-    return bool(was_cut_short or attempt.missing or attempt.unexplained or not attempt.step)
+    was_cut_short = attempt.state in ("killed", "unknown")
+    return bool(was_cut_short or attempt.missing or attempt.has_open_growth or not attempt.step)
 
 
 def _date(seconds: float) -> str:
@@ -72,7 +64,7 @@ def _date(seconds: float) -> str:
 
 
 def _memory_parts(oom: Entry) -> tuple[int, list[Entry]]:
-    """The bytes that filled the memory, and its parts, each with its `colour` and its `width` in a bar."""
+    """The bytes that filled the memory, and its parts, each with its `hue` and its `width` in a bar."""
     recorded = oom["parts"] or []
     parts = [part for part in recorded[:_MAX_PARTS] if part["bytes"] > 0]
     total = sum(part["bytes"] for part in parts)
@@ -81,8 +73,8 @@ def _memory_parts(oom: Entry) -> tuple[int, list[Entry]]:
     # A request of many times the memory would squeeze the rest out of sight, so it gets half of the bar at most.
     sizes = [min(part["bytes"], total) for part in parts]
     return total, [
-        {**part, "colour": _PART_COLOURS.get(part["kind"], "variables"), "width": f"{size / sum(sizes):.2%}"}
-        for part, size in zip(parts, sizes, strict=True)
+        {**part, "hue": (_FIRST_HUE + index * _GOLDEN_ANGLE) % 360, "width": f"{size / sum(sizes):.2%}"}
+        for index, (part, size) in enumerate(zip(parts, sizes, strict=True))
     ]
 
 

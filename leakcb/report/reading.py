@@ -14,6 +14,7 @@ from leakcb.model.findings import finding_from_dict
 from leakcb.model.folders import AnyPath, RemotePath
 from leakcb.record.entries import RecordError, printable, read_entries
 from leakcb.record.lines import FILE_NAME, Entry
+from leakcb.report.levels import add_sample
 from leakcb.report.runs import STATES, Attempt, FindingHistory, Rank, RunData
 from leakcb.report.search import find_records
 
@@ -23,7 +24,7 @@ _SILENT_SECONDS = 300
 _CLOCK_DRIFT_SECONDS = 5
 
 
-def read_run(log_dir: str | os.PathLike[str] | RemotePath) -> RunData:
+def read_run(log_dir: str | os.PathLike[str] | RemotePath, *, latest: bool = False) -> RunData:
     """Read a record file, or every record at any depth under a folder. Raises `RecordError` if none can be read."""
     path, files, unreadable = find_records(log_dir)
     runs: dict[tuple[AnyPath, str], list[Rank]] = {}
@@ -42,6 +43,8 @@ def read_run(log_dir: str | os.PathLike[str] | RemotePath) -> RunData:
         )
     attempts = [Attempt(sorted(ranks, key=lambda rank: rank.number)) for ranks in runs.values()]
     attempts.sort(key=lambda attempt: (attempt.start["time"], attempt.start["attempt"]))
+    if latest:
+        return RunData(path, attempts[-1:], unreadable, left_out=attempts[:-1])
     return RunData(path, attempts, unreadable)
 
 
@@ -73,7 +76,9 @@ def _add_entry(rank: Rank, entry: Entry) -> None:
     rank.last[kind] = entry
     rank.step = max(rank.step, entry["step"])
     rank.time = entry["time"]
-    if kind == "missing":
+    if kind == "sample":
+        add_sample(rank.levels, rank.readings)
+    elif kind == "missing":
         rank.missing.add(entry["subject"])
     elif kind == "unexplained":
         memory = entry["memory"]

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from leakcb.leaks.verdict import Interruption, Verdict, judge
+from leakcb.leaks.verdict import FULL_SHARE, Interruption, Verdict, judge
 from leakcb.model.account import GrowthRow
 from leakcb.model.evidence import UNKNOWN
-from leakcb.model.findings import STATUS_ORDER, Finding, severity_order
+from leakcb.model.findings import STATUS_ORDER, Finding, severity_order, without_forecast
 from leakcb.model.folders import AnyPath
 from leakcb.model.gauges import Memory
 from leakcb.record.entries import is_number
 from leakcb.record.lines import Entry
+from leakcb.report.levels import Levels, highest
 
 # Both start with the most serious. Where ranks differ, the most serious one is reported for the whole job.
 VERDICTS = (*STATUS_ORDER, "clean")
@@ -61,6 +62,7 @@ class Rank:
     """By memory, the most bytes of growth that one stage has left unexplained."""
     growth: list[GrowthRow] = field(default_factory=list)
     """The accounts of the stages that have ended, added up."""
+    levels: dict[str, Levels] = field(default_factory=dict)
 
     @property
     def number(self) -> int:
@@ -79,13 +81,21 @@ class Rank:
     @property
     def readings(self) -> dict[str, float]:
         """The last sample, by gauge."""
-        values = self.last.get("sample", {}).get("values", {})
-        return {gauge: value for gauge, value in values.items() if is_number(value)}
+        return numbers_in(self.last.get("sample", {}))
 
     @property
     def killed(self) -> Entry:
         """What the launcher saw of a kill. It is empty if the launcher saw none."""
         return self.last.get("killed", {})
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether an allocation failed, or the process was killed near its limit."""
+        if "oom" in self.last:
+            return True
+        host = self.levels.get("host", Levels())
+        share = max(_share(host.end, host.limit), _share(self.killed.get("used"), self.killed.get("limit")))
+        return self.state in ("killed", "unknown") and (share >= FULL_SHARE or self.grew_to_the_limit)
 
     @property
     def grew_to_the_limit(self) -> bool:
@@ -133,6 +143,11 @@ class Group:
         return self.worst.finding
 
     @property
+    def shown(self) -> Finding:
+        """A run that has finished gets no forecast of its death."""
+        return without_forecast(self.finding) if self.worst.rank.state == "finished" else self.finding
+
+    @property
     def ranks(self) -> list[Rank]:
         return [history.rank for history in self.histories]
 
@@ -175,10 +190,25 @@ class Attempt:
         return dict(sorted(sizes, key=lambda pair: pair[1]))
 
     @property
+    def has_open_growth(self) -> bool:
+        """Whether some growth that matters has neither a finding nor an explanation."""
+        return any(rank.unexplained or any(row.unjudged for row in rank.growth) for rank in self.ranks)
+
+    @property
+    def most_grown(self) -> Rank:
+        def grown(rank: Rank) -> tuple[bool, int]:
+            return bool(rank.growth), sum(row.bytes for row in rank.growth if row.reason != "cache")
+
+        return max(self.ranks, key=grown)
+
+    @property
     def growth(self) -> list[GrowthRow]:
-        """The account of the rank that has grown most."""
-        accounts = (rank.growth for rank in self.ranks)
-        return max(accounts, key=lambda rows: (bool(rows), sum(row.bytes for row in rows if row.reason != "cache")))
+        return self.most_grown.growth
+
+    @property
+    def levels(self) -> dict[str, Levels]:
+        """By memory, the highest figures of all ranks."""
+        return highest(pair for rank in self.ranks for pair in rank.levels.items())
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -220,12 +250,17 @@ class RunData:
     def verdict(self) -> str:
         return min((attempt.verdict for attempt in self.attempts), key=VERDICTS.index)
 
-    def latest(self) -> RunData:
-        return replace(self, attempts=self.attempts[-1:], left_out=self.attempts[:-1])
+    @property
+    def ranks(self) -> list[Rank]:
+        return [rank for attempt in self.attempts for rank in attempt.ranks]
 
 
 def numbers(ranks: Iterable[Rank]) -> list[int]:
     return sorted({rank.number for rank in ranks})
+
+
+def numbers_in(sample: Entry) -> dict[str, float]:
+    return {gauge: value for gauge, value in sample.get("values", {}).items() if is_number(value)}
 
 
 def _share(used: float | None, limit: float | None) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import textwrap
 import time
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from leakcb.model.account import GrowthRow, caveats
 from leakcb.model.findings import Location, count, describe_unexplained, format_duration, message, place, row
 from leakcb.model.sizes import MIB, format_bytes
+from leakcb.model.tables import Table
 from leakcb.record.entries import printable
 from leakcb.record.lines import Entry
 from leakcb.report.runs import STATES, VERDICTS, Attempt, Group, Rank, RunData, numbers
@@ -21,9 +23,10 @@ from leakcb.report.sweeps import SweepRecord, own_groups, sweeps
 MAX_ATTEMPTS = 5
 MAX_FINDINGS = 10
 _MAX_SPANS = 6
-_MAX_UNREADABLE = 3
+MAX_UNREADABLE = 3
 _MAX_MISSING = 3
 _MAX_ROWS = 20
+_MAX_MEMORIES = 10
 _ENDINGS = {
     "finished": "finished at {step}",
     "aborted": "aborted by the policy at {step}",
@@ -57,6 +60,8 @@ def summary(run: RunData) -> str:
         parts += [_finding(group, attempt) for _, group in own_groups(attempt, run)[:MAX_FINDINGS]]
         if len(attempt.groups) > MAX_FINDINGS:
             parts.append(more_findings(attempt))
+        if attempt.levels:
+            parts.append("\n".join(levels_table(attempt).lines()))
         blocks += map(_indented, [*parts, *_accounts(attempt.growth)])
     return "\n\n".join(blocks)
 
@@ -100,7 +105,7 @@ def _without_a_leak(attempt: Attempt) -> str:
         return f"{text}, as no step was recorded"
     if any(status == "leak" for group in attempt.groups for _, status in group.worst.changes):
         text = "no standing leak"
-    elif attempt.unexplained or any(each.unjudged for each in attempt.growth) or attempt.state == "killed":
+    elif attempt.has_open_growth or attempt.state == "killed":
         # Growth is accounted for only at a stage's end, which a killed run does not reach.
         text = "no leak found"
     else:
@@ -122,7 +127,7 @@ def notes(run: RunData) -> list[str]:
         lines.append(f"The {MAX_ATTEMPTS} worst and newest are shown; --json lists all.")
     if run.left_out:
         lines.append(f"Left out: {count(len(run.left_out), 'earlier run')}, {_leaking(run.left_out):,} with a leak.")
-    lines += [f"Not read: {reason}" for reason in run.unreadable[:_MAX_UNREADABLE]]
+    lines += [f"Not read: {reason}" for reason in run.unreadable[:MAX_UNREADABLE]]
     return lines
 
 
@@ -160,12 +165,33 @@ def _ending(state: str, ranks: list[Rank]) -> str:
     return text
 
 
+def levels_table(attempt: Attempt) -> Table:
+    rows = []
+    for memory, levels in list(attempt.levels.items())[:_MAX_MEMORIES]:
+        rows.append([memory, *("-" if size is None else format_bytes(size) for size in levels.as_json().values())])
+    notes = ["Each figure is the highest of all ranks."] if len(attempt.ranks) > 1 else []
+    return Table(("memory", "start", "end", "peak", "limit"), rows, notes, numbers=4)
+
+
 class Death(NamedTuple):
-    """The explanation as text, and in fields if the record has them."""
+    """The explanation of an out-of-memory error or a kill."""
 
     text: str
-    headline: str = ""
-    rows: list[Entry] | None = None
+
+    @property
+    def headline(self) -> str:
+        return self.text.partition("\n")[0]
+
+    @property
+    def rows(self) -> list[tuple[str, list[str]]]:
+        """Each label with its texts, the fix first. They are read from the text, which is all that old records have."""
+        rows: list[tuple[str, list[str]]] = []
+        for line in self.text.split("\n")[1:]:
+            labelled = re.fullmatch(r"  (\S.{7}\S*) (.*)", line)
+            if labelled or not rows:
+                rows.append((labelled[1].strip() if labelled else "", []))
+            rows[-1][1].append(labelled[2] if labelled else line.strip())
+        return sorted(rows, key=lambda pair: pair[0] != "Fix")
 
 
 def deaths(attempt: Attempt) -> list[Death]:
@@ -178,18 +204,14 @@ def deaths(attempt: Attempt) -> list[Death]:
         alike.setdefault(("killed", rank.killed["signal"], bool(rank.killed["location"])), []).append(rank)
     found = []
     for (kind, *_), ranks in alike.items():
-        prefix = _rank_prefix(ranks, attempt)
-        if kind == "oom":
-            entry = ranks[0].last["oom"]
-            found.append(Death(prefix + entry["message"], prefix + (entry["headline"] or ""), entry["rows"]))
-        else:
-            found.append(Death(prefix + _killed(ranks[0].killed)))
+        text = ranks[0].last["oom"]["message"] if kind == "oom" else _killed(ranks[0].killed)
+        found.append(Death(_rank_prefix(ranks, attempt) + text))
     return found[:MAX_FINDINGS]
 
 
 def _finding(group: Group, attempt: Attempt) -> str:
     """The message that the run printed, with the ranks that share it and when it was reported."""
-    text = _rank_prefix(group.ranks, attempt) + message(group.finding)
+    text = _rank_prefix(group.ranks, attempt) + message(group.shown)
     if group.finding.status == "resolved":
         text += row("At", group.finding.location)
     return text + row("Seen", history(group))

@@ -49,6 +49,26 @@ def test_one_leak_on_every_rank_is_printed_twice_and_saved_once(launch):
     assert "on rank 0, and findings on 3 other ranks," in outcomes[0].output
 
 
+def leak_on_rank_one():
+    rank = connect()
+    model, notices = Net(leaky=rank == 1), []
+    optimizer = sgd(model)
+    with LeakMonitor() as monitor:
+        monitor._loop.tell = notices.append
+        for step in range(300):
+            train_step(model, optimizer, step)
+            monitor.step()
+        dist.barrier()
+    dist.barrier()
+    return dict(notices[-1].fields)
+
+
+def test_the_trackers_of_rank_zero_are_told_of_another_ranks_leak(launch):
+    told = launch.ranks(2, leak_on_rank_one)[0].value
+    assert told["leakcb_verdict"] == "leak"
+    assert "leakcb [rank 1]: memory leak on the host" in told["leakcb_report"]
+
+
 def count_collectives():
     rank = connect()
     model, saves = Net(leaky=rank == 1), []

@@ -18,7 +18,7 @@ def actions():
 
 def curves():
     """Each TensorBoard tag's values by step. Which steps have a point depends on the run's pace."""
-    (file,) = Path().rglob("rank0/events.out.tfevents.*")
+    (file,) = Path().rglob("events.out.tfevents.*.leakcb.*")
     events = EventAccumulator(str(file), size_guidance={"scalars": 0}).Reload()
     return {tag: {point.step: point.value for point in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 

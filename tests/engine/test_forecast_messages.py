@@ -12,8 +12,8 @@ import pytest
 from runs import MIB, block
 
 from leakcb import Finding, LeakMonitor
-from leakcb.cli import main
 from leakcb.probes import malloc
+from leakcb.report.reading import read_run
 
 UNITS = {"KiB": 1024, "MiB": MIB}
 STEPS = 120
@@ -69,7 +69,7 @@ def test_a_holder_that_is_all_of_the_growth(tmp_path):
 
 
 @pytest.mark.own_process
-def test_a_footprint_that_grows_faster_than_the_holder_is_stated(tmp_path, capsys):
+def test_a_footprint_that_grows_faster_than_the_holder_is_stated(tmp_path):
     small, large = [], []
 
     def step(_):
@@ -83,7 +83,8 @@ def test_a_footprint_that_grows_faster_than_the_holder_is_stated(tmp_path, capsy
         assert each.finding.bytes_per_step == pytest.approx(MIB / 4, rel=0.1)
         assert each.finding.total_bytes_per_unit == pytest.approx(MIB, rel=0.15)
         assert each.adds_up and each.headline.endswith("per step in all"), each
-    assert main(["report", str(tmp_path)]) == 1 and "per step in all" in capsys.readouterr().out
+    history, _ = read_run(tmp_path).ranks[0].findings.values()
+    assert "per step in all" in str(history.finding)
 
 
 @pytest.mark.own_process

@@ -1,13 +1,21 @@
-"""Trackers get the curves up to the last step, and leakcb begins or reopens no run of theirs."""
+"""Trackers get the curves, the findings and the verdict, and leakcb begins or reopens no run of theirs."""
 
+import json
+import re
+import shutil
 import threading
+import time
+from pathlib import Path
 
+import forks
 import lightning
 import pytest
 import transformers
 from frameworks import EPOCH_STEPS, Module, Transformers
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from runs import QUIET, script
+from runs import QUIET, block, forked, script
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch.utils.data import DataLoader
 
 from leakcb import LeakCallback
@@ -55,6 +63,27 @@ print("all hold")
 @pytest.mark.slow
 def test_mlflow_has_one_run_for_a_training_that_finishes_and_one_for_a_training_that_fails(tmp_path):
     assert "all hold" in script(MLFLOW, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_the_real_trackers_have_the_verdict_and_its_text(trainer, tmp_path):
+    shutil.copy(Path(__file__).with_name("tracked_job.py"), tmp_path)
+    code, output = forked(getattr(forks, trainer.upper()), "tracked_job.py", trainer, cwd=tmp_path)
+    assert code == 0, output
+    results = json.loads((tmp_path / "results.json").read_text())
+    texts = {
+        "clean": ["leakcb: no leak in"],
+        "leak": ["1 leak (model.outputs[*]) in 120 steps", "self.outputs.append(", "Fix "],
+        "oom": ["out of memory on the host", "torch.empty(1 << 50)"],
+    }
+    for case, trackers in results.items():
+        for told in trackers.values():
+            assert told["leakcb_verdict"] == case
+            assert all(text in told["leakcb_report"] for text in texts[case]), told["leakcb_report"]
+            assert told["points"] >= (1 if case == "oom" else 8)
+    ends = [(each["mlflow"]["runs"], each["mlflow"]["status"]) for each in results.values()]
+    assert ends == [(1, "FINISHED"), (2, "FINISHED"), (3, "FAILED")]
 
 
 def test_a_tracker_that_has_ended_its_run_is_not_set_up_again(tmp_path):
@@ -120,3 +149,44 @@ def test_a_closed_tensorboard_writer_gets_no_new_file_or_thread(tmp_path):
     trainer.predict(model, DataLoader(range(EPOCH_STEPS)))
     assert seen <= before
     assert list(tmp_path.glob("lightning_logs/version_0/events*")) == files
+
+
+@pytest.mark.real_clock
+def test_curves_keep_coming_after_a_slow_first_call_and_a_hiccup(tmp_path):
+    class Slow(Tracker):
+        def log_metrics(self, metrics, step):
+            super().log_metrics(metrics, step)
+            time.sleep(0.3 if len(self.points) <= 2 else 0)
+
+    trainer, _ = lightning_job(tmp_path, Slow())
+    assert len(trainer.logger.points) >= 5
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_tensorboard_has_one_run_with_the_holders_curve_and_no_empty_chart(framework, tmp_path):
+    callback, kept = LeakCallback(), []
+    if framework == "lightning":
+        model = Module()
+        model.at_batch = lambda: (kept.append(block()), model.log("train/loss", 1.0))
+        trainer = lightning.Trainer(max_epochs=6, callbacks=[callback], default_root_dir=tmp_path, **QUIET)
+        trainer.fit(model, DataLoader(range(EPOCH_STEPS)))
+    else:
+        job = Transformers(tmp_path)
+        job.trainer.remove_callback(LeakCallback)
+        job.trainer.add_callback(transformers.integrations.TensorBoardCallback())
+        job.trainer.add_callback(callback)
+        job.trainer.args.logging_steps = 10
+        job.train(6, lambda: kept.append(block()))
+    (folder,) = {path.parent for path in tmp_path.rglob("events.out.tfevents.*")}
+    assert ".leakcb." not in max(path.name for path in folder.glob("events*"))
+    run = EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0}).Reload()
+    tags = run.Tags()["scalars"]
+    assert {"train/loss", "memory/host/used"} <= set(tags)
+    (finding,) = callback.findings
+    points = run.Scalars(f"memory/holders/{finding.holder}")
+    assert len(points) >= 4 and points == sorted(points, key=lambda point: point.step)
+    assert [point.value for point in points] == pytest.approx([point.step / 16 for point in points], abs=0.3)
+    layout = Layout.FromString(run.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0])
+    charts = {chart.title: chart.multiline.tag[0] for chart in layout.category[0].chart}
+    assert "Holders (MiB)" in charts
+    assert all(any(re.match(pattern, tag) for tag in tags) for pattern in charts.values())

@@ -93,6 +93,16 @@ def test_curves_share_the_users_axis_under_accumulation(tmp_path):
     assert (steps[0], steps[-1]) == (own[0].step, own[-1].step + 1)
 
 
+def test_a_step_is_one_of_the_axis_in_every_figure_under_accumulation(tmp_path, caplog):
+    callback = LeakCallback(log_dir=tmp_path)
+    trainer = lightning.Trainer(max_epochs=6, accumulate_grad_batches=4, callbacks=[callback], logger=False, **QUIET)
+    trainer.fit(Leaky(), loader(30))
+    (finding,) = callback.findings
+    # An epoch's 30 batches make 8 steps.
+    assert finding.bytes_per_step == pytest.approx(65536 * 30 / 8, rel=0.03)
+    assert f"in {trainer.global_step} steps" in caplog.text
+
+
 def test_several_optimizers_make_one_step(tmp_path):
     class TwoOptimizers(Repaired):
         def __init__(self):

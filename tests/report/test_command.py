@@ -4,11 +4,13 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import pytest
-from report.records import STORED, end, entry, finding, hostile, killed, write
+from report.records import STORED, end, entry, finding, hostile, killed, sample, write
 
 from leakcb.cli import main
+from leakcb.model.sizes import MIB
 
 LEAKY_LOOP = """
 import sys, time, torch, leakcb
@@ -50,6 +52,9 @@ format1 (run 20261225-070752-0a05)
     Why      previews gains tensors and nothing removes them.
     Fix      Clear it once it has been used, cap it with deque(maxlen=...), or keep a running summary.
     Seen     growing at step 47, leak at step 141
+
+  memory    start      end     peak    limit
+  host    231 MiB  411 MiB  411 MiB  751 MiB
 """,
         "",
     )
@@ -62,7 +67,7 @@ def test_the_json_shape_is_public(report, tmp_path):
     told |= {"location": {"file": "train.py", "line": 7, "source": "kept.append(loss)", "hint": False}}
     told |= {"bytes_per_step": 1 << 20, "steps_to_oom": None, "explanation": "It is kept.", "fix": "Drop it."}
     run = {"run": "run1", "log_dir": str(tmp_path), "verdict": "leak", "state": "finished", "step": 100}
-    run |= {"ranks": 2, "ranks_read": 1, "findings": [told], "growth": [], "missing": []}
+    run |= {"ranks": 2, "ranks_read": 1, "findings": [told], "memory": {}, "growth": [], "missing": []}
     assert (code, json.loads(out)) == (1, {"format": 1, "verdict": "leak", "runs": [run], "unreadable": []})
 
 
@@ -202,3 +207,56 @@ def test_a_run_that_has_only_started_has_no_verdict(report, tmp_path):
     code, out, _ = report(tmp_path)
     assert (code, out.splitlines()[0]) == (0, "leakcb: no verdict yet, as no step was recorded")
     assert "Still running with no step recorded yet" in out
+
+
+def test_the_levels_of_each_memory_are_the_highest_of_all_ranks(report, tmp_path):
+    def marked(step, used, peak, mapped):
+        return sample(step, used * MIB, **{"host/peak": peak * MIB, "host/mapped_files": mapped * MIB})
+
+    write(tmp_path, marked(1, 100, 190, 80), marked(2, 120, 400, 100), marked(3, 110, 400, 10), end(), ranks=2)
+    write(tmp_path, sample(1, 105 * MIB, **{"cuda:1/allocated": 5, "shm/used": 9}), end(), rank=1, ranks=2)
+    assert json.loads(report(tmp_path, "--json")[1])["runs"][0]["memory"] == {
+        "host": {"start": 105 * MIB, "end": 110 * MIB, "peak": 300 * MIB, "limit": 1000 * MIB},
+        "cuda:1": {"start": 5, "end": 5, "peak": 5, "limit": None},
+    }
+
+
+UNJUDGED = {"memory": "host", "holder": "a", "bytes": MIB, "reason": "growing", "ignored": False, "unjudged": True}
+
+
+@pytest.mark.parametrize(
+    ("entries", "failing"),
+    [
+        ([end()], []),
+        ([finding(5), end()], ["leak"]),
+        ([finding(5, "growing"), end()], ["growing"]),
+        ([entry("unexplained", 9, memory="host", bytes=MIB), end()], ["unexplained"]),
+        ([entry("growth", 9, rows=[UNJUDGED]), end()], ["unexplained"]),
+        ([entry("oom", 3, verdict="step_too_big", message=""), end(3, "oom")], ["oom"]),
+        ([killed(9)], ["oom"]),
+        ([killed(9, used=100 * MIB)], []),
+    ],
+)
+def test_fail_on_chooses_what_fails(report, tmp_path, entries, failing):
+    write(tmp_path, *entries)
+    words = ["leak", "growing", "unexplained", "oom"]
+    assert [word for word in words if report(tmp_path, "--fail-on", word)[0]] == failing
+    assert report(tmp_path, "--fail-on", ",".join(words))[0] == len(failing)
+
+
+@pytest.mark.parametrize("words", ["leek", "leak,", ""])
+def test_fail_on_refuses_an_unknown_word(report, capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        report(STORED, "--fail-on", words)
+    assert "give some of leak,growing,unexplained,oom" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("outcome", "has_forecast"), [("finished", False), ("aborted", True)])
+def test_a_finished_run_gets_no_forecast(report, tmp_path, outcome, has_forecast):
+    write(tmp_path, finding(5, steps_to_oom=300), end(9, outcome))
+    assert ("out of memory in" in report(tmp_path)[1]) == has_forecast
+
+
+def test_the_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"leakcb {version('leakcb')}\n"

@@ -7,7 +7,8 @@ from report.records import STORED, end, entry, finding, hostile, killed, sample,
 
 from leakcb.model.sizes import GIB, MIB
 from leakcb.report.charts import charts, thin
-from leakcb.report.page import page
+from leakcb.report.growth_charts import growth_charts
+from leakcb.report.page import render
 from leakcb.report.reading import read_run
 
 
@@ -15,7 +16,7 @@ class Page(HTMLParser):
     def __init__(self, log_dir):
         super().__init__()
         self.tags, self.attributes, self.text = set(), [], ""
-        self.source = page(read_run(log_dir))
+        self.source = render("report", run=read_run(log_dir))
         self.feed(re.sub(r"<style>.*?</style>", "", self.source, flags=re.DOTALL))
 
     def handle_starttag(self, tag, attributes):
@@ -150,14 +151,51 @@ def test_a_verdict_that_may_have_missed_a_leak_does_not_look_clean(tmp_path, ent
     assert ("class", "card growing") in parsed.attributes
 
 
-@pytest.mark.parametrize("has_rows", [True, False])
-def test_an_explanation_is_laid_out_from_its_rows_or_else_shown_whole(tmp_path, has_rows):
-    fields = {"headline": "out of memory: too big", "rows": [{"label": "Fix", "text": "Use <less>."}]}
-    message = "out of memory: too big\n  Fix      Use <less>."
-    write(tmp_path, entry("oom", 3, verdict="step_too_big", message=message, **(fields if has_rows else {})))
+def test_a_page_for_an_out_of_memory_error_leads_with_the_cause_and_the_fix(tmp_path):
+    message = "out of memory: too big\n  Needs    9 GiB\n  Fix      Use <less>.\n           Or more."
+    write(tmp_path, entry("oom", 3, verdict="step_too_big", message=message), end(3, "oom"))
     shown = Page(tmp_path)
-    assert ("<dt>Fix</dt><dd>Use &lt;less&gt;.</dd>" in shown.source) == has_rows
-    assert (message in shown.text) != has_rows
+    assert ">Out of memory: too big</h1>" in shown.source
+    assert re.search(r"<dt>Fix</dt>\s*<dd[^>]*><p>Use &lt;less&gt;.</p><p>Or more.</p>.*<dt>Needs<", shown.source, re.S)
+    assert "no leak" not in shown.text.lower()
+
+
+def test_a_finished_run_has_no_forecast_drawn(tmp_path):
+    write(tmp_path, sample(1), sample(100), finding(100, steps_to_oom=400), end())
+    text = Page(tmp_path).text
+    assert "Forecast" not in text and "Outlook" not in text
+    assert "This run finished; a longer one runs out near step 500" in text
+
+
+def test_the_account_is_drawn_by_holder_over_the_stages(tmp_path):
+    def stage(first):
+        row = {"memory": "host", "holder": "kept[*]", "reason": "leak", "ignored": False, "unjudged": False}
+        rows = [{**row, "bytes": 9 * MIB}, {**row, "holder": None, "reason": "cache", "bytes": MIB}]
+        gains = entry("gains", first + 5, rows=[{**row, "bytes": 4 * MIB}])
+        return [sample(first), gains, sample(first + 10), entry("growth", first + 10, rows=rows), end(first + 10)]
+
+    write(tmp_path, *stage(1), *stage(11))
+    (chart,) = growth_charts(read_run(tmp_path).attempts[0].most_grown)
+    assert chart.curves["kept[*]"] == [(6, 4 * MIB), (11, 9 * MIB), (16, 13 * MIB), (21, 18 * MIB)]
+    assert chart.curves["All growth"][-1] == (21, 20 * MIB)
+    assert re.search(r"18.0 MiB\s+kept\[\*\]\s+leak\s+2.0 MiB\s+free memory", Page(tmp_path).text)
+
+
+@pytest.mark.parametrize("peak", [700, 5000])
+def test_every_line_is_inside_its_chart(tmp_path, peak):
+    samples = [sample(step, **{"host/peak": peak * MIB, "host/limit": 64 * GIB}) for step in (1, 20)]
+    write(tmp_path, *samples, finding(20), end(20), ranks=2)
+    write(tmp_path, sample(1), sample(90), end(90), rank=1, ranks=2)
+    source = Page(tmp_path).source
+    boxes = re.findall(r'<clipPath id="(\w+)"><rect x="(\S+)" y="(\S+)" width="(\S+)" height="([\d.]+)"', source)
+    boxes = {name: list(map(float, box)) for name, *box in boxes}
+    lines = re.findall(r'<path d="M ([^"]+)" clip-path="url\(#(\w+)\)"', source)
+    assert lines
+    for line, name in lines:
+        left, top, width, height = boxes[name]
+        numbers = list(map(float, line.split()))
+        assert all(left - 0.2 <= x <= left + width + 0.2 for x in numbers[::2])
+        assert all(top - 0.2 <= y <= top + height + 0.2 for y in numbers[1::2])
 
 
 def test_the_page_draws_where_the_memory_was_and_the_true_peak(tmp_path):
@@ -168,7 +206,8 @@ def test_the_page_draws_where_the_memory_was_and_the_true_peak(tmp_path):
     failed = entry("oom", 3, verdict="step_too_big", message="", cause="unused_tensor", memory="cuda:0", parts=parts)
     write(tmp_path, sample(1), sample(2, **{"host/peak": 994 * MIB}), {**failed, "asked": GIB}, end(3, "oom"))
     shown = Page(tmp_path)
-    assert [value for name, value in shown.attributes if str(value).startswith("width:")] == [
+    assert [value.split(";")[0] for name, value in shown.attributes if str(value).startswith("width:")] == [
         f"width:{share:.2%}" for share in (0.6, 0.2, 0.2)
     ]
+    assert len(set(re.findall(r"--hue:([\d.]+)", shown.source))) == 3
     assert all(text in shown.text for text in ("The 4.0 GiB on cuda:0", "saved[*]", "asked for", "Peak, 994 MiB"))

@@ -43,7 +43,7 @@ def report_kill(members: Members, child: subprocess.Popen[bytes], settings: Sett
     try:
         path = _find_record(owner) or _start_record(owner, settings)
         _append(path, _entries(use, owner.state.get("step", 0), number, stopped=stopped))
-        console.warn(summary(read_run(path.parent.parent).latest()))
+        console.warn(summary(read_run(path.parent.parent, latest=True)))
     except (OSError, ValueError) as error:
         amount = f"{format_bytes(use.used)} of {format_bytes(use.limit)}"
         running = f"\n  {'Running':8} {use.location}" if use.location else ""
