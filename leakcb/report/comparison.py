@@ -15,8 +15,8 @@ from leakcb.report import summary
 from leakcb.report.levels import Levels, highest
 from leakcb.report.runs import RunData
 
-# glibc keeps up to this much free memory at the top of its heap, and how much it does keep varies from run to run.
-_MOST_NOISE = 64 * MIB
+# Gaps in glibc's heap can nearly double what a step takes, in one run and not the next. No more than this is excused.
+_MOST_NOISE = 128 * MIB
 _SHOWN_HOLDERS = 12
 
 
@@ -143,7 +143,7 @@ class Comparison:
                 lines.append(f"The {name} record lacks holders.")
             lines += [f"Not read: {reason}" for reason in run.unreadable[: summary.MAX_UNREADABLE]]
         if any(change.is_noise for change in self.levels):
-            lines.append("The host's rise is less than the free memory in its heap, which varies from run to run.")
+            lines.append("Free memory in the heap, which varies from run to run, accounts for a rise on the host.")
         return lines
 
     def tables(self) -> dict[str, Table]:
@@ -164,11 +164,13 @@ class Comparison:
         rise = new - old
         # The workers share the host's limit, and their own level depends on where in a batch it is read.
         shared = self._old_levels.get(HOST, Levels()).end if memory == WORKERS else 0
-        if rise <= self.tolerance * (old + shared):
+        allowed = self.tolerance * (old + shared)
+        if rise <= allowed:
             return Change(memory, name, old, new)
         before, after = self._old_levels[memory], self._new_levels[memory]
-        is_kept = after.live_heap - before.live_heap > rise / 2
-        is_noise = not is_kept and rise <= min(before.slack, _MOST_NOISE)
+        is_noise = after.kept - before.kept <= allowed
+        if name == "peak":
+            is_noise &= rise <= min(after.most_slack, before.peak - before.kept, _MOST_NOISE)
         return Change(memory, name, old, new, fails=not is_noise, is_noise=is_noise)
 
     def _levels(self, run: RunData) -> dict[str, Levels]:

@@ -103,11 +103,11 @@ def _lines(axes: Axes, chart: Chart, unit: int) -> None:
 
     for points in chart.others:
         plot(points, "other", linewidth=1)
+    if chart.draws_peak:
+        plot(chart.peak, "fifth", linewidth=1.2, linestyle=(0, (5, 2)), marker="_" if len(chart.peak) == 1 else "")
     # The main curve is the widest, so that it still shows where another lies on it.
     for colour, points in zip(CURVES, chart.curves.values(), strict=False):
         plot(points, colour, linewidth=3 if colour == "first" else 1.5, marker="o" if len(points) == 1 else "")
-    if chart.draws_peak:
-        plot(chart.peak, "fifth", linewidth=1.2, linestyle=(0, (5, 2)), marker="_" if len(chart.peak) == 1 else "")
     if chart.limit:
         axes.axhline(chart.limit / unit, color=_COLOURS["text"], linewidth=1.4)
     if chart.forecast:

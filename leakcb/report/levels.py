@@ -21,14 +21,18 @@ class Levels:
     """It sees inside steps. Some platforms and the records of the first release have none."""
     mark: int = 0
     """The same, as the kernel or the allocator gives it."""
-    live_heap: int = 0
-    """At the end."""
     slack: int = 0
-    """The most free memory that the heap has held."""
+    """The free memory that the heap holds at the end."""
+    most_slack: int = 0
 
     @property
     def peak(self) -> int:
         return max(self.highest_sample, self.high_water)
+
+    @property
+    def kept(self) -> int:
+        """What is in use at the end. Unlike the level, it does not depend on whether the heap has been trimmed."""
+        return self.end - self.slack
 
     def as_json(self) -> dict[str, int | None]:
         return {"start": self.start, "end": self.end, "peak": self.peak, "limit": self.limit or None}
@@ -65,8 +69,8 @@ def _follow(levels: Levels, memory: str, sample: Mapping[str, float]) -> None:
 
     levels.highest_sample = max(levels.highest_sample, levels.end)
     levels.limit = read("limit") or levels.limit
-    levels.live_heap = read("live_heap") or levels.live_heap
-    levels.slack = max(levels.slack, read("slack"))
+    levels.slack = read("slack") or levels.slack
+    levels.most_slack = max(levels.most_slack, levels.slack)
     if read("peak") > levels.mark:
         levels.mark = read("peak")
         # The kernel's mark includes mapped files, which count toward no limit and vary with the page cache.

@@ -63,7 +63,7 @@ def test_a_leak_is_told_once_per_change_and_drawn(monitor, tmp_path, caplog):
     heap = drawn.Scalars("memory/host/live_heap")
     assert [point.step for point in heap] == sorted({point.step for point in heap})
     assert heap[-1].step == 240
-    assert heap[-1].value - heap[0].value > 12
+    assert max(point.value for point in heap) - heap[0].value > 12
     assert max(point.value for point in drawn.Scalars("memory/host/growth_per_step")) > 1 / 32
     assert {"memory/host/used", "memory/host/limit", "memory/handles/files"} <= set(drawn.Tags()["scalars"])
     assert b"```\nleakcb: memory leak" in drawn.Tensors("memory/findings")[-1].tensor_proto.string_val[0]

@@ -59,10 +59,12 @@ def test_real_runs(compare, tmp_path):
     [
         (level(), level(219), 0),
         (level(), level(221), 1),
-        # Within the heap's free memory, a rise counts only if the live bytes rise too.
-        (level(host_slack=50, host_live_heap=100), level(240, host_live_heap=100), 0),
-        (level(host_slack=50, host_live_heap=100), level(240, host_live_heap=140), 1),
-        (level(host_slack=500, host_live_heap=100), level(300, host_live_heap=100), 1),
+        # One job may end with its heap trimmed or not, and its steps may leave gaps or not.
+        (level(248, host_peak=311, host_slack=1), level(329, host_peak=356, host_slack=82), 0),
+        (level(248, host_peak=311, host_slack=1), level(329, host_peak=329, host_slack=40), 1),
+        (level(248, host_peak=311, host_slack=1), level(248, host_peak=356, host_slack=1), 1),
+        (level(248, host_slack=1), level(300, host_slack=53), 1),
+        (level(248, host_peak=900, host_slack=1), level(248, host_peak=1200, host_slack=500), 1),
         (level(host_peak=280, host_mapped_files=80), level(host_peak=900, host_mapped_files=700), 0),
         (level(workers_private=10), level(workers_private=15), 0),
         (level(workers_private=10), level(workers_private=90), 1),
