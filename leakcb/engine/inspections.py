@@ -53,6 +53,7 @@ class Inspections:
         run_length = self._progress.run_length(self._loop)
         alarms = tracker.review(result.suspects, at, run_length, self._forecast, complete=result.complete)
         self.schedule.inspected(result, cost(), doubtful=tracker.doubtful and result.complete)
+        self._throttle.charge(self._run.clock.cost(result.seconds, _USUAL_LINE_WATCH_SECONDS), Budget.INVESTIGATION)
         self.inspector.lines.begin(at.step)
         return alarms
 

@@ -78,7 +78,7 @@ class Schedule:
 
     @property
     def due_step(self) -> int:
-        return max(self._next_step, self._throttle.due_step(self.budget))
+        return 0 if self._last.hurry else max(self._next_step, self._throttle.due_step(self.budget))
 
     @property
     def is_postponed(self) -> bool:
@@ -122,7 +122,7 @@ class Schedule:
         # Validation within an epoch has its own boundaries.
         resumed = at.passes >= self._next_pass and at.passes > 2 * at.epoch + 1 and at.phase == "train"
         boundary = resumed or (at.boundary and at.epoch >= self._next_epoch)
-        if boundary and self._throttle.can_afford(self.budget):
+        if self._last.hurry or (boundary and self._throttle.can_afford(self.budget)):
             return True
         wanted = boundary or at.step >= self._next_step or at.time >= self._next_time
         return wanted and self._throttle.is_due(at.step, self.budget)

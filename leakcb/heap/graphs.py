@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import sys
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,131 +18,170 @@ from torch.autograd.graph import get_gradient_edge
 
 from leakcb.heap import tensors
 from leakcb.heap.objects import Reader, is_a
-from leakcb.support import torch_private
+from leakcb.support import graph_marks, torch_private
 
 MAX_TOUCHED = 2000
 # Once memory has run out, the failed step's graph is worth more of the margin.
 _MORE_AFTER_AN_ERROR = 2400
 # Walks leave this part of the budget to `mark`, which needs one node at a time.
 _KEPT_FOR_MARKS = 400
-# A walk touches so many nodes to tell whether a graph is old, to follow it back, and to check one step of it.
-_FIRST_NODES = 48
-_CHAIN_NODES = 160
+# So many nodes are checked for what they saved.
 _STEP_NODES = 24
 # A path between two arguments of a call is looked for among so many nodes.
 _ANCESTRY_NODES = 400
 # A leaf's gradient accumulator has a sequence number of at least this.
 _ACCUMULATOR = 1 << 63
+# Every lease refers to this, so its reference count tells how many there are, and no code runs when one is freed.
+_COUNTER = object()
 
 
 class _Lease:
-    """Is stored on the oldest node of a walk, and returns the walk's nodes to the budget when that node is freed."""
+    """Is stored on each node that has been touched, and is freed with it."""
 
-    touched = 0
-
-    def __init__(self, nodes: int) -> None:
-        self.nodes = nodes
-        _Lease.touched += nodes
-
-    def __del__(self) -> None:
-        type(self).touched -= self.nodes
+    def __init__(self) -> None:
+        self.counter = _COUNTER
 
 
-@dataclass(frozen=True)
-class GraphDepth:
-    """How far back a graph goes."""
+class Head(NamedTuple):
+    """Where a tensor's graph begins. It does not keep the graph alive."""
 
-    steps: int
-    """How many different steps made the nodes that were seen."""
-    nodes: int
-    spent: bool
-    """Backward has been through the older steps already, so no later backward can need them."""
+    alive: Callable[[], object]
+    """Gives None once the node has been freed."""
+    output: int
+    number: int
+    stack: graph_marks.Stack
+
+
+class WayBack(NamedTuple):
+    """Whether a graph leads to an earlier head."""
+
+    is_found: bool
+    is_direct: bool = False
+    """Whether a node that was made after a given one uses that head itself."""
+    is_spent: bool = False
+    """Whether backward has freed a part of that head's graph."""
+    is_complete: bool = True
+
+
+def touched() -> int:
+    # The module and this call have one reference each.
+    return sys.getrefcount(_COUNTER) - 2
+
+
+def room(more: int = 0) -> int:
+    """How many more nodes a walk may touch."""
+    return MAX_TOUCHED + more - _KEPT_FOR_MARKS - touched()
+
+
+def witness(node: Any) -> Callable[[], object]:
+    """Count the node as touched, and return what gives None once it has been freed."""
+    if "leakcb" not in node.metadata:
+        node.metadata["leakcb"] = _Lease()
+    return weakref.ref(node.metadata["leakcb"])
+
+
+def head_of(tensor: torch.Tensor) -> Any:
+    """The tensor's node; after a write, that of its base, since torch would rebuild a view's own node or raise."""
+    node = _grad_fn(_with_head(tensor))
+    witness(node)
+    return node
+
+
+def parents_of(node: Any) -> list[tuple[Any, int]]:
+    """The nodes that made its inputs, each with the number of that output."""
+    parents = [(parent, output) for parent, output in node.next_functions if parent is not None]
+    for parent, _ in parents:
+        if torch_private.sequence_number(parent) < _ACCUMULATOR:  # An accumulator ends its chain.
+            witness(parent)
+    return parents
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor whose gradient an accumulator gathers."""
+    return getattr(node, "variable", None) if torch_private.sequence_number(node) >= _ACCUMULATOR else None
+
+
+def _grad_fn(tensor: torch.Tensor) -> Any:
+    return torch.Tensor.grad_fn.__get__(tensor)  # type: ignore[union-attr]
+
+
+def _with_head(tensor: torch.Tensor) -> torch.Tensor:
+    has_own = torch_private.write_count(tensor) == 0 and _grad_fn(tensor) is not None
+    return tensor if has_own else tensors.graph_owner(tensor)
 
 
 class _GraphWalk:
-    """Visits the oldest known node first, which leads straight down a chain."""
+    """Visits the oldest known node first, which leads straight down a chain. It follows none up to the `floor`."""
 
-    def __init__(
-        self, tensor: torch.Tensor, allowance: int, *, more: int = 0, skipped: Container[int] = (), head: Any = None
-    ) -> None:
-        self._allowance = min(allowance, MAX_TOUCHED + more - _KEPT_FOR_MARKS - _Lease.touched)
+    def __init__(self, head: Any, most: int, *, skipped: Container[int] = (), floor: int = -1) -> None:
+        self._most = most
         self._skipped = skipped
+        self._floor = floor
         self._heap: list[tuple[int, int, Any]] = []
         self._seen: dict[int, Any] = {}
         self._order = itertools.count()
-        self._floor = -1
-        """Nodes up to this number are not followed."""
-        self._oldest_number = _ACCUMULATOR
-        self._oldest: Any = None
-        if self._allowance > 0:
-            self._push(head or _head(tensor))
+        self._push(head)
 
-    def __enter__(self) -> _GraphWalk:
-        return self
+    @classmethod
+    def of(cls, tensor: torch.Tensor, most: int, *, more: int = 0, **options: Any) -> _GraphWalk:
+        """It stays within the process's budget."""
+        most = min(most, room(more))
+        return cls(head_of(tensor) if most > 0 and tensors.has_graph(tensor) else None, most, **options)
 
-    def __exit__(self, *_: object) -> None:
-        if self._oldest is not None:
-            # The same graph, walked again, touches the same nodes.
-            earlier = self._oldest.metadata.pop("leakcb", None)
-            self._oldest.metadata["leakcb"] = _Lease(max(len(self._seen), earlier.nodes if earlier else 0))
-
-    def nodes(self, most: int) -> Iterator[tuple[int, Any]]:
-        """Go on until `most` nodes have been touched in all."""
-        while self._heap and len(self._seen) < min(most, self._allowance):
+    def nodes(self) -> Iterator[tuple[int, Any]]:
+        while self._heap and len(self._seen) < self._most:
             number, _, node = heapq.heappop(self._heap)
-            for parent, _ in node.next_functions:
+            for parent, _ in parents_of(node):
                 self._push(parent)
             yield number, node
 
-    def side_branch(self, older_than: int) -> Iterator[Any]:
-        """Leave the chain for the oldest step's own graph."""
-        self._floor = self._oldest_number
-        self._heap = sorted(entry for entry in self._heap if self._floor < entry[0] < older_than)
-        return (node for _, node in self.nodes(len(self._seen) + _STEP_NODES))
-
     @property
     def complete(self) -> bool:
-        return self._allowance > 0 and not self._heap
+        return self._most > 0 and not self._heap
 
     def _push(self, node: Any) -> None:
         if node is None or id(node) in self._seen or id(node) in self._skipped:
             return
         self._seen[id(node)] = node
         number = torch_private.sequence_number(node)
-        if number < self._oldest_number:
-            self._oldest_number = number
-            self._oldest = node
         if self._floor < number < _ACCUMULATOR:
             heapq.heappush(self._heap, (number, next(self._order), node))
 
 
-def mark(tensor: torch.Tensor) -> Callable[[], object] | None:
-    """Touch the newest node alone, and return what tells whether it is still alive. None if it has a mark already."""
-    node = _head(tensor) if _Lease.touched < MAX_TOUCHED else None
-    if node is None or "leakcb mark" in node.metadata:
+def mark(tensor: torch.Tensor) -> Head | None:
+    """Touch the newest node alone. None once the budget is used up."""
+    if touched() >= MAX_TOUCHED:
         return None
-    lease = node.metadata["leakcb mark"] = _Lease(1)
-    return weakref.ref(lease)
+    node = head_of(tensor)
+    output = torch.Tensor.output_nr.__get__(_with_head(tensor))  # type: ignore[attr-defined]
+    return Head(witness(node), output, torch_private.sequence_number(node), graph_marks.stack_of(node))
 
 
-def _head(tensor: torch.Tensor) -> Any:
-    return torch.Tensor.grad_fn.__get__(tensors.graph_owner(tensor))  # type: ignore[union-attr]
+def way_back(tensor: torch.Tensor, earlier: Sequence[Head], newest_then: int, most: int) -> WayBack:
+    """Look for one of the `earlier` heads in the tensor's graph. Nodes after `newest_then` belong to later steps."""
+    wanted = {(id(head.alive()), head.output) for head in earlier}
+    walk = _GraphWalk.of(tensor, most, floor=min(head.number for head in earlier))
+    found = None
+    for number, node in walk.nodes():
+        for parent, output in parents_of(node):
+            if (id(parent.metadata.get("leakcb")), output) in wanted:
+                found = parent
+                if number > newest_then:
+                    return WayBack(True, is_direct=True, is_spent=_has_freed_nodes(found))
+    if found is None:
+        return WayBack(False, is_complete=walk.complete)
+    return WayBack(True, is_spent=_has_freed_nodes(found))
 
 
-def reach(tensor: torch.Tensor, nodes_per_step: float) -> GraphDepth:
-    """How far back the tensor's graph goes, as far as the budget shows."""
-    now = torch_private.next_sequence_number()
-    with _GraphWalk(tensor, _CHAIN_NODES + _STEP_NODES) as walk:
-        visited = list(walk.nodes(_FIRST_NODES))
-        if not any(number < now - nodes_per_step for number, _ in visited):
-            return GraphDepth(1, max(1, len(visited)), spent=False)
-        visited += walk.nodes(_CHAIN_NODES)
-        steps = len({(now - number) // nodes_per_step for number, _ in visited})
-        before = int(now - 2 * nodes_per_step)
-        old = [node for number, node in visited if number < before] + list(walk.side_branch(before))
-        saved = list(filter(None, map(torch_private.saved_tensors, old)))
-        freed = sum(all(entry is None for entry in entries) for entries in saved)
-        return GraphDepth(steps, len(visited), spent=freed > len(saved) / 2)
+def _has_freed_nodes(head: Any) -> bool:
+    """The nearest nodes come first, since they include the step's own graph beside the chain."""
+    nodes = [head]
+    for node in nodes:
+        if torch_private.is_freed(node):
+            return True
+        if len(nodes) < _STEP_NODES and touched() < MAX_TOUCHED:
+            nodes += [parent for parent, _ in parents_of(node) if parent not in nodes]
+    return False
 
 
 def ancestry(graphed: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
@@ -157,34 +196,23 @@ def ancestry(graphed: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
         keys.setdefault(edge, []).append(key)
     ages = {key: torch_private.sequence_number(edge[0]) for key, edge in edges.items()}
     found: dict[int, list[int]] = {}
-    for key, tensor in graphed.items():
+    for key in graphed:
         ancestors = {other for other in keys[edges[key]] if other < key}
         if ages[key] < _ACCUMULATOR:
-            with _GraphWalk(tensor, _ANCESTRY_NODES, head=edges[key][0]) as walk:
-                for _, node in walk.nodes(_ANCESTRY_NODES):
-                    ancestors.update(other for edge in node.next_functions for other in keys.get(edge, ()))
-                if not walk.complete:
-                    ancestors.update(other for other, age in ages.items() if not ages[key] <= age < _ACCUMULATOR)
+            walk = _GraphWalk(edges[key][0], min(_ANCESTRY_NODES, room()))
+            for _, node in walk.nodes():
+                ancestors.update(other for edge in node.next_functions for other in keys.get(edge, ()))
+            if not walk.complete:
+                ancestors.update(other for other, age in ages.items() if not ages[key] <= age < _ACCUMULATOR)
         found[key] = sorted(ancestors)
     return found
 
 
 def is_spent(tensor: torch.Tensor) -> bool:
     """Whether backward has freed what the newest nodes of the graph saved."""
-    saved = _saved_by_newest_nodes(tensor)
+    nodes = _GraphWalk.of(tensors.graph_owner(tensor), _STEP_NODES).nodes()
+    saved = [entry for _, node in nodes for entry in torch_private.saved_tensors(node) or ()]
     return bool(saved) and all(entry is None for entry in saved)
-
-
-def saves_itself(tensor: torch.Tensor) -> bool:
-    """Whether a pack hook has left the tensor itself in its own node, alone or in a tuple."""
-    saved = _saved_by_newest_nodes(tensor)
-    in_tuples = [each for entry in saved if type(entry) is tuple for each in entry]
-    return any(each is tensor for each in saved + in_tuples)
-
-
-def _saved_by_newest_nodes(tensor: torch.Tensor) -> list[Any]:
-    with _GraphWalk(tensor, _STEP_NODES) as walk:
-        return [entry for _, node in walk.nodes(_STEP_NODES) for entry in torch_private.saved_tensors(node) or ()]
 
 
 def leaves_of(tensor: torch.Tensor, most: int = MAX_TOUCHED) -> list[torch.Tensor]:
@@ -218,29 +246,22 @@ class Follower:
 
     def follow(self, tensor: torch.Tensor, most: int = MAX_TOUCHED * 2) -> tuple[list[Operation], bool]:
         """The operations that no earlier call gave, and whether that is all of them."""
-        with _GraphWalk(tensor, most, more=self._more, skipped=self._done) as walk:
-            nodes = list(walk.nodes(most))
-            self._done.update({id(node): node for _, node in nodes})
-            return [self._operation(number, node) for number, node in nodes], walk.complete
+        walk = _GraphWalk.of(tensors.graph_owner(tensor), most, more=self._more, skipped=self._done)
+        nodes = list(walk.nodes())
+        self._done.update({id(node): node for _, node in nodes})
+        return [self._operation(number, node) for number, node in nodes], walk.complete
 
     def _operation(self, number: int, node: Any) -> Operation:
         entries = torch_private.saved_tensors(node) or []
         # A custom function may keep tensors on its ctx.
         on_ctx = dict.values(self._reader.variables(node))
-        leaves, inputs = [], []
-        for parent, _ in node.next_functions:
-            if parent is None:
-                continue
-            parents_number = torch_private.sequence_number(parent)
-            if parents_number < _ACCUMULATOR:
-                inputs.append(parents_number)
-            elif hasattr(parent, "variable"):
-                leaves.append(parent.variable)
+        parents = [parent for parent, _ in parents_of(node)]
+        numbers = map(torch_private.sequence_number, parents)
         return Operation(
             number=number,
             name=type(node).__name__,
             saved=[each for each in (*entries, *on_ctx) if is_a(each, torch.Tensor)],
-            leaves=leaves,
-            inputs=inputs,
+            leaves=[leaf for leaf in map(leaf_of, parents) if leaf is not None],
+            inputs=[each for each in numbers if each < _ACCUMULATOR],
             packed=any(each is not None and not is_a(each, torch.Tensor) for each in entries),
         )

@@ -54,6 +54,23 @@ def containers() -> list[tuple[Name, Any]]:
     return found
 
 
+def modules_in(files: set[str]) -> list[str]:
+    """The names of the libraries' modules that have these source files."""
+    files_of = {name: user_code.namespace(module).get("__file__") for name, module in library_modules().items()}
+    return [name for name, file in files_of.items() if type(file) is str and file in files]
+
+
+def variables_of(module: str) -> list[tuple[Name, Any]]:
+    """A library module's globals, and the attributes of its own classes."""
+    space = user_code.namespace(sys.modules.get(module)).copy()
+    found: dict[tuple[str, ...], Any] = {(name,): value for name, value in space.items()}
+    for name, value in space.items():
+        if objects.is_a(value, type) and of_class(value, "__dict__").get("__module__") is space.get("__name__"):
+            found |= {(name, key): each for key, each in of_class(value, "__dict__").items()}
+    named = ((names, value) for names, value in found.items() if not str(names[-1]).startswith("__"))
+    return [(name_in_library(module, *names), value) for names, value in named if not callable(value)]
+
+
 def name_in_library(module: str, *names: str) -> Name:
     public = [part for part in module.split(".") if not part.startswith("_")] or [module]
     return Name(".".join([*public, *names]), library=True)

@@ -113,6 +113,10 @@ class Detection:
     evidence: list[Evidence] = field(default_factory=list)
     look_again: bool = False
     """It has seen something that a few more inspections will settle."""
+    hurry: bool = False
+    """It needs an inspection at the very next step."""
+    seconds: float = 0.0
+    """What its experiments have cost the steps since the last inspection."""
     watches: list[MeasureWatch | LengthWatch] = field(default_factory=list)
     focus: Focus = field(default_factory=Focus)
     """Where later walks should look closely too."""
@@ -129,6 +133,9 @@ class Detector(abc.ABC):
     @abc.abstractmethod
     def examine(self, inspection: Inspection) -> Detection:
         """State what grows. The verdict is not the detector's to give."""
+
+    def close(self) -> None:  # noqa: B027
+        """Undo whatever it has set up between inspections."""
 
     def more_roots(self) -> list[tuple[Name, Any]]:
         """Objects from which the next walk should start, besides the user's variables."""

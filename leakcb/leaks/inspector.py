@@ -46,6 +46,10 @@ class Result:
     """All the evidence, before that of one fault was joined."""
     pending: bool = False
     """Whether a few more inspections will settle something."""
+    hurry: bool = False
+    """Whether the next one is needed after a single step."""
+    seconds: float = 0.0
+    """What the detectors' experiments have cost since the inspection before."""
     largest: Sequence[Mapping[str, object]] = ()
     """The largest holders, for the record."""
     variables: frozenset[Hashable] = frozenset()
@@ -126,6 +130,8 @@ class Inspector:
         return verdict.suspects(found, self._ignore, self._forecaster, result.at.step, at_end=True)
 
     def close(self) -> None:
+        for detector in self._detectors:
+            detector.close()
         self.lines.poll(0, stop=True)
         self.history.close()
 
@@ -183,6 +189,8 @@ class Inspector:
             complete=len(detections) == len(self._detectors),
             found=inspection.found,
             pending=self.history.running or any(each.look_again for each in detections),
+            hurry=any(each.hurry for each in detections),
+            seconds=sum(each.seconds for each in detections),
             largest=largest_holders(inspection.walk, in_graphs),
             variables=frozenset(name for name, _ in inspection.roots.first + inspection.roots.later),
             unexplained={memory: size for each in detections for memory, size in each.unexplained.items()},

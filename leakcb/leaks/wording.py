@@ -155,13 +155,29 @@ LIBRARY_CALL = Wording(
 
 CHAIN = Wording(
     "{name} is computed from its value in the step before, so the autograd graphs of all steps stay alive.",
-    "Detach what goes into {name} (.item() or .detach()), or {name} itself between steps.",
-    way_round="In your own code, {when}: {name} = {name}.detach()",
+    "Cut the chain at the end of each step: {value}. Or, if no gradient should flow through it, update it under "
+    "torch.no_grad().",
+    way_round="In your own code, {when}: {value}.",
+)
+DEEP_CHAIN = Wording(
+    "The graphs that {name} had in earlier steps stay alive. They are too deep to follow, so it is a guess from the "
+    "code that {name} itself keeps them.",
+    CHAIN.fix,
+    way_round=CHAIN.way_round,
+)
+RETAINED_CHAIN = Wording(
+    CHAIN.why,
+    "Cut the chain at the end of each step: {value}. If retain_graph=True lets gradients reach earlier steps on "
+    "purpose, cut it every few steps instead.",
+)
+WINDOW = Wording(
+    "{name} links the autograd graphs of all steps since it was last cut. A later backward may need them.",
+    "Run that backward more often, and detach or reset {name} right after it. If none needs it, detach it every step.",
 )
 SUM = Wording(
     "Adding a tensor that has a grad_fn links its graph to {name}, step after step.",
     "Add {value}.detach() instead, or .item() for a single number.",
-    way_round=CHAIN.way_round,
+    way_round="In your own code, {when}: {name} = {name}.detach()",
 )
 OLD_GRAPHS = Wording(
     "The autograd graphs that this line made in earlier steps are still alive. What keeps them was not found.",
@@ -256,17 +272,35 @@ CYCLE = Wording(
     "These objects refer to each other, so only the garbage collector can free them, and it has not.",
     "Break the cycle at {name} with a weakref, or by setting it to None. empty_cache frees them for a while.",
 )
+
+# Rings through an autograd graph.
+
+_UNLESS_NEEDED = "If no backward needs the results, make the call under `with torch.no_grad():`."
 CTX_CYCLE = Wording(
     "What is stored on ctx leads to the function's output, which refers back to ctx through its grad_fn.",
     "Pass tensors to ctx.save_for_backward() instead. An object on ctx may keep only output.detach().",
 )
 HOOK_CYCLE = Wording(
-    "A tensor's hook refers to the tensor itself; gc cannot free that.",
-    "Do not use the tensor inside its hook, or remove the hook after backward.",
+    "The hook refers to {owner}, whose graph holds the hook. Neither is freed once it is dropped.",
+    "Give the hook only a weakref to {owner}, or call .remove() on its handle once the result has been used.",
+    way_round=_UNLESS_NEEDED + " Otherwise the library must give its hook only a weakref to {owner}.",
 )
 GRAD_CYCLE = Wording(
-    "backward(create_graph=True) puts a graph in .grad that points back at its own tensor; gc cannot free that.",
-    "Use torch.autograd.grad(..., create_graph=True), or set .grad to None after use.",
+    "A tensor's .grad has a graph that leads back to the tensor. Neither is freed once it is dropped.",
+    "Set .grad to None after use. Or keep the graph out of it: assign a value with .detach(), and use "
+    "torch.autograd.grad(..., create_graph=True) in place of backward(create_graph=True).",
+    way_round="Before you drop a model or an input, set .grad to None on it: model.zero_grad(set_to_none=True).",
+)
+ATTRIBUTE_CYCLE = Wording(
+    "A tensor's attribute has a graph that leads back to the tensor. Neither is freed once it is dropped.",
+    "Delete the attribute after use, or keep the two tensors side by side in a tuple.",
+    way_round=_UNLESS_NEEDED,
+)
+WRITE_CYCLE = Wording(
+    "The graph saves a tensor or a view of it, and this line then writes into it, so the tensor's graph keeps the "
+    "tensor. Neither is freed once it is dropped.",
+    _UNLESS_NEEDED + " Otherwise read a .clone() of the tensor wherever it is used{value}.",
+    way_round=_UNLESS_NEEDED + " Otherwise the library must read a .clone() of it wherever it is used{value}.",
 )
 
 # Growth from one run to the next.

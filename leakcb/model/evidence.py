@@ -43,6 +43,7 @@ class Behaviour:
 UNKNOWN = Behaviour()
 ALWAYS_A_BUG = Behaviour(never_intended=True)
 MAY_STOP = Behaviour(expected_end=ExpectedEnd())
+LEAK_UNLESS_IT_STOPS = Behaviour(unbounded=True, expected_end=ExpectedEnd())
 
 
 @dataclass(frozen=True)

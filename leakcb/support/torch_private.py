@@ -112,6 +112,53 @@ def saved_tensors(node: Any) -> list[Any]:
     return saved
 
 
+@or_else(False)
+def is_freed(node: Any) -> bool:
+    """Whether backward has freed what the node saved. Only an empty slot is unpacked, so no hook runs."""
+    for name in dir(type(node)):
+        if name.startswith("_raw_saved_"):
+            try:
+                slot = getattr(node, name)
+                if not isinstance(slot, tuple) and slot.data is None and slot.unpack_hook is None:
+                    getattr(node, name.removeprefix("_raw"))
+            except RuntimeError as error:
+                signals.pass_on_signals(error)
+                return True
+    return False
+
+
+def is_node(obj: object) -> bool:
+    cls = type(obj)
+    is_built_in = type(cls) is type and "_register_hook_dict" in vars(cls)
+    return is_built_in or issubclass(cls, torch._C._FunctionBase)
+
+
+class _AnsweredError(Exception):
+    """Ends a call into torch that was made only to see what it would pass on."""
+
+
+@or_else(())
+def node_hook_tables(node: Any) -> tuple[dict[int, Any], ...]:
+    """torch shows a node's table of hooks only to `_register_hook`. Raising there reads the table, and adds nothing."""
+    function: Any = torch.autograd.Function
+    original, question, tables = function._register_hook, object(), []
+
+    def answer(table: Any, hook: object) -> Any:
+        if hook is not question:  # Another thread is registering a hook.
+            return original(table, hook)
+        tables.append(table)
+        raise _AnsweredError
+
+    function._register_hook = staticmethod(answer)
+    try:
+        for register in (node.register_hook, node.register_prehook):
+            with contextlib.suppress(_AnsweredError):
+                register(question)
+    finally:
+        del function._register_hook  # The original is a base class's.
+    return tuple(filter(None, tables))
+
+
 @or_else(0)
 def compilations() -> int:
     """Frames that torch.compile has compiled or recompiled so far. Never imports the compiler."""

@@ -38,7 +38,7 @@ ON_DEVICE = [
     Case("MissingNoGrad", "plain", "gpt2", "autograd_graph", "scores[*]", "scores.append("),
     Case("View", "lightning", "resnet", "view_pins_storage", "corners[*]", "corners.append("),
     Case("GrowingCat", "plain", "resnet", "tensor_accumulation", "bank", "torch.cat("),
-    Case("Cycle", "plain", "gpt2", "reference_cycle", "ctx.result", "result = x.exp()"),
+    Case("Cycle", "plain", "gpt2", "reference_cycle", "ctx.result", "ctx.result = result"),
     Case("ActivationHook", "lightning", "resnet", "tensor_accumulation", "activations[*]", "activations.append("),
     Case("PilingHooks", "hugging_face", "resnet", "hook_accumulation", "head.weight", "register_hook("),
     Case("StoredException", "plain", "gpt2", "tensor_accumulation", "failures[*]", "failures.append(error)"),

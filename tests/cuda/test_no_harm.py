@@ -100,3 +100,19 @@ def test_weights_and_random_state_are_as_without_leakcb():
         watched = train(monitor.step)
     assert monitor.findings
     torch.testing.assert_close(watched, alone, rtol=0, atol=0)
+
+
+def test_marking_graphs_waits_for_nothing_and_names_a_ring_on_the_device():
+    gate = torch.ones(1024, device="cuda", requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    before, marked = waits(), []
+    with LeakMonitor() as monitor:
+        for _ in monitor.watch(range(100)):
+            (gate * 2).sum().backward()
+            state = torch.zeros(2, 1024, 1024, device="cuda")
+            state[0] = state[0] * gate
+            marked.append(torch._C.is_anomaly_enabled())
+    (finding,) = monitor.findings
+    assert (finding.status, finding.memory, finding.cause) == ("leak", "cuda:0", "autograd_graph")
+    assert "state[0] = " in finding.location.source and any(marked) and not marked[-1]
+    assert waits() == before

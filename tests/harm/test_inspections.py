@@ -33,12 +33,12 @@ def test_a_long_chain_can_still_be_freed_after_many_looks(tmp_path):
         "        monitor.step()\n"
         "        if step % 2000 == 0:\n"
         "            leakcb.census()\n"
-        "touched = graphs._Lease.touched\n"
+        "touched = graphs.touched()\n"
         "threading.stack_size(512 << 10)\n"
         "thread = threading.Thread(target=box.clear)\n"
         "thread.start()\n"
         "thread.join()\n"
-        "print('freed', 0 < touched <= graphs.MAX_TOUCHED + 100, graphs._Lease.touched)\n",
+        "print('freed', 0 < touched <= graphs.MAX_TOUCHED + 100, graphs.touched())\n",
         tmp_path,
     )
     assert output.endswith("freed True 0\n")

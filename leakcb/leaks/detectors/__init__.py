@@ -1,19 +1,19 @@
-"""The detectors, one for each cause. The two largest have packages of their own, `holders` and `unexplained`."""
+"""The detectors, one for each cause. The largest have packages of their own, beside this one."""
 
-from leakcb.leaks.detectors.chains import Chains
 from leakcb.leaks.detectors.filling import Filling
 from leakcb.leaks.detectors.fragmentation import Fragmentation
 from leakcb.leaks.detectors.graph_cache import GraphCache
 from leakcb.leaks.detectors.handles import Handles
 from leakcb.leaks.detectors.recompilation import Recompilation
 from leakcb.leaks.detectors.workers import WorkerGrowth
+from leakcb.leaks.graphs.detector import KeptGraphs
 from leakcb.leaks.holders.detector import Holders
 from leakcb.leaks.inspection import Detector
 from leakcb.leaks.unexplained.detector import UnexplainedGrowth
 
 DETECTORS: tuple[type[Detector], ...] = (
     Holders,
-    Chains,
+    KeptGraphs,
     UnexplainedGrowth,
     Fragmentation,
     Filling,

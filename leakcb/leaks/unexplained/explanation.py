@@ -87,9 +87,7 @@ class Explainer:
 
     def _in_garbage(self, inspection: Inspection, evidence: Evidence, found: Orphans, rise: Rise) -> Evidence:
         evidence = orphans.describe(inspection.program, found, evidence)
-        behaviour = Behaviour(never_intended=True)
-        if found.kind == "cycle":  # The other kinds are beyond the collector.
-            behaviour = self._collections.behaviour(inspection, rise)
+        behaviour = self._collections.behaviour(inspection, rise)
         if not behaviour.never_intended:
             evidence = replace(evidence, advice=Advice(wording.MANUAL_COLLECTION, evidence.holder or "it"))
         contents = f"about {format_bytes(rise.size)} that no variable refers to"

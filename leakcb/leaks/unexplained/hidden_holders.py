@@ -9,7 +9,7 @@ import torch
 
 from leakcb.code import code_reading
 from leakcb.detection.series import Rise
-from leakcb.heap import graphs, tensors, tracked
+from leakcb.heap import tensors, tracked
 from leakcb.leaks import thresholds
 from leakcb.leaks.catalogue import hidden
 from leakcb.leaks.catalogue.entry import GrowthKind, KnownHolder
@@ -25,8 +25,6 @@ from leakcb.support import torch_private
 # The count must rise twice in a row, since one rise may be a model that is being set up.
 _RISES = 2
 _MOST_COUNTS = 12
-# So many of the tensors that nothing reaches are checked for a graph that keeps them.
-_CHECKED_GRAPHS = 24
 
 
 def _unreached(inspection: Inspection) -> list[torch.Tensor]:
@@ -39,12 +37,6 @@ def _cached_leaves(inspection: Inspection) -> int:
     """The cast copy's graph refers to its leaf, so C++ holds each leaf beside its Python object."""
     leaves = [each for each in _unreached(inspection) if not tensors.has_graph(each)]
     return sum((torch_private.tensor_use_count(each) or 0) > 1 for each in leaves)
-
-
-def _self_saved_outputs(inspection: Inspection) -> int:
-    outputs = [each for each in _unreached(inspection) if tensors.has_graph(each)]
-    checked = outputs[:: max(1, len(outputs) // _CHECKED_GRAPHS)]
-    return len(outputs) if any(map(graphs.saves_itself, checked)) else 0
 
 
 @dataclass(frozen=True)
@@ -65,12 +57,6 @@ _SIGNS = (
         cause="tensor_accumulation",
         is_on=lambda _: torch_private.autocast_is_caching(),
         count=_cached_leaves,
-    ),
-    _Sign(
-        hidden.PACKED_OUTPUTS,
-        cause="reference_cycle",
-        is_on=lambda inspection: bool(inspection.program.search.calls(hidden.PACKED_OUTPUTS.added_by)),
-        count=_self_saved_outputs,
     ),
     _Sign(
         hidden.PROFILER,

@@ -64,7 +64,7 @@ class HolderSearch:
         self._inspections_to_wait = 0
         self._searched_at_step = 0
         self._searched_at_level = 0.0
-        self._garbage: dict[str, Orphans] = {}
+        self._garbage: Orphans | None = None
         self._begin_round()
 
     @property
@@ -137,15 +137,13 @@ class HolderSearch:
             case SearchStep.NOTE_VARIABLES | SearchStep.COMPARE_VARIABLES:
                 return self._keepers.scan_variables(roots, growth)
             case SearchStep.NOTE_GARBAGE:
-                found = find_orphans(inspection.walk.reached)
-                self._garbage = {each.kind: each for each in found if each.account_for(rise.size, self.memory)}
-                if not self._garbage:
+                self._garbage = find_orphans()
+                if not (self._garbage and self._garbage.account_for(rise.size, self.memory)):
                     self.next_step = SearchStep.NOTE_LIBRARIES
             case SearchStep.COMPARE_GARBAGE:
-                again = [each for each in find_orphans(inspection.walk.reached) if each.kind in self._garbage]
-                grown = [each for each in again if each.account_for(growth, self.memory, self._garbage[each.kind])]
-                if grown:
-                    self.orphans = grown[0]
+                again = find_orphans()
+                if again and again.account_for(growth, self.memory, self._garbage):
+                    self.orphans = again
                     self.next_step = SearchStep.DONE
             case SearchStep.NOTE_LIBRARIES if self.keeper or self._library_scans >= _MOST_LIBRARY_SCANS:
                 self.finished = True

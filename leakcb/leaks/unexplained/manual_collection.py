@@ -39,7 +39,7 @@ class Collections:
 
     def behaviour(self, inspection: Inspection, rise: Rise) -> Behaviour:
         if self._may_collect is None:
-            self._may_collect = _may_collect(inspection)
+            self._may_collect = may_collect(inspection)
         has_collected_by_hand = self._period and not inspection.collecting
         if not self._may_collect and not has_collected_by_hand:
             return Behaviour(never_intended=True)
@@ -50,7 +50,11 @@ class Collections:
         return Behaviour(expected_end=ExpectedEnd(firm=True, steps=max(0, self._period - rise.steps)))
 
 
-def _may_collect(inspection: Inspection) -> bool:
+def full_collections() -> int:
+    return int(gc.get_stats()[_OLDEST_GENERATION]["collections"])
+
+
+def may_collect(inspection: Inspection) -> bool:
     """Whether a running loop can reach `gc.collect`, or an object such as a callback has a method that calls it."""
     # Libraries collect once, at a start or an end, unless they have turned the collector off to take its place.
     layouts = [layout for layout in inspection.walk.reader.layouts.values() if layout.kind is Kind.INSTANCE]

@@ -1,11 +1,11 @@
-"""Finds objects that nothing of the user's can reach and that are still alive: garbage, and cycles through graphs."""
+"""Finds garbage that piles up before the collector frees it, and the attribute that closes its cycles."""
 
 from __future__ import annotations
 
 import gc
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,8 @@ from leakcb.heap.walk import Walk
 from leakcb.support import frames, user_code
 
 _LEAST_COUNT = 8
-# The share of the growth that they must show. A tensor in a cycle through its graph keeps that graph too, unseen.
+# The share of the growth that it must show.
 _CYCLE_SHARE = 0.3
-_GRAPH_SHARE = 0.02
 _MAX_TENSORS = 20_000
 # A cycle is named from the newest garbage: so many objects are classified, and so many of those are followed.
 _MAX_CLASSIFIED = 5000
@@ -32,10 +31,8 @@ _OBJECT_BYTES = 100
 
 @dataclass(frozen=True)
 class Orphans:
-    """Objects that are alive for one reason, with their bytes by memory."""
+    """The uncollected objects, with their bytes by memory."""
 
-    kind: str
-    """`cycle`, `ctx`, `hook` or `grad`."""
     count: int
     size: Mapping[str, float]
     owner: str = ""
@@ -44,56 +41,12 @@ class Orphans:
     def account_for(self, growth: float, memory: str, earlier: Orphans | None = None) -> bool:
         """Whether they are enough to be the cause of `growth`; with `earlier`, by what they have gained since."""
         gained = self.size.get(memory, 0) - (earlier.size.get(memory, 0) if earlier else 0)
-        share = _CYCLE_SHARE if self.kind == "cycle" else _GRAPH_SHARE
-        return self.count >= _LEAST_COUNT and gained >= share * growth
+        return self.count >= _LEAST_COUNT and gained >= _CYCLE_SHARE * growth
 
 
-def find_orphans(reached: Callable[[object], bool]) -> list[Orphans]:
-    """`reached` says whether the last walk saw an object. The most specific kind comes first."""
-    newest = tracked.newest_objects()[-garbage.MAX_NEWEST :]
-    uncollected = garbage.among(newest)  # This comes first, since any other list would keep the objects alive.
-    contexts = tracked.instances(newest, torch.autograd.function.BackwardCFunction)
-    loose = [each for each in tracked.instances(newest, torch.Tensor)[-_MAX_TENSORS:] if not reached(each)]
-    found = [*_on_contexts(contexts), *_in_hooks_and_gradients(loose)]
-    if uncollected:
-        found.append(_in_cycles(uncollected))
-    return found
-
-
-def _on_contexts(contexts: list[Any]) -> Iterator[Orphans]:
-    """The attributes of custom functions' `ctx` that lead back to an output, which refers to `ctx` in turn."""
-    reader = Reader()
-    stored: dict[tuple[str, str], list[Any]] = defaultdict(list)
-    for ctx in [each for each in contexts if reader.variables(each)][-_MAX_TENSORS:]:
-        for name, value in reader.variables(ctx).items():
-            stored[tree.class_name(ctx).removesuffix("Backward"), name].append(value)
-    outputs = {key: list(filter(_has_graph, values)) for key, values in stored.items()}
-    if any(outputs.values()):
-        commonest = max(outputs, key=lambda key: len(outputs[key]))
-        sizes = tensors.bytes_by_memory(tensor for group in outputs.values() for tensor in group)
-        yield Orphans("ctx", len(outputs[commonest]), sizes, *commonest)
-        return
-    # The way back may be longer, as from a bound method whose object stores the output.
-    for key, values in stored.items():
-        total = Walk(Roots([(Name("stored"), values)])).top.total
-        if total.get(tree.GRAPHS, 0) >= max(2, len(values) / 2):
-            yield Orphans("ctx", len(values), tree.bytes_by_memory(total), *key)
-
-
-def _in_hooks_and_gradients(loose: list[torch.Tensor]) -> Iterator[Orphans]:
-    """A tensor's hook may refer to the tensor, and so does the graph of a gradient from `create_graph=True`."""
-    kinds: dict[str, list[torch.Tensor]] = {"hook": [], "grad": []}
-    for tensor in loose:
-        edges = dict(tensors.hidden_edges(tensor))
-        if "._backward_hooks" in edges:
-            kinds["hook"].append(tensor)
-        if _has_graph(edges.get(".grad")):
-            kinds["grad"].append(tensor)
-    return (Orphans(kind, len(group), tensors.bytes_by_memory(group)) for kind, group in kinds.items() if group)
-
-
-def _has_graph(value: Any) -> bool:
-    return is_a(value, torch.Tensor) and tensors.has_graph(value)
+def find_orphans() -> Orphans | None:
+    uncollected = garbage.among(tracked.newest_objects()[-garbage.MAX_NEWEST :])
+    return _in_cycles(uncollected) if uncollected else None
 
 
 def _in_cycles(uncollected: list[Any]) -> Orphans:
@@ -108,7 +61,7 @@ def _in_cycles(uncollected: list[Any]) -> Orphans:
     else:
         owner, attribute = _commonest_link(reader, users or _keeping_tensors(newest), set(map(id, uncollected)))
     count = sum(tree.class_name(each) == owner for each in newest) or len(uncollected)
-    return Orphans("cycle", count, _size_of(uncollected), owner, attribute)
+    return Orphans(count, _size_of(uncollected), owner, attribute)
 
 
 def _commonest_link(reader: Reader, owners: list[Any], garbage_ids: set[int]) -> tuple[str, str]:

@@ -69,6 +69,18 @@ def running_lines(thread: int | None = None) -> list[Line]:
     return [line_of(frame) for frame in stack_of(thread)]
 
 
+def nearest_lines(most: int, outside: str) -> tuple[Line, ...]:
+    """Those of the current thread, innermost first, without leakcb's own and those in the folder `outside`."""
+    lines: list[Line] = []
+    frame = sys._getframe().f_back
+    while frame is not None and len(lines) < most:
+        file = frame.f_code.co_filename
+        if not file.startswith(outside) and not user_code.is_own_file(file):
+            lines.append((file, frame.f_lineno or 0))
+        frame = frame.f_back
+    return tuple(lines)
+
+
 def find_self(cls: type, module_prefix: str) -> object | None:
     """The `self` of the innermost running method that is in a module with this prefix and whose `self` is a `cls`."""
     for frame in reversed(stack_of()):
