@@ -76,7 +76,7 @@ class Aliases:
         """None if the expression stands for nothing on the path."""
         self._code.effort.spend(1)
         if expr.op in VARIABLES:
-            found = self._variables.get(self._key(routine, expr))
+            found = self._variables.get(self.key(routine, expr))
             return self._position_of_self(routine, expr) if found is None else found
         if expr.op is Op.ATTRIBUTE:
             return self._position_of_attribute(routine, expr)
@@ -98,7 +98,7 @@ class Aliases:
 
     def is_own(self, routine: Routine, place: Expr) -> bool:
         """Whether a store there replaces the object, and does not merely move a second name for it."""
-        return place.op not in VARIABLES or self._key(routine, place) in self._on_path
+        return place.op not in VARIABLES or self.key(routine, place) in self._on_path
 
     def is_collected(self, position: int) -> bool:
         """Whether the object there is one of many in a container."""
@@ -126,12 +126,12 @@ class Aliases:
         is_plain = type(obj) in (list, dict, set) or is_a(obj, types.ModuleType)
         return not is_plain or tree.is_users(obj)
 
-    # The positions of the kinds of expression.
-
-    def _key(self, routine: Routine, variable: Expr) -> FunctionKey:
+    def key(self, routine: Routine, variable: Expr) -> FunctionKey:
         if variable.op is Op.GLOBAL:
             return global_key(variable.name)
         return self._functions.variable(routine.code, variable.name)
+
+    # The positions of the kinds of expression.
 
     def _inside(self, outer: int | None, key: Expr | None) -> int | None:
         """The position of an item of the container at `outer`."""
@@ -318,7 +318,7 @@ class Aliases:
 
     def _bind(self, routine: Routine, variable: Expr, position: int | None) -> None:
         if position is not None:
-            self._variables.setdefault(self._key(routine, variable), position)
+            self._variables.setdefault(self.key(routine, variable), position)
 
 
 def _first(positions: Iterable[int | None]) -> int | None:

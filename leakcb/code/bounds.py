@@ -59,6 +59,8 @@ class BoundStatus:
     """The epochs that may pass before it does; None if that is unknown."""
     failed: bool = False
     """There is code to limit or clear it, which does not."""
+    strands: bool = False
+    """That code takes out newer entries and leaves the older ones, so the holder is not nearing a balance."""
 
 
 class Bounds:
@@ -98,7 +100,9 @@ class Bounds:
             return _bounded_by(first, courses[first.key].steps, usage)
 
         # What ran before this growth began may well have cleared the growth before it.
-        ran = seen.ran if seen.step >= since else frozenset()
+        # A table's entries are removed one by one, which clears nothing.
+        removes_one = usage.keyed and seen.fell and not any(each.whole or each.limits for each in usage.removals)
+        ran = seen.ran if seen.step >= since or removes_one else frozenset()
         removals = [each for each in usage.removals if not (known and each.up_to_library)]
         if seen.fell and any(each.line in ran and not each.whole for each in removals):
             # It grew although one line takes entries out, so other lines that do the same are not believed.

@@ -18,7 +18,7 @@ from leakcb.support.frames import Line
 
 _ONCE_FOR_AN_OBJECT = re.compile(r"__(init|new|post_init|del|exit|setstate)__")
 _ONCE_FOR_A_RUN = re.compile(r"setup|teardown|prepare_data|configure_\w+|on_(fit|train|init)_(start|begin|end)")
-_STARTS_A_RUN = ("LeakMonitor", "LeakCallback", "Trainer")
+STARTS_A_RUN = ("LeakMonitor", "LeakCallback", "Trainer")
 # A library's object that grows by being used is used through these, which no call names.
 _AT_EACH_USE = ("forward", "__call__", "__setitem__", "__getitem__", "__iter__", "__next__", "__exit__")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -103,11 +103,11 @@ class CallPaths:
     def _is_called_again(self, routine: Routine, call: Site) -> bool:
         self._code.effort.spend(len(routine.statements) + len(call.routine.statements))
         repeated = [each for each in call.routine.doing(Does.CALL) if each.loops]
-        if any(each.value.callee in _STARTS_A_RUN for each in routine.doing(Does.CALL) + repeated):
+        if any(each.value.callee in STARTS_A_RUN for each in routine.doing(Does.CALL) + repeated):
             return False
         # A trace sees a generator being called each time that it is resumed.
         was_seen = self._was_called(routine) and not routine.code.co_flags & _RESUMABLE
-        return was_seen or self._is_in_running_loop(call) or _overrides_a_library(self._functions.of(call.routine))
+        return was_seen or self._is_in_running_loop(call) or overrides_a_library(self._functions.of(call.routine))
 
     def _was_called(self, function: Routine | Function) -> bool:
         return (function.code.co_filename, function.code.co_firstlineno) in self._ran
@@ -119,7 +119,7 @@ class CallPaths:
             return bool(loops and function.code.co_flags & _RESUMABLE)
         self._code.effort.spend(len(site.routine.statements))
         # Each round of a sweep's loop is a new run.
-        starts = [each.line for each in site.routine.doing(Does.CALL) if each.value.callee in _STARTS_A_RUN]
+        starts = [each.line for each in site.routine.doing(Does.CALL) if each.value.callee in STARTS_A_RUN]
         return function.runs_in(loop for loop in loops if loop.isdisjoint(starts))
 
     def _is_called_from_outside(self, function: Function) -> bool:
@@ -132,7 +132,7 @@ class CallPaths:
             is_special = function.name.startswith("__") and function.name.endswith("__")
             if is_special or function.cls is None:
                 return True
-            return _overrides_a_library(function) or self._is_called_by_string(function.cls)
+            return overrides_a_library(function) or self._is_called_by_string(function.cls)
         flags = function.code.co_flags
         is_returned_closure = bool(flags & inspect.CO_NESTED) and function.parent is None
         # A decorator registers a handler, but one on a generator makes a context manager, whose uses are in view.
@@ -162,10 +162,10 @@ def tests_of(site: Site) -> CallPath:
 
 def runs_once(function: Function) -> bool:
     """Whether Python calls it once for an object, or a Trainer once for a run."""
-    is_hook = _ONCE_FOR_A_RUN.fullmatch(function.name) and _overrides_a_library(function)
+    is_hook = _ONCE_FOR_A_RUN.fullmatch(function.name) and overrides_a_library(function)
     return bool(is_hook or _ONCE_FOR_AN_OBJECT.fullmatch(function.name))
 
 
-def _overrides_a_library(function: Function) -> bool:
+def overrides_a_library(function: Function) -> bool:
     bases = of_class(function.cls, "__mro__")[1:] if function.cls else ()
     return any(function.name in of_class(base, "__dict__") and not tree.is_users(base) for base in bases)

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from leakcb.code import source
+from leakcb.code.after_loop import Stack
 from leakcb.code.aliases import word as word
 from leakcb.code.bytecode import instructions
 from leakcb.code.bytecode.routine import Site, is_top_level
@@ -82,13 +83,16 @@ def owned_by_user(path: Path, nodes: list[Node]) -> bool:
     return not label.library if isinstance(label, Name) else tree.is_users(nodes[last].owner)
 
 
-def usage_of(program: Program, path: Path, nodes: list[Node], seen: Sighting = UNSEEN, field: str = "") -> HolderUsage:
+def usage_of(
+    program: Program, path: Path, nodes: list[Node], seen: Sighting = UNSEEN, field: str = "", loop: Stack = ()
+) -> HolderUsage:
     root = path[0]
     if root.library and root.scope and root.scope not in program.functions.by_key:
         program.functions.add_calls(call for call in frames.library_calls() if scope_of(call.code) == root.scope)
     try:
         instructions.require_known_python()
-        return UsageReader(program.code_for(nodes), path, nodes, seen, users=owned_by_user(path, nodes)).read(field)
+        reader = UsageReader(program.code_for(nodes), path, nodes, seen, users=owned_by_user(path, nodes))
+        return reader.read(field, loop)
     except UnreadCodeError as error:
         return HolderUsage(unread=True, unknown_bytecode=isinstance(error, instructions.UnknownBytecodeError))
 

@@ -72,7 +72,11 @@ class HolderUsage:
     table: bool = False
     """Whether it is keyed, and read as well."""
     read_whole: bool = False
-    """Whether the user's code reads all of it after the gathering, and not only at each step."""
+    """Whether the user's code reads all of it after the gathering or between its passes, and not at each step."""
+    items_used: float = 0
+    """Of how many items the code reads the bytes once the loop is over. It is infinite for all of them."""
+    reread: bool = False
+    """Whether all of it is read inside the loop too."""
     backpropagated: bool = False
     """Whether what is read from it goes into a backward."""
     spent: bool = False

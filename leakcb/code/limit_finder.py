@@ -19,11 +19,13 @@ _SIZES = ("len", "size", "numel", "nelement", "shape", "nbytes")
 # A call of one of these is looked into as an operator is.
 _TRANSPARENT = ("min", "int", "str", "bool")
 _NOTHING = Expr(Op.UNKNOWN)
+_ZERO, _ONE = Expr(Op.CONSTANT, 0), Expr(Op.CONSTANT, 1)
 # A flag, a helper or a definition is followed this far from the test that uses it.
 _MOST_HOPS = 3
 # So many of the functions that a call may run are followed, and so many of a test's variables and of their stores.
 _MOST_CALLEES = 2
 _MOST_FOLLOWED = 6
+_MOST_MILESTONES = 1024
 
 
 class LimitFinder:
@@ -57,6 +59,7 @@ class LimitFinder:
             found += self._in_value(routine, statement.line, use.key, _MOST_HOPS, wraps=True)
         if statement.does is Does.STORE:
             found += self._in_stored_value(routine, statement.value)
+        found += self._in_amount(use.site)
         # A period only thins the growth out.
         return [each for each in found if each.form is not Form.PERIOD]
 
@@ -87,6 +90,30 @@ class LimitFinder:
             if len(choices) > 1 and any(node.op is Op.SLICE for node in choice.statement.value.walk()):
                 yield from self._in_tests(tests_of(choice), 1, wraps=False)
 
+    def _in_amount(self, site: Site) -> Iterator[Limit]:
+        """The room that is left, where it says how much is added: `extend(items[:room])`, `for _ in range(room)`."""
+        routine, statement = site
+        heads = [each.value for each in routine.doing(Does.ITERATE) if any(each.line in at for at in statement.loops)]
+        # The innermost loop around a step only adds. The loop of the steps themselves ends with the run.
+        is_running = self._functions.of(routine).runs_in(statement.loops[:1])
+        values = [statement.value, *([] if is_running else heads[-1:])]
+        values += [each for value in values for node in value.walk() for each in routine.assigned(node)]
+        self._code.effort.spend(STATEMENT_COST * len(values))
+        for node in (node for value in values for node in value.walk()):
+            if node.op is Op.SLICE and node.parts[0].is_constant(None, 0):
+                yield from self._in_room(routine, statement.line, node.parts[1])
+            elif node.callee in ("range", "islice") and node.arguments:
+                yield from self._in_room(routine, statement.line, node.arguments[-1])
+
+    def _in_room(self, routine: Routine, line: int, room: Expr) -> Iterator[Limit]:
+        for term in _terms(routine, room):
+            stores = self._functions.stores(routine, term) if term.name else []
+            if any(each.statement.value.operator == "-=" for each in stores):
+                yield Limit(Form.COUNT, routine, line, term, _ZERO, counts=True)
+            elif term.operator == "-" and term.parts[1].op is not Op.CONSTANT:
+                limits = self._compared(routine, line, Expr(Op.COMPARISON, ">", term.parts))
+                yield from (each for each in limits if each.measures or each.counts)
+
     def _in_trim(self, use: Use) -> Iterator[Limit]:
         """The limit in a slice, a selection or a filter."""
         routine, statement = use.site
@@ -94,7 +121,7 @@ class LimitFinder:
         kept = [] if statement.does is Does.DELETE else self._uses.derivation(routine, statement.value)
         for node in (node for each in kept or [use.subject] for node in each.walk()):
             if node.op is Op.SLICE:
-                if length := _length_left(node, keeps=bool(kept)):
+                if length := length_left(node, keeps=bool(kept)):
                     yield Limit(Form.LENGTH, routine, line, _NOTHING, length)
             elif node.callee in ("nlargest", "nsmallest") and node.arguments:
                 yield Limit(Form.LENGTH, routine, line, _NOTHING, node.arguments[0])
@@ -124,7 +151,9 @@ class LimitFinder:
         if remainder := _remainder_among(operands):
             yield Limit(Form.PERIOD, routine, condition.line, remainder.parts[0], remainder.parts[1])
         elif expr.name and self._is_counter(routine, expr):  # It is like `if remaining:`.
-            yield Limit(Form.COUNT, routine, condition.line, expr, Expr(Op.CONSTANT, 0), counts=True)
+            yield Limit(Form.COUNT, routine, condition.line, expr, _ZERO, counts=True)
+        elif _quotient(expr):  # It is like `if not step // n:`.
+            yield from self._compared(routine, condition.line, Expr(Op.COMPARISON, "==", (expr, _ZERO)))
         else:
             yield from self._in_value(routine, condition.line, expr, hops, wraps=wraps)
 
@@ -135,13 +164,17 @@ class LimitFinder:
             is_formatting = parts[0].op is Op.CONSTANT and type(parts[0].value) in (str, bytes)
             if not is_formatting:
                 yield Limit(Form.LENGTH if wraps else Form.PERIOD, routine, line, parts[0], parts[1])
+        elif wraps and expr.operator == "&" and parts[1].op is Op.CONSTANT:  # It is like `step & 1023`.
+            yield Limit(Form.LENGTH, routine, line, parts[0], parts[1])
+        elif wraps and expr.op is Op.FIELD and expr.value == 1 and parts[0].callee == "divmod":
+            yield Limit(Form.LENGTH, routine, line, parts[0].parts[-2], parts[0].parts[-1])
         elif expr.op is Op.COMPARISON and (remainder := _remainder_among(parts)):
             yield from self._in_value(routine, line, remainder, hops, wraps=False)
         elif expr.operator in ("is", "is not"):
             if parts[0].op in (Op.LOCAL, Op.CALL):  # A helper may answer None for "no".
                 yield from self._in_value(routine, line, parts[0], hops, wraps=wraps)
         elif expr.operator in ("in", "not in"):
-            if end := _end_of_numbers(parts[1]):
+            if end := self._end_of_numbers(routine, *parts):
                 yield Limit(Form.COUNT, routine, line, parts[0], end)
         elif expr.name:
             if hops:
@@ -198,6 +231,10 @@ class LimitFinder:
             return
         if any(each.op is Op.CONSTANT and type(each.value) not in (int, float) for each in (left, right)):
             return
+        if expr.op is Op.COMPARISON and (quotient := _quotient(routine.definition(left) or left)):
+            # A quotient stands still for long, so its dividend is compared with where the quotient will have moved on.
+            edge = right if expr.operator in ("<", ">=") else Expr(Op.ARITHMETIC, "+", (right, _ONE))
+            left, right = quotient.parts[0], Expr(Op.ARITHMETIC, "*", (quotient.parts[1], edge))
         is_left_size = self._measures(routine, left)
         if is_left_size == self._measures(routine, right):
             variables = [node for node in expr.walk() if node.name]
@@ -213,6 +250,20 @@ class LimitFinder:
                 yield Limit(Form.LENGTH, routine, line, size, other)
         elif not asks_if_empty or any(node.op is Op.ARITHMETIC for node in _terms(routine, size)):
             yield Limit(Form.SIZE, routine, line, size, other, counts=True)
+
+    def _end_of_numbers(self, routine: Routine, member: Expr, numbers: Expr) -> Expr | None:
+        """Where `range(...)`, a literal such as `(0, 1, 2)` or a list of milestones ends."""
+        if numbers.callee == "range" and numbers.arguments:
+            return numbers.arguments[:2][-1]
+        values = self._code.value(routine, numbers)
+        is_short = type(values) in (tuple, frozenset, list, set) and 0 < len(values) <= _MOST_MILESTONES
+        if type(values) is range:
+            return Expr(Op.CONSTANT, values.stop)
+        if not is_short or not all(type(each) is int for each in list(values)):
+            return None
+        # A variable may as well be the keys that have been seen, or labels to pick, unless a step is looked up in it.
+        is_step = type(self._code.value(routine, member)) is int and not self._uses.holds(routine, numbers)
+        return Expr(Op.CONSTANT, max(values) + 1) if numbers.op is Op.CONSTANT or is_step else None
 
     def _is_counter(self, routine: Routine, variable: Expr) -> bool:
         stores = self._functions.stores(routine, variable)
@@ -249,11 +300,14 @@ def _terms(routine: Routine, expr: Expr, hops: int = 2) -> Iterator[Expr]:
     elif expr.op in (Op.ARITHMETIC, Op.UNARY, Op.EITHER, Op.COLLECTION):
         for part in expr.parts:
             yield from _terms(routine, part, hops)
+    elif expr.callee in ("min", "max"):
+        for argument in expr.arguments:
+            yield from _terms(routine, argument, hops)
     elif expr.op is Op.ITEM and expr.parts[0].name == "shape":
         yield expr.parts[0]
 
 
-def _length_left(cut: Expr, *, keeps: bool) -> Expr | None:
+def length_left(cut: Expr, *, keeps: bool) -> Expr | None:
     """The length that is left if this slice is kept, or if it is dropped."""
     edges = [each for each in cut.parts if not each.is_constant(None)]
     if len(edges) != 1:
@@ -274,11 +328,8 @@ def _needs_equality(condition: Condition) -> bool:
     return condition.necessary and not condition.ends_loop and condition.test.operator == operator
 
 
-def _end_of_numbers(numbers: Expr) -> Expr | None:
-    """Where `range(...)` or a literal such as `(0, 1, 2)` ends."""
-    if numbers.callee == "range" and numbers.arguments:
-        return numbers.arguments[:2][-1]
-    values = numbers.value if numbers.op is Op.CONSTANT and type(numbers.value) in (tuple, frozenset) else ()
-    if values and all(type(each) is int for each in values):
-        return Expr(Op.CONSTANT, max(values) + 1)
-    return None
+def _quotient(expr: Expr) -> Expr | None:
+    """The division in `a // b` or `int(a / b)`."""
+    if expr.callee == "int" and expr.arguments and expr.arguments[0].operator == "/":
+        return expr.arguments[0]
+    return expr if expr.operator == "//" else None

@@ -30,6 +30,7 @@ class LiveCode:
     def __init__(self, functions: Functions, reader: Reader, nodes: Sequence[Node], instances: list[list[Any]]) -> None:
         self.functions = functions
         self.effort = functions.effort
+        self.reader = reader
         self.values = Values(reader, self.effort)
         self._on_path = [node.example for node in nodes[:-1]] + [nodes[0].owner, nodes[-1].owner, nodes[-1].example]
         self._instances = instances
@@ -53,13 +54,17 @@ class LiveCode:
         passed = functools.partial(self._passed, routine)
         return CallValues(routine, self._variables[routine], function.namespace, passed)
 
-    def callees(self, routine: Routine, call: Expr) -> list[tuple[Routine, dict[str, Expr]]]:
+    def callees(
+        self, routine: Routine, call: Expr, *, users_only: bool = False
+    ) -> list[tuple[Routine, dict[str, Expr]]]:
         """What a call runs, with the expression that each parameter gets."""
         keyword_start = len(call.arguments) - len(call.value)
         keywords = dict(zip(call.value, call.arguments[keyword_start:], strict=False))
         found = []
         for function, instance in self._targets(routine, call):
             self.effort.spend(STATEMENT_COST)
+            if users_only and not function.is_users:
+                continue
             positional = call.arguments[:keyword_start]
             if instance:
                 positional = (instance, *positional)

@@ -37,7 +37,7 @@ class RemovalFinder:
         disabled = False
         for use in uses:
             for call_path in self._paths_to(use):
-                if any(map(self._is_never_passed, call_path)):
+                if any(map(self.is_never_passed, call_path)):
                     disabled = True
                     continue
                 removal = Removal(
@@ -67,7 +67,7 @@ class RemovalFinder:
             asked = asked.parts[0]
         return needs_unset and self._aliases.position(test.routine, asked) is not None
 
-    def _is_never_passed(self, test: Test) -> bool:
+    def is_never_passed(self, test: Test) -> bool:
         """Whether the test depends only on settings that nothing changes, and comes out the wrong way."""
         routine, condition = test
         if not condition.necessary:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
+from collections.abc import Callable
 
-from leakcb.code import gradients, source
+from leakcb.code import gradients, routes, source
+from leakcb.code.after_loop import AfterLoop, Stack
 from leakcb.code.aliases import Aliases
 from leakcb.code.bytecode.routine import Does, Expr, Op, Routine, Site, Statement
 from leakcb.code.call_paths import CallPaths, runs_once, tests_of
+from leakcb.code.data_flow import DataFlow
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.limit_finder import LimitFinder
 from leakcb.code.limits import Limit, distinct
@@ -40,9 +44,14 @@ class UsageReader:
         self._uses = finder.all()
         self._limits = LimitFinder(code, self._aliases, finder, seen.ran)
         self._call_paths = CallPaths(code, self._aliases.concerns, seen.ran)
+        self._removals = RemovalFinder(code, self._aliases, self._call_paths, self._limits)
+        self._routes = routes.from_path(code.reader, path, nodes[-1])
 
-    def read(self, field: str) -> HolderUsage:
-        """`field` is the label of the part of its elements that grows, where their number stays the same."""
+    def read(self, field: str, loop: Stack) -> HolderUsage:
+        """`field` is the label of the part of its elements that grows, where their number stays the same.
+
+        `loop` is where the program was while the holder grew.
+        """
         code = self._code
         where_seen = self._sites_where_seen()
         growth = self._growth(where_seen)
@@ -52,9 +61,12 @@ class UsageReader:
         carried = [use.site for use in self._repeated(Effect.CARRIES)]
         keys = [(use.site.routine, use.key) for use in growth if use.key and not use.site.statement.is_augmented]
         reads = self._in_users_code(Effect.READS)
+        afterwards = [use.site for use in reads if self._is_afterwards(use.site, adding)]
+        after_loop = self._after_loop(adding)
+        items_used = after_loop.items_read(loop) if loop else 0
         loads = self._in_users_code(Effect.READS, Effect.FETCHES, Effect.CALLS)
         effects = {use.effect for use in self._uses}
-        removals, disabled = RemovalFinder(code, self._aliases, self._call_paths, self._limits).among(self._uses)
+        removals, disabled = self._removals.among(self._uses)
         return HolderUsage(
             understood=bool(growth) and not any(map(self._escapes, reads)),
             sites=_locations(own or fills),
@@ -74,7 +86,9 @@ class UsageReader:
             disabled=disabled,
             detached=bool(self._repeated(Effect.DETACHES)),
             table=bool(keys) and (bool(reads) or Effect.FETCHES in effects),
-            read_whole=any(self._is_afterwards(use.site, adding) for use in reads),
+            read_whole=items_used == math.inf or self._reach_the_bytes(afterwards, adding, after_loop.followed),
+            items_used=items_used,
+            reread=any(self._call_paths.to(use.site) for use in reads[:_MOST_FOLLOWED]),
             backpropagated=any(gradients.feeds_backward(code, use.site, use.subject) for use in loads[:_MOST_FOLLOWED]),
             spent=bool(own) and all(gradients.has_own_backward(code, site) for site in own),
             attended=any(gradients.is_attended(code, use.site, use.subject) for use in reads[:_MOST_FOLLOWED]),
@@ -158,6 +172,41 @@ class UsageReader:
             return False
         is_known = self._code.value(routine, call.parts[0]) is not UNREADABLE or self._code.callees(routine, call)
         return not is_known and bool(self._call_paths.to(use.site))
+
+    def _flow(self, is_idle: Callable[[Routine], bool]) -> DataFlow:
+        return DataFlow(self._code, self._aliases, self._routes, self._removals.is_never_passed, is_idle)
+
+    def _after_loop(self, adding: list[Site]) -> AfterLoop:
+        gathering = self._with_callers(adding)
+
+        def is_another_round(routine: Routine) -> bool:
+            """As a last `evaluate()` is, which reads what the earlier ones have left only because it is still there."""
+            own = [site.statement for site in gathering if site.routine is routine]
+            if routine.code.co_name == "__getitem__":
+                return bool(own)
+            return any(each.loops for each in own) and len(self._functions.callers(routine)) > 1
+
+        renewals = [use.site for use in self._uses if use.effect is Effect.RESETS and self._renews(use.site)]
+        return AfterLoop(self._code, self._flow(is_another_round), gathering, renewals)
+
+    def _renews(self, reset: Site) -> bool:
+        routine, statement = reset
+        is_carried_on = any(
+            self._aliases.position(routine, node) == self._aliases.last for node in statement.value.walk()
+        )
+        is_certain = all(each.ends_loop for each in statement.conditions)
+        return statement.does is Does.STORE and is_certain and not is_carried_on
+
+    def _reach_the_bytes(self, reads: list[Site], adding: list[Site], followed: set[Routine]) -> bool:
+        """False if they only lead to another field, or to a few items. A result that was not followed is read."""
+        if not reads or not self._users:
+            return bool(reads)
+        flow = self._flow({site.routine for site in adding}.__contains__)
+        for routine, statement in reads[:_MOST_FOLLOWED]:
+            result = flow.run(routine, routine.statements[routine.statements.index(statement) :])
+            if routine not in followed:
+                flow.read(result)
+        return flow.items == math.inf
 
     def _is_afterwards(self, read: Site, growth: list[Site]) -> bool:
         """Whether a read comes after the gathering, and not at each step of it."""

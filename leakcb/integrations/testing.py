@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from leakcb.engine.engine import Engine
 from leakcb.engine.loop import Loop
 from leakcb.model.findings import LeakError, describe_unexplained
+from leakcb.model.position import RunLength
 from leakcb.policy.schema import TRIGGERS, Policy
 from leakcb.support.clock import SimulatedClock
 
@@ -26,6 +27,10 @@ class _Calls(Loop):
 
     def ranks(self) -> tuple[int, int]:
         return 0, 1
+
+    def run_length(self, phase: str) -> RunLength:
+        """The calls stand for a loop with no end, after which nothing could use what they keep."""
+        return RunLength(serves=True)
 
     def seeds(self) -> Mapping[str, object]:
         return {"step_fn": self._step_fn}

@@ -53,6 +53,8 @@ GRAPH_CACHE_SIZE = 64 * MIB
 
 STEADY = 0.42
 """The share of growth in the second half of its time. Even growth has 0.5; a cache whose keys repeat has less."""
+LOOKUP_RATE = 1 / 4
+"""New keys per step. A dict that gains fewer, such as a copy of the weights for each epoch, is no cache."""
 LEVELLED_PACE = 0.2
 """Bytes that grow at less than this share of their mean rate have levelled off, even if they are only sampled."""
 UNABATED, UNABATED_STEPS = 0.46, 200
@@ -62,6 +64,8 @@ EPOCHS_OUTLIVED, EPOCHS_OUTLIVED_IF_UNSURE = 2, 3
 OUTLASTED_SECONDS, OUTLASTED_SECONDS_IF_UNSURE = 20.0, 60.0
 """Where there are no boundaries, growth must go on for this long. A service's warm-up is over sooner, and a cache whose
 keys repeat has begun to level off by the second."""
+OUTLASTED_STEPS = 300
+"""Or for this many steps, if the code leaves no doubt, so that a fast stream is judged as a slow one is."""
 PATIENCE_SECONDS, PATIENCE_SHARE = 120.0, 0.25
 """Growth that may stop by itself is told after this long, or once it has taken this share of the headroom."""
 DOUBTFUL_SHARE, HOPEFUL_SHARE = 0.5, 0.9

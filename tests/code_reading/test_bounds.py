@@ -569,6 +569,86 @@ def removal_on_one_path_of_two():
     return step
 
 
+@bounded
+def slice_up_to_the_room_left():
+    kept = []
+
+    def step():
+        room = max(0, MOST - len(kept))
+        kept.extend([block(32), block(32)][:room])
+
+    return step
+
+
+@bounded
+def loop_over_a_budget():
+    state = SimpleNamespace(kept=[], budget=MOST)
+
+    def step():
+        for _ in range(min(2, state.budget)):
+            state.kept.append(block(32))
+        state.budget -= 2
+
+    return step
+
+
+@unbounded
+def slice_of_a_fixed_length():
+    kept, width = [], 3
+
+    def step():
+        kept.extend([block(32), block(32), block(32)][: width - 1])
+
+    return step
+
+
+@bounded
+def first_of_several_stages():
+    state = SimpleNamespace(kept=[], step=0)
+
+    def step():
+        state.step += 1
+        if state.step // MOST == 0:
+            state.kept.append(block())
+
+    return step
+
+
+@unbounded
+def every_stage_but_the_first():
+    state = SimpleNamespace(kept=[], step=0)
+
+    def step():
+        state.step += 1
+        if state.step // 10 > 0:
+            state.kept.append(block())
+
+    return step
+
+
+@bounded
+def list_of_milestones():
+    state = SimpleNamespace(kept=[], step=0, milestones=list(range(0, MOST, 2)))
+
+    def step():
+        state.step += 1
+        if state.step in state.milestones:
+            state.kept.append(block())
+
+    return step
+
+
+@bounded
+def key_under_a_mask():
+    state = SimpleNamespace(slots={}, step=0)
+
+    def step():
+        state.step += 1
+        state.slots[state.step & 1023] = block()
+
+    return step
+
+
 @pytest.mark.parametrize("make", BOUNDED)
 def test_a_bound_that_fits_is_not_mentioned(make, tmp_path):
     assert findings_of(make(), tmp_path) == (set(), [])

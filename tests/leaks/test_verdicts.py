@@ -172,7 +172,7 @@ def predictions_that_are_zipped(monitor):
     for _ in monitor.watch(range(200), "predict"):
         predictions.append(block())
     for name, prediction in zip(range(200), predictions, strict=True):
-        print(name, prediction.shape)
+        print(name, prediction.argmax())
 
 
 @healthy

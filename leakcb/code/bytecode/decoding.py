@@ -20,7 +20,7 @@ _UNKNOWN = Expr(Op.UNKNOWN)
 _NONE = Expr(Op.CONSTANT)
 # Python 3.10 has an instruction for each operator.
 _OPERATORS = {"ADD": "+", "SUBTRACT": "-", "MULTIPLY": "*", "MODULO": "%", "OR": "|", "MATRIX_MULTIPLY": "@"}
-_OPERATORS |= {"FLOOR_DIVIDE": "//", "TRUE_DIVIDE": "/"}
+_OPERATORS |= {"FLOOR_DIVIDE": "//", "TRUE_DIVIDE": "/", "AND": "&"}
 _COMPARISONS = {"IS_OP": ("is", "is not"), "CONTAINS_OP": ("in", "not in")}
 _ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
 _TESTS = [opcode for name, opcode in dis.opmap.items() if "_IF_" in name and opcode < 256]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 
 from leakcb.code.bounds import Bounds, BoundStatus
 from leakcb.code.effort import UnreadCodeError
@@ -11,11 +12,14 @@ from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.limits import Form
 from leakcb.code.sighting import read_limit
 from leakcb.code.values import shape_of
+from leakcb.heap.objects import is_a
 from leakcb.heap.tree import Path
 from leakcb.leaks.holders.path_history import GrowingPath
 from leakcb.leaks.inspection import Inspection, LengthWatch
 
 _MOST_HOLDERS = 256
+# So many entries must have stayed, since a few may do so by chance.
+_LEAST_STRANDED = 12
 
 
 @dataclass
@@ -24,6 +28,20 @@ class _Followed:
 
     bounds: Bounds = field(default_factory=Bounds)
     first_shape: tuple[int, ...] = ()
+    first_length: int | None = None
+    mark: tuple[int, int, int] | None = None
+    """A step, a position among a dict's keys, and the id of the key that was there."""
+
+    def steps_stranded(self, table: dict[object, object], step: int) -> int:
+        """For how long its older entries have all stayed. A key keeps its position until one before it is removed."""
+        length = dict.__len__(table)
+        self.first_length = min(length, self.first_length or length)
+        if self.mark and _id_at(table, self.mark[1]) == self.mark[2]:
+            return step - self.mark[0]
+        position = (self.first_length + length) // 2
+        is_deep = position >= self.first_length + _LEAST_STRANDED
+        self.mark = (step, position, _id_at(table, position)) if is_deep else None
+        return 0
 
     def length(self, lead: GrowingPath) -> float | None:
         """Its items; for a tensor or an array, its extent in the dimension that grows. None if it has neither."""
@@ -66,6 +84,8 @@ class BoundCheck:
             reading = read_limit(limit, code.values, code.scope(limit.routine), step, size)
             if limit.form is Form.LENGTH and length is not None:
                 reading = reading._replace(left=length)
+            if inspection.final and not reading.is_complete:
+                continue  # Its function has returned, so the earlier readings stand.
             followed.bounds.note(limit, reading)
             if not reading.is_complete:
                 unread.append(limit)
@@ -78,7 +98,15 @@ class BoundCheck:
             watching=inspection.lines.will_read(lead.path, unread),
             known=bool(lead.known),
         )
+        if status.failed and is_a(lead.node.example, dict):
+            status = replace(status, strands=followed.steps_stranded(lead.node.example, step) >= rise.steps / 3)
         if not unread:
             return status, None
         # A holder that each step replaces is no longer the same object when the watch runs.
         return status, LengthWatch(lead.path, None if rise.replaced else lead.node.example, unread)
+
+
+def _id_at(table: dict[object, object], position: int) -> int:
+    """The iterator is made inside the call that uses it, so no other thread can change the dict in between."""
+    keys = itertools.chain.from_iterable(map(dict.keys, [table]))
+    return id(next(itertools.islice(keys, position, None), None))

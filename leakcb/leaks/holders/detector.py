@@ -8,11 +8,12 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from leakcb.code import code_reading
+from leakcb.code.after_loop import Stacks
 from leakcb.code.bounds import BoundStatus
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.heap import tree
 from leakcb.heap.objects import is_a, of_class
-from leakcb.leaks.holders import advising, kinds, model_state, occupancy, rules, significance
+from leakcb.leaks.holders import advising, kinds, model_state, occupancy, repeats, rules, significance
 from leakcb.leaks.holders.bound_check import BoundCheck
 from leakcb.leaks.holders.facts import HolderFacts
 from leakcb.leaks.holders.groups import HolderGroup, contents, declared_bound
@@ -33,11 +34,13 @@ class Holders(Detector):
         self._locator = Locator()
         self._occupancy = occupancy.Occupancy()
         self._bounds = BoundCheck()
+        self._stacks = Stacks()
         self._recurring: dict[tree.Path, Evidence] = {}
         """Faults that are cleared at a boundary and then begin again."""
 
     def examine(self, inspection: Inspection) -> Detection:
         detection = Detection()
+        self._stacks.note(inspection.at.step)
         groups = [each for each in inspection.groups[:_MOST_HOLDERS] if not _is_compilers(inspection, each)]
         with_kinds = [(group, kinds.kind_of(group, inspection.at)) for group in groups]
         graph_shares = self._occupancy.graph_shares([group for group, kind in with_kinds if kind is kinds.GRAPHS])
@@ -75,7 +78,8 @@ class Holders(Detector):
         if not significance.is_worth_following(group, evidence.cause, size, inspection.scale):
             return evidence
 
-        usage, where = self._locator.locate(inspection.program, group, inspection.lines.seen(lead.path), kind)
+        loop = self._stacks.before(lead.rise.last.at.step)
+        usage, where = self._locator.locate(inspection.program, group, inspection.lines.seen(lead.path), kind, loop)
         evidence = replace(evidence, location=where, unmeasured=any(group.gains(key) for key in _UNMEASURED))
         if _is_one_steps_data(group, usage):
             return evidence
@@ -150,6 +154,7 @@ def _facts(
         size=size,
         late_pace=lead.late_pace,
         items=lead.node.items / lead.node.count if lead.by_items else 0,
+        keys=repeats.keys_of(lead.rise, [*lead.series.floors, *lead.series.points]),
         capacity=None if usage.fills else declared_bound(lead),
         users=code_reading.owned_by_user(lead.path, lead.nodes),
         in_dataset=any(_is_dataset(node.owner) for node in lead.nodes),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from leakcb.code.bounds import BoundStatus
@@ -10,6 +11,7 @@ from leakcb.detection.series import Rise
 from leakcb.leaks import thresholds
 from leakcb.leaks.catalogue.entry import GrowthKind, KnownHolder
 from leakcb.leaks.holders import kinds
+from leakcb.leaks.holders.repeats import Keys
 from leakcb.model.position import Position, RunLength
 
 
@@ -33,6 +35,8 @@ class HolderFacts:
     late_pace: float
     """The recent growth of those bytes, as a share of their mean growth."""
     items: float
+    keys: Keys
+    """How its new keys arrive, which means something only for a cache."""
     capacity: float | None
     """The most items that the container itself will take, such as a deque's `maxlen`."""
     users: bool
@@ -124,9 +128,18 @@ class HolderFacts:
     def always_added_to(self) -> bool:
         """Whether a line of the user's adds to it each time it runs, unlike one that fills a cache or a record."""
         usage = self.usage
-        is_cache = usage.memo or usage.table or self.kind is kinds.CACHED_FUNCTION
-        sometimes = usage.conditional or usage.fills or is_cache
+        sometimes = usage.conditional or usage.fills or usage.table or self.is_memo
         return self.users and bool(usage.sites) and not sometimes
+
+    @property
+    def is_memo(self) -> bool:
+        return self.usage.memo or self.kind is kinds.CACHED_FUNCTION
+
+    @property
+    def may_be_cache(self) -> bool:
+        """Whether it gains an item only for a key that it lacks. A key that comes now and then is no lookup's."""
+        has_lookups = self.usage.keyed and self.rise.rate >= thresholds.LOOKUP_RATE and not self.usage.removals
+        return self.is_memo or has_lookups
 
     @property
     def keeps_handle(self) -> bool:
@@ -142,7 +155,22 @@ class HolderFacts:
     @property
     def never_read_whole(self) -> bool:
         """Whether no code waits for all of it. Its latest items may still be read at each step."""
-        return self.always_added_to and not self.usage.read_whole and not self.in_dataset
+        adds = self.users and bool(self.usage.sites) and not self.usage.fills and self.steady
+        return adds and not self.usage.read_whole and not self.in_dataset
+
+    @property
+    def is_collected(self) -> bool:
+        """Whether it is plain data, of which the code reads at least half once the loop is over."""
+        usage = self.usage
+        needed = max(2, self.items / 2) if self.items else math.inf  # A tensor or a text has no items to count.
+        if self.kind not in kinds.DATA or self.is_endless or usage.items_used < needed:
+            return False
+        if usage.fills and self.in_dataset:
+            return False
+        # What is meant to be trimmed, or is summed up after each pass, is still there only by mistake.
+        is_trimmed = any(each.limits or not each.whole for each in usage.removals)
+        is_for_one_pass = usage.reread and (self.kind is kinds.METRIC or self.rise.passes > 0)
+        return not is_trimmed and not is_for_one_pass
 
     @property
     def caches_samples(self) -> bool:
@@ -195,15 +223,19 @@ class HolderFacts:
         """Whether it holds data from one finite pass of inference. A server's requests are no pass."""
         if self.rise.trains or self.rise.epochs > 1 or self.kind not in kinds.DATA:
             return False
-        serves = self.run_length.serves and self.run_length.phase_steps_left is None
-        return not serves or self.usage.attended
+        return not self.is_endless or self.usage.attended
+
+    @property
+    def is_endless(self) -> bool:
+        return self.run_length.serves and self.run_length.phase_steps_left is None
 
     # How it has grown.
 
     @property
     def steady(self) -> bool:
         """Whether its growth shows no sign of levelling off, or by the code cannot level off."""
-        return self.rise.late_share >= thresholds.STEADY or (self.always_added_to and not self.usage.keyed)
+        cannot_level_off = (self.always_added_to and not self.usage.keyed) or self.bound.strands
+        return self.rise.late_share >= thresholds.STEADY or cannot_level_off
 
     @property
     def bytes_levelled_off(self) -> bool:
@@ -230,6 +262,11 @@ class HolderFacts:
         seconds = self.rise.last.at.time - self.rise.first.at.time
         if self.rise.trains:  # Buffers in training are meant to fill for a long time.
             return self.always_added_to and seconds >= thresholds.PATIENCE_SECONDS
+        usage = self.usage
+        # Steps are as good as time where each adds an item, with no test, and no line takes any out.
+        is_certain = self.users and usage.sites and not (usage.conditional or usage.removals or usage.read_whole)
+        if is_certain and not self.is_memo and self.rise.steps >= thresholds.OUTLASTED_STEPS:
+            return True
         if self.always_added_to:
             return seconds >= thresholds.OUTLASTED_SECONDS
         return seconds >= thresholds.OUTLASTED_SECONDS_IF_UNSURE

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from leakcb.code import code_reading, source
+from leakcb.code.after_loop import Stack
 from leakcb.code.code_reading import Program
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.sighting import UNSEEN, Sighting
@@ -33,11 +34,12 @@ class Locator:
         group: HolderGroup,
         seen: Sighting = UNSEEN,
         kind: kinds.HolderKind | None = None,
+        loop: Stack = (),
     ) -> tuple[HolderUsage, Location | None]:
         lead = group.lead
         if group.known and not group.known.entry.watchable:
             seen = UNSEEN
-        usage = self._usage(program, group, seen)
+        usage = self._usage(program, group, seen, loop)
         if kind in (kinds.GRAPHS, kinds.VIEWS, kinds.SHARED_TENSORS):
             usage = dataclasses.replace(usage, sites=usage.keeping_graphs(usage.sites))
         if seen.library_line:
@@ -45,14 +47,14 @@ class Locator:
         where = code_reading.choose_location(usage, seen.line, sure=code_reading.owned_by_user(lead.path, lead.nodes))
         return usage, where if seen.line else _by_adding_call(program, group, kind, where)
 
-    def _usage(self, program: Program, group: HolderGroup, seen: Sighting) -> HolderUsage:
+    def _usage(self, program: Program, group: HolderGroup, seen: Sighting, loop: Stack) -> HolderUsage:
         lead = group.lead
         if usage := self._usages.get((lead.path, seen)):
             return usage
         if len(self._usages) > _MOST_REMEMBERED:
             self._usages.clear()
         had_its_chance = program.effort.share_spent < _FAIR_START and pause.has_time_for_a_search()
-        usage = code_reading.usage_of(program, lead.path, lead.nodes, seen, group.filled_field())
+        usage = code_reading.usage_of(program, lead.path, lead.nodes, seen, group.filled_field(), loop)
         if had_its_chance or not usage.unread:
             self._usages[lead.path, seen] = usage
         return usage

@@ -17,12 +17,13 @@ from leakcb.leaks import thresholds, wording
 from leakcb.leaks.catalogue.entry import GrowthKind
 from leakcb.leaks.holders import advising, kinds
 from leakcb.leaks.holders.facts import HolderFacts
+from leakcb.leaks.holders.repeats import Keys
 from leakcb.model.advice import Wording
 from leakcb.model.evidence import ALWAYS_A_BUG, MAY_STOP, UNKNOWN, Behaviour, ExpectedEnd
 from leakcb.support import frames
 
 _UNBOUNDED = Behaviour(unbounded=True)
-_UNBOUNDED_UNLESS_CLEARED = Behaviour(unbounded=True, expected_end=ExpectedEnd())
+_UNBOUNDED_UNLESS_IT_STOPS = Behaviour(unbounded=True, expected_end=ExpectedEnd())
 _OUTLIVED = Behaviour(unbounded=True, outlived=True)
 
 
@@ -93,6 +94,17 @@ def _until_read(holder: HolderFacts) -> Behaviour:
     return Behaviour(expected_end=ExpectedEnd(firm, steps, collected=True))
 
 
+def _until_used(holder: HolderFacts) -> Behaviour:
+    run_length = holder.run_length
+    if holder.in_one_pass:
+        steps = run_length.phase_steps_left
+    elif holder.awaits_clearing and not holder.clearing_overdue:
+        steps = run_length.epoch_steps_left
+    else:
+        steps = run_length.steps_left
+    return Behaviour(expected_end=ExpectedEnd(firm=True, steps=steps, collected=True))
+
+
 def _until_pass_ends(holder: HolderFacts) -> Behaviour:
     return _ends(holder.run_length.phase_steps_left)
 
@@ -109,6 +121,10 @@ def _until_cleared(holder: HolderFacts) -> Behaviour:
 def _past_clearing(holder: HolderFacts) -> Behaviour:
     epochs_overdue = holder.rise.epochs - (holder.bound.period or 0)
     return Behaviour(unbounded=epochs_overdue > 0, outlived=epochs_overdue > 1)
+
+
+def _until_keys_run_out(holder: HolderFacts) -> Behaviour:
+    return _ends(None, firm=not holder.steady)
 
 
 def _until_each_sample_is_seen(holder: HolderFacts) -> Behaviour:
@@ -156,7 +172,7 @@ def _by_use(holder: HolderFacts) -> Wording:
 RULES = (
     # 1. Growth that is always a bug, even if it would level off some day. An exception comes before its rule.
     # Hooks whose handles are kept may be removed when the epoch ends.
-    Rule(lambda h: h.kind is kinds.HOOKS and h.may_be_for_one_epoch and h.keeps_handle, _UNBOUNDED_UNLESS_CLEARED),
+    Rule(lambda h: h.kind is kinds.HOOKS and h.may_be_for_one_epoch and h.keeps_handle, _UNBOUNDED_UNLESS_IT_STOPS),
     Rule(lambda h: h.kind is kinds.HOOKS, ALWAYS_A_BUG),
     Rule(lambda h: h.kind in kinds.SLICES and h.wastes_much, ALWAYS_A_BUG),
     Rule(lambda h: h.graphs_in_inference, ALWAYS_A_BUG, _no_grad),
@@ -168,10 +184,12 @@ RULES = (
     Rule(lambda h: h.unlimited and h.kind in kinds.HANDLES and not h.may_keep_handles, ALWAYS_A_BUG),
     Rule(lambda h: h.unlimited and h.is_backlog and not h.in_first_epoch, ALWAYS_A_BUG),
     #
-    # 2. The container or the code has a limit.
+    # 2. The container or the code has a limit, or the code is gathering a result.
     Rule(lambda h: h.capacity, _until_full, wording.BOUNDED),
     Rule(lambda h: h.bound.bounded and h.bound.flushed, _until_bound, wording.UNTIL_CLEARED),
     Rule(lambda h: h.bound.bounded, _until_bound, wording.BOUNDED),
+    # What the code uses after the loop ends with that loop, whatever its other limits are.
+    Rule(lambda h: h.is_collected, _until_used, _results),
     # A limit that cannot be read is never a leak, but the user hears of growth that goes on from epoch to epoch.
     Rule(lambda h: h.bound.pending or (h.bound.doubtful and h.in_first_epoch), MAY_STOP, _unread),
     Rule(lambda h: h.bound.doubtful, UNKNOWN, _unread),
@@ -187,11 +205,14 @@ RULES = (
     #
     # 5. The code shows no end, so it goes by what the holder has outlived.
     Rule(lambda h: h.bytes_levelled_off, MAY_STOP, _by_use),
+    Rule(lambda h: h.may_be_cache and h.keys is Keys.LEVELLING, _until_keys_run_out, _by_use),
     Rule(lambda h: h.outlived_passes, _OUTLIVED, _if_plain(wording.EACH_PASS)),
     Rule(lambda h: h.awaits_last_sample, _until_each_sample_is_seen, _by_use),
-    Rule(lambda h: h.epoch_end_may_clear and h.never_read_whole, _UNBOUNDED_UNLESS_CLEARED, _by_use),
+    Rule(lambda h: h.epoch_end_may_clear and h.never_read_whole, _UNBOUNDED_UNLESS_IT_STOPS, _by_use),
     Rule(lambda h: h.epoch_end_may_clear, _until_epoch_ends, _by_use),
     Rule(lambda h: not h.steady, MAY_STOP, _by_use),
+    Rule(lambda h: h.may_be_cache and h.keys is Keys.REPEATING, _UNBOUNDED_UNLESS_IT_STOPS, _by_use),
+    Rule(lambda h: h.may_be_cache and h.keys is Keys.UNABATED, _UNBOUNDED, _by_use),
     Rule(lambda h: h.outlived_epochs or h.outlasted, _OUTLIVED, _by_use),
     Rule(lambda h: True, _UNBOUNDED, _by_use),
 )

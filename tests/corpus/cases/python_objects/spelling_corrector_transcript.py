@@ -37,4 +37,4 @@ def run(hooks, leaky: bool) -> None:
         note(path, f"step {step}\n{spell(text)}\n->\n{spell(logits.argmax(-1))}\n")
         hooks.step()
     with path.open("a") as file:
-        file.write(TRANSCRIPT)
+        file.write(TRANSCRIPT[-10_000:])

@@ -1,0 +1,150 @@
+"""A leak is what will not be used: results, caches whose keys repeat, and excuses that do not come true."""
+
+import contextlib
+import random
+
+import lightning
+import pytest
+import torch
+from runs import QUIET, block, record
+from torch import nn
+from torch.utils.data import DataLoader
+
+from leakcb import LeakCallback, LeakError, LeakMonitor, assert_no_leak
+from leakcb.detection.series import Point, Series
+from leakcb.leaks.holders.repeats import Keys, keys_of
+from leakcb.model.position import Position
+
+
+def statuses(log_dir):
+    """Each that a finding ever had."""
+    return {entry["finding"]["status"] for entry in record(log_dir, "finding")}
+
+
+def train(monitor):
+    history = []
+    for epoch in range(6):
+        for _ in monitor.watch(range(10)):
+            pass
+        history.append({"epoch": epoch, "weights": block(1024)})
+    return history
+
+
+def test_what_the_caller_reads_is_not_mentioned(tmp_path):
+    with LeakMonitor("abort", log_dir=tmp_path, checkpoint=lambda: None) as monitor:
+        torch.stack([each["weights"] for each in train(monitor)]).mean(0)
+    assert not statuses(tmp_path)
+
+
+def test_a_read_of_another_field_is_no_use(tmp_path):
+    with LeakMonitor(log_dir=tmp_path) as monitor:
+        assert [each["epoch"] for each in train(monitor)]
+    assert "leak" in statuses(tmp_path)
+
+
+def test_a_read_does_not_excuse_graphs(monitor):
+    layer, losses = nn.Linear(64, 64), []
+    for _ in monitor.watch(range(60)):
+        losses.append(layer(torch.ones(512, 64)).exp().mean())
+    torch.stack(losses).mean()
+    assert [(each.status, each.cause) for each in monitor.findings] == [("leak", "autograd_graph")]
+
+
+def test_a_step_that_keeps_results_fails_its_assertion():
+    kept = []
+    with pytest.raises(LeakError):
+        assert_no_leak(lambda: kept.append(block()), steps=40)
+    torch.stack(kept)
+
+
+class Snapshots(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.copies = nn.Linear(8, 1), []
+
+    def training_step(self, batch):
+        return self.net(batch).mean()
+
+    def on_train_epoch_end(self):
+        self.copies.append(block(1024))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Averaged(Snapshots):
+    def on_fit_end(self):
+        torch.stack(self.copies).mean(0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("module", "expected"), [(Averaged, []), (Snapshots, ["leak"])])
+def test_a_trainers_last_hook_comes_after_the_loop(module, expected, tmp_path):
+    callback = LeakCallback(log_dir=tmp_path)
+    trainer = lightning.Trainer(max_epochs=6, logger=False, callbacks=[callback], **QUIET)
+    trainer.fit(module(), DataLoader(torch.ones(10, 8)))
+    assert [each.status for each in callback.findings] == expected
+
+
+@pytest.mark.parametrize(("keys", "is_leak"), [(1000, False), (10**12, True)])
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_cache_is_a_leak_only_if_its_keys_do_not_repeat(keys, is_leak, interrupted, tmp_path):
+    cache, draw = {}, random.Random(0)
+    with contextlib.suppress(KeyboardInterrupt), LeakMonitor(log_dir=tmp_path) as monitor:
+        for _ in range(5):
+            for _ in monitor.watch(range(60)):
+                key = draw.randrange(keys)
+                if key not in cache:
+                    cache[key] = block(32)
+        if interrupted:
+            raise KeyboardInterrupt
+    assert ("leak" in statuses(tmp_path)) == is_leak
+
+
+def keys_after(steps, draw):
+    series, seen, due = Series(), set(), 4
+    for step in range(1, steps + 1):
+        seen.add(draw())
+        if step in (due, steps):
+            series.add(Point(Position(step, step), len(seen)))
+            due += max(4, step // 6)
+    return keys_of(series.rise(), series.points)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_pool_of_keys_is_told_from_a_few_common_ones(seed):
+    draw = random.Random(seed)
+    assert keys_after(700, lambda: draw.randrange(2000)) is Keys.LEVELLING
+    assert keys_after(3000, lambda: draw.randrange(5) if draw.random() < 0.3 else draw.random()) is Keys.EVER_NEW
+
+
+def test_a_late_start_is_no_excuse_at_the_end(tmp_path):
+    def run(monitor, kept, warm_up):
+        for step in monitor.watch(range(160)):
+            if step > warm_up:
+                kept.append(block())
+
+    kept = []
+    with LeakMonitor(log_dir=tmp_path) as monitor:
+        run(monitor, kept, 60)
+    assert statuses(tmp_path) == {"leak"}
+
+
+def test_entries_that_a_removal_leaves_behind_are_a_leak_though_they_come_unevenly(monitor):
+    waiting = {}
+    for number in range(400):
+        waiting[number] = block()
+        if number % (3 if number < 200 else 5):
+            waiting.pop(number)
+        monitor.step("predict")
+    monitor.close()
+    assert [each.status for each in monitor.findings] == ["leak"]
+
+
+def test_a_fast_stream_is_judged_by_its_steps(monitor):
+    frames = []
+    for _ in range(400):
+        frames.append(block(16))
+        frames[-1].sum()
+        monitor.step("predict")
+    assert [each.status for each in monitor.findings] == ["leak"]
