@@ -107,7 +107,8 @@ class CallPaths:
             return False
         # A trace sees a generator being called each time that it is resumed.
         was_seen = self._was_called(routine) and not routine.code.co_flags & _RESUMABLE
-        return was_seen or self._is_in_running_loop(call) or overrides_a_library(self._functions.of(call.routine))
+        caller = self._functions.of(call.routine)
+        return was_seen or self._is_in_running_loop(call) or (overrides_a_library(caller) and not runs_once(caller))
 
     def _was_called(self, function: Routine | Function) -> bool:
         return (function.code.co_filename, function.code.co_firstlineno) in self._ran

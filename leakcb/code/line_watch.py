@@ -5,15 +5,12 @@ A torch mode would change results and compiled graphs. Tracing changes neither.
 
 from __future__ import annotations
 
-import os
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
-
-import torch
 
 from leakcb.code.effort import Effort
 from leakcb.code.functions import FunctionKey, key_of
@@ -33,7 +30,6 @@ _MAX_CHANGES = 256
 _MOST_VISITS = 4
 # A rise that another thread causes is spread over many lines, so that none has this share of it.
 _LEAST_SHARE = 0.4
-_KERNEL_FILES = {torch.nn.modules.conv.__file__: "convolution", torch.autograd.__file__: "backward"}
 
 
 class _Reference:
@@ -97,11 +93,6 @@ class LineWatch:
         """`limits` are read where they run, once in each step. Of the `library_lines`, the callers are noted."""
         self.step = self._first_step = step
         self.changes: dict[Hashable, dict[Line, list[float]]] = {key: {} for key in measures}
-        self.net: dict[Hashable, dict[Line, float]] = {key: {} for key in measures}
-        self.library_files: dict[Line, set[str]] = {}
-        """The files of the libraries' `forward` methods that each line ran."""
-        self.kernels: dict[Line, set[str]] = {}
-        """The kinds of torch's work that each line ran: `convolution` and `backward`."""
         self._measures = measures
         self._containers = {key: each.container for key, each in measures.items() if isinstance(each, Length)}
         lengths = ((key, each) for key, each in measures.items() if isinstance(each, Length) and each.library_name)
@@ -163,17 +154,12 @@ class LineWatch:
             callers=self.libraries.callers_of(key),
         )
 
-    def inner_net(self, key: Hashable) -> dict[Line, float]:
-        """The net change on each line inside the loop."""
-        return {line: net for line, net in self.net[key].items() if line not in self._outer}
-
     def on_line(self, line: Line) -> None:
         try:
             for key, measure in self._measures.items():
                 value = measure()
                 if change := value - self._values[key]:
                     self._values[key] = value
-                    self.net[key][self._line] = self.net[key].get(self._line, 0) + change
                     changes = self.changes[key].setdefault(self._line, [])
                     if len(changes) < _MAX_CHANGES:
                         changes.append(change)
@@ -186,10 +172,6 @@ class LineWatch:
         for container in self._containers.values():
             container()  # This lets go of a container that a library has dropped.
         self._called.add((code.co_filename, code.co_firstlineno))
-        if code.co_name == "forward" and len(self.library_files) < _MAX_CHANGES:
-            self.library_files.setdefault(self._line, set()).add(os.path.basename(code.co_filename))
-        if code.co_filename in _KERNEL_FILES and len(self.kernels) < _MAX_CHANGES:
-            self.kernels.setdefault(self._line, set()).add(_KERNEL_FILES[code.co_filename])
         return id(code) in self._with_limits or self.libraries.follows(code)
 
     def wants(self, line: Line) -> bool:

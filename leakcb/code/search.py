@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from leakcb.code.bytecode.routine import Does, Expr, Op, Site, Statement
+from leakcb.code.bytecode.routine import Does, Op, Site, Statement
 from leakcb.code.effort import Effort, UnreadCodeError
 from leakcb.code.functions import Function, Functions
 from leakcb.support.frames import Line
@@ -46,11 +46,6 @@ class CodeSearch:
         expressions = [each.value for each in statements] + [each.target for each in statements if each.target]
         return {name for expr in expressions for name in expr.names()}
 
-    def called_on(self, line: Line) -> list[str]:
-        """The dotted name of each function that a line calls, such as `F.conv2d`."""
-        statements = (site.statement for site in self._on_line(line))
-        return [_dotted(each.value.parts[0]) for each in statements if each.does is Does.CALL]
-
     def _on_line(self, line: Line) -> list[Site]:
         return [site for site in self._sites(self._functions.on_line(line)) if site.line == line]
 
@@ -76,8 +71,3 @@ def _adds_to(statement: Statement, name: str) -> bool:
     if target is None or target.without_subscripts().name != name:
         return False
     return target.op is Op.ITEM or name in value.names()
-
-
-def _dotted(expr: Expr) -> str:
-    names = [node.name for node in expr.walk(lambda node: node.parts[:1]) if node.name]
-    return ".".join(reversed(names))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 import sys
 import time
 import weakref
@@ -12,6 +13,8 @@ from typing import Any, Protocol
 
 _RESERVE_BYTES = 32 << 20
 _UNWINDING_SECONDS = 120
+# The record's thread and the last inspection may each have a file open.
+_SPARE_DESCRIPTORS = 3
 
 
 class ErrorExplainer(Protocol):
@@ -26,6 +29,7 @@ class ErrorExplainer(Protocol):
 # The latest comes last.
 _listeners: weakref.WeakKeyDictionary[ErrorExplainer, None] = weakref.WeakKeyDictionary()
 _reserve: mmap.mmap | None = None
+_spare_descriptors: list[int] = []
 _shell: Any = None
 _last_error: tuple[int, int] | None = None
 _last_error_time = 0.0
@@ -52,6 +56,7 @@ def listen(listener: ErrorExplainer) -> None:
     if _reserve is None:
         with contextlib.suppress(OSError):
             _reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
+            _spare_descriptors.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_DESCRIPTORS))
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
     if shell is not None:
@@ -97,9 +102,12 @@ def has_room() -> bool:
 
 
 def release_reserve() -> None:
-    """Address space that is never touched, kept so that an error can be explained when there is no other."""
+    """Address space and file descriptors, kept so that an error can be explained when there are no others."""
     global _reserve
     _reserve = None
+    with contextlib.suppress(OSError):
+        while _spare_descriptors:
+            os.close(_spare_descriptors.pop())
 
 
 def notify(error: BaseException) -> None:

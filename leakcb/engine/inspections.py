@@ -15,12 +15,14 @@ from leakcb.leaks import thresholds, verdict
 from leakcb.leaks.account import remainder
 from leakcb.leaks.account.closing import Account, Closing
 from leakcb.leaks.account.ledger import live_change
+from leakcb.leaks.detectors import handles
 from leakcb.leaks.inspector import Inspector, Result
 from leakcb.leaks.verdict import Suspect, Verdict
 from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HANDLES, HOST, Readings
 from leakcb.model.position import Position, RunLength
 from leakcb.policy.actions.base import Alarm
+from leakcb.support.oom_errors import is_out_of_descriptors
 from leakcb.support.time_budget import INSPECTION, Budget
 
 _USUAL_LINE_WATCH_SECONDS = 0.05
@@ -68,13 +70,18 @@ class Inspections:
         self.poll_line_watch(at.step, stop=True)
         candidates = self._new_leaks_at_end(self.result, at)
         leaks = [each for each in candidates if verdict.still_grows(each, self.result.at, at, self._curves)]
-        if walk and (candidates or self.result.pending or self._has_grown_unseen(at)):
+        is_out_of_files = error is not None and is_out_of_descriptors(error)
+        if walk and (candidates or self.result.pending or self._has_grown_unseen(at) or is_out_of_files):
             last = self._final = self._look(at, {}, final=True, error=error)
             # A function that has returned took its variables with it. For those, the inspection before stands.
             leaks = [each for each in leaks if not (last.complete and last.could_see(each.evidence))]
             leaks += [each for each in self._new_leaks_at_end(last, at) if each.evidence.root]
         if interrupted:  # The error may be all that kept an expected end from coming.
             leaks = [each for each in leaks if not each.evidence.behaviour.expected_end]
+        if error is not None and is_out_of_files:
+            leaks = [each for each in leaks if each.memory != HANDLES]
+            found = [*(self._final.found if self._final else ()), *self.result.found]
+            leaks.append(handles.to_blame(found, self._curves, at, error))
         return self._run.tracker.review(leaks, at, RunLength(), self._forecast, complete=False)
 
     def account(self, at: Position) -> Account:

@@ -27,6 +27,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from leakcb.support import user_code
 from leakcb.support.signals import pass_on_signals
@@ -72,6 +73,8 @@ _SLOT_TYPES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 _POINTER = struct.calcsize("P")
+# Stepping over an element writes its reference count, for which a forked worker must copy the element's page.
+_LONGEST_STRIDE_IN_WORKER = 32
 
 
 def of_class(cls: type, name: str) -> Any:
@@ -143,6 +146,8 @@ def elements(obj: Any, layout: ClassLayout, most: int) -> list[tuple[Any, Any]]:
     stride = max(1, math.ceil(length(obj, layout) / most))
     # A stride that is a multiple of 2, 3 or 5 could hit the same member of each group, as of an lru_cache's triples.
     stride += next(shift for shift in (0, 1, -1, 2, -2, 3) if math.gcd(stride + shift, 30) == 1)
+    if stride > _LONGEST_STRIDE_IN_WORKER and base not in (list, tuple) and get_worker_info():
+        return _newest(obj, base, most)
     if base is dict:
         return list(itertools.islice(_lazily(dict.items, obj), 0, None, stride))
     if base in (list, tuple):
@@ -150,6 +155,13 @@ def elements(obj: Any, layout: ClassLayout, most: int) -> list[tuple[Any, Any]]:
     else:
         values = list(itertools.islice(_values(obj, layout), 0, None, stride))
     return list(zip(itertools.count(0, stride), values, strict=False))
+
+
+def _newest(obj: Any, base: Any, most: int) -> list[tuple[Any, Any]]:
+    """The last elements, or any of a set's."""
+    if base is dict:
+        return list(itertools.islice(_lazily(reversed, dict.items(obj)), most))
+    return list(enumerate(itertools.islice(_lazily(getattr(base, "__reversed__", base.__iter__), obj), most)))
 
 
 def elements_among(obj: Any, layout: ClassLayout, ids: set[int]) -> list[tuple[Any, Any]]:

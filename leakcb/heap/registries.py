@@ -25,14 +25,15 @@ def library_modules() -> dict[str, Any]:
     }
 
 
-def containers() -> list[tuple[Name, Any]]:
-    """Every container or cache that is not empty, up to three attributes from a library's module."""
+def containers(modules: dict[str, Any] | None = None) -> list[tuple[Name, Any]]:
+    """Every container or cache that is not empty, up to three attributes from these modules or any library's."""
+    modules = library_modules() if modules is None else modules
     reader = Reader()
     seen = set(user_code.loaded_modules()[0])
     found = []
     # This is a stack, so the newest modules come first and torch's own last.
     pending: list[tuple[tuple[str, ...], Any]] = [
-        ((name,), user_code.namespace(module).items()) for name, module in library_modules().items()
+        ((name,), user_code.namespace(module).items()) for name, module in modules.items()
     ]
     while pending:
         address, items = pending.pop()

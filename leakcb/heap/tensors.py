@@ -55,21 +55,26 @@ def blocks(tensor: torch.Tensor) -> list[Block]:
     try:
         if _dispatches(tensor) and not torch_private.has_own_data(tensor):
             return []
-        layout = _T.layout.__get__(tensor)
-        if layout is torch.strided:
+        if _T.layout.__get__(tensor) is torch.strided:
             return _dense(tensor)
-        with torch.no_grad():
-            if layout is torch.sparse_coo:
-                parts = torch_private.sparse_coo_parts(tensor)
-            elif layout in _COMPRESSED:
-                parts = tuple(part(tensor) for part in (*_COMPRESSED[layout], _T.values))
-            else:  # An MKL-DNN tensor has no storage to ask.
-                size = _T.numel(tensor) * _T.element_size(tensor)
-                return [Block(id(tensor), "host", size, viewed=size)]
+        if parts := strided_parts(tensor):
             return [block._replace(sharers=1) for part in parts for block in _dense(part)]
+        size = _T.numel(tensor) * _T.element_size(tensor)
+        return [Block(id(tensor), "host", size, viewed=size)]
     except (RuntimeError, ValueError) as error:  # There is no storage inside a functorch transform.
         pass_on_signals(error)
         return []
+
+
+def strided_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The tensor itself, or a sparse one's indices and values. An MKL-DNN tensor has no storage, and so no parts."""
+    layout = _T.layout.__get__(tensor)
+    if layout is torch.strided:
+        return (tensor,)
+    with torch.no_grad():
+        if layout in _COMPRESSED:
+            return tuple(part(tensor) for part in (*_COMPRESSED[layout], _T.values))
+        return torch_private.sparse_coo_parts(tensor) if layout is torch.sparse_coo else ()
 
 
 def bytes_by_memory(found: Iterable[torch.Tensor]) -> Counter[str]:

@@ -34,12 +34,17 @@ def newest_objects() -> list[Any]:
     return old + young
 
 
-def instances(among: list[Any], *classes: type) -> list[Any]:
-    """Those that belong to these classes or their subclasses. The loop over the objects runs in C."""
+def family_of(*classes: type) -> list[type]:
+    """The classes with all their subclasses."""
     family = list(classes)
     for cls in family:
         family += type.__subclasses__(cls)
-    wanted = set(map(id, family))
+    return family
+
+
+def instances(among: list[Any], *classes: type) -> list[Any]:
+    """Those that belong to these classes or their subclasses. The loop over the objects runs in C."""
+    wanted = set(map(id, family_of(*classes)))
     class_ids = map(id, map(type, among))
     return list(itertools.compress(among, map(wanted.__contains__, class_ids)))
 
@@ -47,7 +52,7 @@ def instances(among: list[Any], *classes: type) -> list[Any]:
 def iterators() -> list[Any]:
     """What only a `for` statement may hold: the user's generators, `cycle(...)`, `tee(...)`, a DataLoader's pass."""
     # Going through all objects is the costly part, so it is done once for both kinds.
-    among = instances(newest_objects(), *_ITERATORS, *_loader_classes())
+    among = instances(newest_objects(), *_ITERATORS, *loader_classes())
     found = instances(among, *_ITERATORS)[:_MAX_ITERATORS]
     wanted = [each for each in found if type(each) is not types.GeneratorType or tree.is_users_code(each)]
     return wanted + _loader_passes(among)
@@ -64,15 +69,10 @@ def iterator_roots(iterator: Any) -> list[tuple[Name, Any]]:
     return [(Name("dataset", library=True), Reader().variables(iterator).get("_dataset"))]
 
 
-def loader_iterators() -> list[dict[str, Any]]:
-    """The attributes of each DataLoader pass that is under way."""
-    return [Reader().variables(each) for each in _loader_passes(newest_objects())]
-
-
 def _loader_passes(among: list[Any]) -> list[Any]:
-    return instances(among, *_loader_classes())[:_MAX_LOADERS]
+    return instances(among, *loader_classes())[:_MAX_LOADERS]
 
 
-def _loader_classes() -> list[type]:
+def loader_classes() -> list[type]:
     base = torch_private.loader_iterator_class()
     return [base] if base else []

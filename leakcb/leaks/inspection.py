@@ -120,6 +120,8 @@ class Detection:
     watches: list[MeasureWatch | LengthWatch] = field(default_factory=list)
     focus: Focus = field(default_factory=Focus)
     """Where later walks should look closely too."""
+    heap_rate: float = 0.0
+    """The C heap gains this much in a step, and a watch could name the line."""
     record_stacks: bool = False
     """The CUDA allocator's history could name the line."""
     unexplained: dict[Memory, float] = field(default_factory=dict)

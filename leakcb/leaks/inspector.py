@@ -20,7 +20,7 @@ from leakcb.leaks.account.ledger import Ledger
 from leakcb.leaks.detectors import DETECTORS
 from leakcb.leaks.holders import groups
 from leakcb.leaks.holders.path_history import PathHistory
-from leakcb.leaks.inspection import Detection, Inspection, LengthWatch
+from leakcb.leaks.inspection import Detection, Detector, Inspection, LengthWatch
 from leakcb.leaks.libraries import Libraries
 from leakcb.leaks.verdict import Suspect
 from leakcb.model.evidence import Evidence
@@ -68,7 +68,14 @@ class Inspector:
     """`stacks` asks for the CUDA allocator's stacks on any unexplained growth, since the policy takes snapshots."""
 
     def __init__(
-        self, curves: Curves, ignore: Sequence[str], errors: InternalErrors, *, scale: float, stacks: bool
+        self,
+        curves: Curves,
+        ignore: Sequence[str],
+        errors: InternalErrors,
+        *,
+        scale: float,
+        stacks: bool,
+        detectors: Sequence[type[Detector]] = DETECTORS,
     ) -> None:
         self._curves = curves
         self._forecaster = Forecaster(curves)
@@ -77,7 +84,7 @@ class Inspector:
         self._scale = scale
         self._stacks = stacks
         self._paths = PathHistory()
-        self._detectors = [detector() for detector in DETECTORS]
+        self._detectors = [detector() for detector in detectors]
         self._inspections_with_stacks = 0
         self.lines = LineFinder()
         self._libraries = Libraries(self.lines)
@@ -155,6 +162,8 @@ class Inspector:
     def _carry_out(self, detections: list[Detection], inspection: Inspection) -> None:
         for detection in detections:
             self._paths.focus.add(detection.focus)
+            if detection.heap_rate:
+                self.lines.request_heap(detection.heap_rate)
             for watch in detection.watches:
                 if isinstance(watch, LengthWatch):
                     self.lines.request_length(

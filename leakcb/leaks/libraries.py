@@ -17,6 +17,7 @@ from leakcb.leaks.inspection import Detection
 from leakcb.model.advice import Advice
 from leakcb.model.evidence import Evidence
 from leakcb.model.findings import Location
+from leakcb.model.gauges import WORKERS
 from leakcb.support import frames, user_code
 
 _AFTER_CALL = "after that call"
@@ -40,7 +41,8 @@ class Libraries:
         """Evidence on a new line is held back for one inspection, so that its first message has the call."""
         for index, evidence in enumerate(detection.evidence):
             where = evidence.location
-            if where is None or not user_code.is_installed(where.file):
+            # A worker has completed its own evidence.
+            if where is None or not user_code.is_installed(where.file) or evidence.root == WORKERS:
                 continue
             line = where.file, where.line
             if where.caller is None:

@@ -40,6 +40,11 @@ FILES = Wording(
     "{name} gains open files or sockets, and they are not closed.",
     "Open them in a `with` block, or close them.",
 )
+FEW_DESCRIPTORS = Wording(
+    "The run has died for lack of file descriptors, though they were not seen to pile up from step to step.",
+    "Raise the limit with `ulimit -n`, or open fewer files at once. Each tensor in a DataLoader's waiting batches has "
+    "one, unless you call torch.multiprocessing.set_sharing_strategy('file_system').",
+)
 THREADS = Wording(
     "{name} gains threads that never end.",
     "Reuse one thread or pool, or close and join each when its work is done.",
@@ -190,13 +195,34 @@ COPY_ON_ACCESS = Wording(
     "Reading a Python object writes its reference count, so each worker slowly copies all of {name}.",
     "Store {name} as one NumPy array or tensor, not as many Python objects.",
 )
-WORKER_CACHE = Wording(
-    "Each worker fills its own copy of {name}.",
-    "Drop the cache, bound it, or put it in one shared tensor made before the workers start.",
+IN_WORKERS = Wording(
+    "Each DataLoader worker fills its own copy, which the main process can neither read nor clear.",
+    "Limit or clear {name} in the code that adds to it, or pass persistent_workers=False to free it after each pass.",
 )
-UNEXPLAINED_WORKERS = Wording(
-    "The workers' private memory grows, and nothing on the data set explains it.",
-    "Run with num_workers=0, where leakcb can see inside.",
+NATIVE_IN_WORKER = Wording(
+    "A worker's heap gains bytes on this line, and they stay. No variable there was seen to hold them, so a guess is "
+    "that native code does; to check, leave out this call and see whether the growth stops.",
+    "",
+)
+UNHELD_IN_WORKER = Wording(
+    "A worker's live bytes grow, and none of the variables that were read there holds them.",
+    "Look for a cache or a registry in what the data set calls. Workers that are not persistent, with shorter passes, "
+    "give the memory back after each.",
+)
+COPYING_WORKERS = Wording(
+    "The workers allocate little, but come to have their own copies of the main process's pages, as when they read "
+    "many of its Python objects.",
+    "Store what the data set reads in NumPy arrays or tensors, not as many Python objects.",
+)
+SLACK_IN_WORKERS = Wording(
+    "The workers take more memory, but one that was inspected did not have that much more in use. A guess is that "
+    "their heaps are fragmenting.",
+    "To check, set MALLOC_MMAP_THRESHOLD_=65536, which prevents that. Workers that are not persistent give it back.",
+)
+UNINSPECTED_WORKERS = Wording(
+    "The workers allocate more and more, and none could be inspected: they are no DataLoader's, last for too few "
+    "batches, or have a timeout under 30 seconds.",
+    "With a DataLoader, pass persistent_workers=True and timeout=0 for one run, and leakcb will name the holder.",
 )
 FULL_SHARED_MEMORY = Wording(
     "/dev/shm is filling, and DataLoader workers pass their batches through it.",
@@ -227,16 +253,44 @@ RECOMPILATION = Wording(
     "Compile once, outside the loop; TORCH_LOGS=recompiles shows which guard fails. empty_cache cannot help.",
 )
 NATIVE = Wording(
-    "Native code allocates memory and does not free it; no Python object holds it.",
-    "Free or close what this call returns; memray's --native mode can show the C caller. empty_cache cannot help.",
+    "Native code allocates memory and does not free it; a search of all objects shows that no Python object holds it.",
+    "Free or close what this call makes, or make it once, outside the loop. If it stores data in a native object, such "
+    "as a database in memory, move that to disk or replace it now and then.",
+    way_round="Close what the library returns, if it can be closed, or make that call once, outside the loop. "
+    "Otherwise try another release of the package, or make the call in a child process that is replaced now and then.",
+)
+LIKELY_NATIVE = Wording(
+    "The heap gains bytes on this line, and they stay. That native code keeps them is a guess, as not every Python "
+    "object could be searched; to check, see that leakcb.census() at two steps shows no such growth.",
+    NATIVE.fix,
+)
+NATIVE_IN_TORCH = Wording(
+    NATIVE.why,
+    "The bytes are gained inside torch. Make this call once, outside the loop, if its result can be reused. Otherwise "
+    "compute it with another operator, dtype or layout (for CSR or CSC tensors, COO), or try another release of torch.",
+    way_round="The bytes are gained inside torch. Override the function that has this line, so that it reuses its "
+    "result or uses another operator, dtype or layout (for CSR or CSC tensors, COO); or try another release of the "
+    "package or of torch.",
+)
+TENSORS_IN_NATIVE = Wording(
+    NATIVE.why,
+    "The tensors that this line makes stay alive. Find the extension, scripted module or other native object that they "
+    "are passed to, and reset it or replace it now and then.",
+)
+NATIVE_WITHOUT_LINE = Wording(
+    NATIVE.why,
+    "No line of the loop's thread was seen to keep it. Leave out the step's native calls and its threads' work, one "
+    "at a time, until the growth stops; memray's --native mode can show the C caller.",
 )
 SHAPE_CACHE = Wording(
-    "The back end keeps a compiled kernel for each input shape, and the shapes keep changing.",
-    "Pad or bucket inputs to a few shapes, or lower ONEDNN_PRIMITIVE_CACHE_CAPACITY. empty_cache cannot help.",
+    "torch gains memory here for each shape that is new and none for a shape that repeats, as a cache of kernels does.",
+    "Pad or bucket inputs to a few shapes, or limit the cache: ONEDNN_PRIMITIVE_CACHE_CAPACITY on the CPU, "
+    "TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT for convolutions on CUDA.",
 )
-PLAN_CACHE = Wording(
-    "cuDNN keeps a plan on the host for each shape that a convolution gets, and the shapes keep changing.",
-    "Pad or bucket inputs to a few shapes, or set TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=1000. empty_cache cannot help.",
+MAYBE_SHAPE_CACHE = Wording(
+    "The shapes keep changing, so a guess is that torch caches a kernel for each. No shape was seen to repeat, and "
+    "it may be a plain leak; to check, give it one fixed shape and see whether the growth stops.",
+    f"{SHAPE_CACHE.fix} If it grows with one shape too, use another operator or another release of torch.",
 )
 
 # Growth without a holder.
@@ -256,6 +310,10 @@ ON_DEVICE = Wording(
 NOT_SEARCHED = Wording(
     "No holder was found, but the search was cut short: there are too many objects to go through them all.",
     "Print leakcb.census() at two steps and compare them; if native code holds it, memray's --native mode shows where.",
+)
+OBJECTS_STAY = Wording(
+    "The tensors, arrays or buffers that this line makes stay alive. The search for their holder was cut short.",
+    "Print leakcb.why_alive(obj) for one of them, and limit or clear what it names.",
 )
 SCATTERED = Wording(
     "New objects keep appearing below {name}, too scattered for one container to be named.",

@@ -90,6 +90,10 @@ class Memory(str):
     """The private bytes of the largest worker."""
     replaced = Quantity(count=True)
     """1 if that worker is another than at the last reading."""
+    pid = Quantity(count=True)
+    """That worker's process id."""
+    copied_share = Quantity(count=True)
+    """The share of its growth that is only copies of its parent's pages, and so has added nothing to what it maps."""
 
     # Of the handles.
     files = Quantity(drawn=True, count=True)

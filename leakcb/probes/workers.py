@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import multiprocessing.process
+import os
 import re
 import sys
 from collections import deque
@@ -16,7 +17,7 @@ from leakcb.probes import macos
 from leakcb.probes.missing import MissingReading
 
 # A new worker copies this much of its parent's pages as it starts.
-_WARM_UP_BYTES = 3 << 20
+WARM_UP_BYTES = 3 << 20
 _LEAST_RISE_BYTES = 1 << 18
 _LEAST_READINGS = 3
 
@@ -29,12 +30,21 @@ def daemon_children() -> list[int]:
 
 def anonymous_bytes() -> int:
     """Of all workers, with the pages that they share. It is cheap, and rises when they allocate. 0 off Linux."""
-    total = 0
-    for pid in daemon_children() if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError, ValueError):  # it has just exited
-            _, resident, shared = map(int, _read_proc(pid, "statm").split()[:3])
-            total += (resident - shared) * mmap.PAGESIZE
-    return total
+    return sum(map(_anonymous, daemon_children()))
+
+
+def _anonymous(pid: int) -> int:
+    with contextlib.suppress(OSError, ValueError):  # It has just exited, or there is no /proc.
+        _, resident, shared = map(int, _read_proc(pid, "statm").split()[:3])
+        return (resident - shared) * mmap.PAGESIZE
+    return 0
+
+
+def open_files(pid: int) -> int:
+    """0 if it has just exited, or off Linux."""
+    with contextlib.suppress(OSError):
+        return len(os.listdir(f"/proc/{pid}/fd"))
+    return 0
 
 
 def _read(pid: int) -> int | None:
@@ -86,7 +96,7 @@ class WorkerProbe:
         self._known: dict[int, int] = {}
         self._turns: deque[int] = deque()
         self._largest: deque[int] = deque(maxlen=6)
-        self._first = 0
+        self._first = self._first_anonymous = 0
         self._readings = 0
 
     @property
@@ -100,7 +110,7 @@ class WorkerProbe:
         sizes = self._largest
         if len(sizes) < _LEAST_READINGS:
             return False
-        return sizes[-1] - self._first >= _WARM_UP_BYTES and sizes[-1] - sizes[0] >= _LEAST_RISE_BYTES
+        return sizes[-1] - self._first >= WARM_UP_BYTES and sizes[-1] - sizes[0] >= _LEAST_RISE_BYTES
 
     def __call__(self) -> Readings:
         pids = daemon_children()
@@ -109,10 +119,13 @@ class WorkerProbe:
         largest = max(self._known, key=self._known.__getitem__, default=None)
         self._known = {pid: size for pid, size in self._known.items() if pid in pids}
         self._read_next(pids)
-        private = max(self._known.values(), default=0)
+        pid = max(self._known, key=self._known.__getitem__, default=0)
+        private = self._known.get(pid, 0)
+        anonymous = _anonymous(pid)
         if largest not in self._known:
             self._largest.clear()
             self._first = private
+            self._first_anonymous = anonymous
         self._largest.append(private)
         self._readings += 1
         mean = sum(self._known.values()) / max(1, len(self._known))
@@ -120,6 +133,8 @@ class WorkerProbe:
             WORKERS.private: mean * len(pids),
             WORKERS.largest: private,
             WORKERS.replaced: largest not in self._known,
+            WORKERS.pid: pid,
+            WORKERS.copied_share: anonymous and 1 - (anonymous - self._first_anonymous) / max(1, private - self._first),
         }
 
     def _read_next(self, pids: list[int]) -> None:

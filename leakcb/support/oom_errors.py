@@ -21,6 +21,7 @@ _MESSAGES = (
     "std::bad_alloc",
     "cannot allocate memory",  # ENOMEM, as from a failed mmap
 )
+_DESCRIPTOR_MESSAGES = ("too many open files", "received 0 items of ancdata")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -35,6 +36,12 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     message = str(error).lower()
     return any(text in message for text in _MESSAGES)
+
+
+def is_out_of_descriptors(error: BaseException) -> bool:
+    """torch reports it in its own words, and a DataLoader passes on only the text of a worker's error."""
+    causes = (each for each in (error, error.__cause__) if isinstance(each, (OSError, RuntimeError)))
+    return any(text in str(each).lower() for each in causes for text in _DESCRIPTOR_MESSAGES)
 
 
 def is_out_of_shared_memory(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from leakcb.support import signals
 
@@ -54,6 +55,17 @@ def data_address(tensor: torch.Tensor) -> int:
 def storage_key(storage: torch.UntypedStorage) -> int:
     """Identifies a storage without `data_ptr()`, which would copy a copy-on-write tensor."""
     return getattr(storage, "_cdata", None) or storage.data_ptr()
+
+
+def has_expired(reference: StorageWeakRef) -> bool:
+    """The reference's own method goes through Python, and is several times slower."""
+    return bool(torch.UntypedStorage._expired(reference.cdata))
+
+
+@or_else(True)
+def operators_are_observed() -> bool:
+    """Whether `torch.jit.trace` or a dispatch mode would see an operator that ran now."""
+    return bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
 
 
 @or_else(None)

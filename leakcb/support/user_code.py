@@ -18,7 +18,7 @@ _FRAMEWORKS = frozenset(
         *("hydra", "IPython", "ipykernel", "pytest", "_pytest", "pluggy", "xdist", "execnet", "debugpy", "coverage"),
     }
 )
-_PLUMBING = _FRAMEWORKS - {"transformers"}
+_PLUMBING = _FRAMEWORKS - {"transformers"} | {"numpy"}
 _OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep

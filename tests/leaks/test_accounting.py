@@ -17,7 +17,6 @@ from runs import MIB, block, record
 
 from leakcb import LeakError, LeakMonitor, assert_no_leak, census
 from leakcb.cli import main
-from leakcb.heap import keepers
 from leakcb.leaks import thresholds
 from leakcb.probes.malloc import read_heap
 
@@ -145,18 +144,6 @@ def malloc():
     yield lambda kib: pointers.append(ctypes.memset(ctypes.c_void_p(libc.malloc(kib * 1024)), 1, kib * 1024))
     for pointer in pointers:
         libc.free(pointer)
-
-
-@needs_heap
-@pytest.mark.parametrize(("most", "cause", "why"), [(None, "native_heap", "no Python"), (1000, "unknown", "cut short")])
-def test_native_code_is_blamed_only_after_a_full_search(most, cause, why, malloc, monitor, monkeypatch):
-    if most:
-        monkeypatch.setattr(keepers, "_LIBRARY_REFERENCES", most)
-    for _ in range(300):
-        malloc(64)
-        monitor.step()
-    (finding,) = monitor.findings
-    assert finding.cause == cause and why in finding.explanation
 
 
 @needs_heap

@@ -5,11 +5,11 @@ from leakcb.leaks.detectors.fragmentation import Fragmentation
 from leakcb.leaks.detectors.graph_cache import GraphCache
 from leakcb.leaks.detectors.handles import Handles
 from leakcb.leaks.detectors.recompilation import Recompilation
-from leakcb.leaks.detectors.workers import WorkerGrowth
 from leakcb.leaks.graphs.detector import KeptGraphs
 from leakcb.leaks.holders.detector import Holders
 from leakcb.leaks.inspection import Detector
 from leakcb.leaks.unexplained.detector import UnexplainedGrowth
+from leakcb.leaks.workers.detector import WorkerGrowth
 
 DETECTORS: tuple[type[Detector], ...] = (
     Holders,

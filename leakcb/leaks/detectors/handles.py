@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from leakcb.code import code_reading, source
+from leakcb.detection.curves import Curves
 from leakcb.detection.series import Rise, Series
 from leakcb.leaks import thresholds, wording
 from leakcb.leaks.inspection import Detection, Detector, Inspection, MeasureWatch
+from leakcb.leaks.verdict import Suspect, judge
 from leakcb.model.advice import Advice, Wording
-from leakcb.model.evidence import ALWAYS_A_BUG, Evidence
+from leakcb.model.evidence import ALWAYS_A_BUG, UNKNOWN, Evidence
 from leakcb.model.gauges import HANDLES, Gauge
-from leakcb.probes import handles
+from leakcb.model.position import Position
+from leakcb.probes import handles, workers
+from leakcb.support import frames, user_code
 
 # A DataLoader's pipes come and go by a few, and the line is sought well before there are enough to tell.
 _NOISE, _WORTH_FOLLOWING = 4, 12
+# Descriptors that have piled up are to blame for the last one from this share of the limit.
+_BLAMED_SHARE = 1 / 4
 
 
 class _HandleKind(NamedTuple):
@@ -69,6 +76,31 @@ class Handles(Detector):
                 # Threads that each open a file are one fault, so their evidence replaces that of the files.
                 detection.evidence = [_evidence(inspection, kind, rise)]
         return detection
+
+
+def to_blame(found: Sequence[Evidence], curves: Curves, at: Position, error: BaseException) -> Suspect:
+    """For a run that `error` has ended for lack of descriptors. `found` is its latest evidence, the newest first."""
+    files = curves.latest.get(HANDLES.files, 0)
+    grown = files - curves.first.readings.get(HANDLES.files, files)
+    steps = max(1, curves.step - curves.first.step)
+    least = _BLAMED_SHARE * (files + curves.latest.get(HANDLES.free, 0))
+    lines = [each for each in frames.traceback_lines(error) if user_code.is_user_file(each[0])]
+    where = source.location(*lines[-1], hint=True) if lines else None
+    evidence = Evidence(frozenset([str(HANDLES.files)]), "handles", {HANDLES: grown / steps}, curves.first, steps)
+    # A worker begins with copies of the main process's descriptors.
+    in_worker = max(map(workers.open_files, workers.daemon_children()), default=0)
+    if grown >= least > 0:
+        contents = f"{files:,.0f} file descriptors, {grown:,.0f} of them new"
+        evidence = replace(evidence, location=where, contents=contents, advice=Advice(wording.FILES, "The process"))
+        known = (each for each in found if each.rates.get(HANDLES, 0) >= _BLAMED_SHARE * grown / steps and each.advice)
+        evidence = replace(next(known, evidence), behaviour=ALWAYS_A_BUG)
+    elif in_worker - files >= least > 0:
+        contents = f"{in_worker:,} file descriptors in one worker"
+        advice = Advice(wording.FILES, "A DataLoader worker")
+        evidence = replace(evidence, behaviour=ALWAYS_A_BUG, contents=contents, advice=advice)
+    else:
+        evidence = replace(evidence, behaviour=UNKNOWN, location=where, advice=Advice(wording.FEW_DESCRIPTORS))
+    return Suspect(evidence, judge(evidence.behaviour), HANDLES, at.step)
 
 
 def _least_count(inspection: Inspection, rise: Rise) -> int:

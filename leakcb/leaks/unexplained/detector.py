@@ -70,7 +70,7 @@ class UnexplainedGrowth(Detector):
         rises = {}
         for memory in inspection.memories:
             rise = self._residuals.setdefault(memory, Residual(memory)).update(inspection, own_bytes)
-            if rise and rise.size >= thresholds.SEARCH_SIZE and not _has_holder(inspection, memory, rise):
+            if rise and rise.size >= thresholds.SEARCH_SIZE and not has_holder(inspection, memory, rise):
                 rises[memory] = rise
         if is_first:  # The first inspection fills caches of leakcb's own, with source files among other things.
             self._distrust_next_reading()
@@ -100,7 +100,7 @@ class UnexplainedGrowth(Detector):
             residual.disturbed = True
 
 
-def _has_holder(inspection: Inspection, memory: Memory, rise: Rise) -> bool:
+def has_holder(inspection: Inspection, memory: Memory, rise: Rise) -> bool:
     """Whether the earlier detectors' holders may account for the rise, within the error of their sizes."""
     holders = [each for each in inspection.found if memory in each.rates or each.cause == "autograd_graph"]
     claimed = sum(each.rates.get(memory, 0) for each in holders)

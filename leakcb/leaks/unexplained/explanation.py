@@ -7,13 +7,12 @@ import math
 from dataclasses import replace
 
 from leakcb.code import code_reading
-from leakcb.code.line_finder import HEAP
 from leakcb.detection.series import Rise
 from leakcb.heap import tree
 from leakcb.heap.keepers import Lead
 from leakcb.leaks import thresholds, wording
 from leakcb.leaks.catalogue.hidden import EXIT_CALLBACKS
-from leakcb.leaks.inspection import Detection, Inspection, MeasureWatch
+from leakcb.leaks.inspection import Detection, Inspection
 from leakcb.leaks.unexplained import cuda_stacks, native_heap, orphans
 from leakcb.leaks.unexplained.holder_search import HolderSearch
 from leakcb.leaks.unexplained.manual_collection import Collections
@@ -24,7 +23,6 @@ from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.sizes import format_bytes
-from leakcb.probes import malloc
 
 
 class Explainer:
@@ -35,8 +33,8 @@ class Explainer:
         self._exit_callbacks = atexit._ncallbacks()
         self._exit_callback_rises = 0
         self._device_lines: dict[Memory, Location | None] = {}
-        self._heap_was_watched = False
-        """Whether a line watch has followed the C heap's growth. That still holds while the heap goes unread."""
+        self._explained: set[Memory] = set()
+        """Those whose cause stands while the experiment on graphs is repeated."""
 
     def update(self, inspection: Inspection, *, is_growing: bool) -> None:
         """Call at every inspection."""
@@ -57,7 +55,7 @@ class Explainer:
             evidence = _in_exit_callbacks(inspection, evidence)
         elif search.keeper and (holder := _name_of(inspection, search.keeper)):
             evidence = replace(evidence, holder=holder, advice=Advice(wording.SCATTERED, holder))
-        elif graphs := inspection.old_graphs:
+        elif (graphs := inspection.old_graphs) and (graphs.shown or memory not in self._explained):
             evidence = replace(evidence, advice=Advice(wording.OLD_GRAPHS if graphs.shown else wording.UNKNOWN))
             if graphs.shown:
                 evidence = replace(evidence, cause="autograd_graph", location=graphs.location)
@@ -65,21 +63,24 @@ class Explainer:
         elif memory != HOST:
             evidence = self._on_device(evidence, search)
             detection.record_stacks |= memory.kind == "cuda" and memory not in self._device_lines
-        elif self._heap_was_watched or HOST.live_heap in inspection.at.readings:
+        elif inspection.lines.heap or HOST.live_heap in inspection.at.readings:
             if is_settled and rise.size >= thresholds.UNATTRIBUTED_SIZE * inspection.scale / 2:
-                detection.watches.append(MeasureWatch(HEAP, malloc.live_bytes))
-            self._heap_was_watched |= is_settled and inspection.lines.settled(HEAP)
-            evidence = _in_native_heap(inspection, evidence, search, rise)
-            is_settled &= self._heap_was_watched
+                detection.heap_rate = rise.rate
+            evidence = replace(evidence, advice=Advice(wording.UNKNOWN))
+            if search.finished and not search.keeper:
+                evidence = native_heap.describe(inspection, evidence, rise, in_full=search.in_full)
+            is_settled &= inspection.lines.heap is not None
         else:
             heap_can_be_read = HOST.live_heap in inspection.curves.latest
             evidence = replace(evidence, advice=Advice(wording.UNKNOWN if heap_can_be_read else wording.UNREAD_HEAP))
 
         if not search.orphans and evidence.behaviour == Behaviour():
-            evidence = replace(evidence, behaviour=_behaviour(inspection, evidence, memory, rise))
+            evidence = replace(evidence, behaviour=by_its_course(inspection, evidence, memory, rise))
         # A kind that is known for certain is told at half the size.
         scale = inspection.scale / 2 if evidence.behaviour.never_intended else math.sqrt(inspection.scale)
         significant = inspection.urgent or (is_settled and rise.size >= thresholds.UNATTRIBUTED_SIZE * scale)
+        if significant and is_settled:
+            self._explained.add(memory)
         detection.evidence.append(replace(evidence, significant=significant))
         detection.look_again |= not significant
         if not search.orphans and evidence.cause != "compile_cache" and rise.late_share >= thresholds.STEADY:
@@ -114,18 +115,7 @@ def _in_exit_callbacks(inspection: Inspection, evidence: Evidence) -> Evidence:
     )
 
 
-def _in_native_heap(inspection: Inspection, evidence: Evidence, search: HolderSearch, rise: Rise) -> Evidence:
-    """A cache of kernels goes by its own signs. Other native code is blamed only after a full search has failed."""
-    if cache := native_heap.kernel_cache(inspection, evidence, rise):
-        return cache
-    evidence = replace(evidence, location=native_heap.leaking_line(inspection))
-    if search.in_full and not search.keeper:
-        return replace(evidence, cause="native_heap", advice=Advice(wording.NATIVE))
-    was_cut_short = search.finished and not search.keeper
-    return replace(evidence, advice=Advice(wording.NOT_SEARCHED if was_cut_short else wording.UNKNOWN))
-
-
-def _behaviour(inspection: Inspection, evidence: Evidence, memory: Memory, rise: Rise) -> Behaviour:
+def by_its_course(inspection: Inspection, evidence: Evidence, memory: Memory, rise: Rise) -> Behaviour:
     """For growth whose cause says nothing of whether it will end, so that only its course so far can."""
     is_steady = rise.late_share >= thresholds.STEADY
     may_be_cleared = inspection.awaits_boundary(rise.epochs) and not inspection.run_length.only_epoch

@@ -21,7 +21,7 @@ from leakcb.support.frames.stacks import (
     traceback_calls,
     traceback_lines,
 )
-from leakcb.support.frames.tracing import TRACER_CODE, Tracer, untraced
+from leakcb.support.frames.tracing import TRACER_CODE, DeepTracer, Tracer, untraced
 from leakcb.support.frames.variables import Variables
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "TRACER_CODE",
     "UNBOUND",
     "Call",
+    "DeepTracer",
     "Line",
     "Tracer",
     "Variables",

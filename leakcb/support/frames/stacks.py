@@ -131,7 +131,14 @@ def traceback_arguments(error: BaseException) -> Iterator[tuple[CodeType, list[o
 def stack_of(thread: int | None = None) -> list[FrameType]:
     # Leaving out leakcb's frames also avoids a cycle, in which a frame's variable holds that very frame.
     frames = outwards(sys._getframe(1)) if thread in (None, get_ident()) else _other_stacks().get(thread, [])[::-1]
-    return [frame for frame in frames if not user_code.is_own_file(frame.f_code.co_filename)][::-1]
+    stack = []
+    for frame in frames:
+        if not user_code.is_own_file(frame.f_code.co_filename):
+            stack.append(frame)
+        # A forked DataLoader worker has its parent's calls below its loop, and never returns to them.
+        if frame.f_code.co_name == "_worker_loop" and "index_queue" in frame.f_code.co_varnames:
+            break
+    return stack[::-1]
 
 
 def _other_stacks() -> dict[int | Any, list[FrameType]]:

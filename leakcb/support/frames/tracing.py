@@ -94,7 +94,7 @@ class Tracer:
                 self._tools.append(tool)
                 for event, kind in _MONITORED.items():
                     sys.monitoring.register_callback(tool, event, functools.partial(self._on_event, kind))
-                for frame in filter(is_users, stack_of()):
+                for frame in filter(self._follows, stack_of()):
                     self._follow(frame.f_code)
                 self.listen(True)
                 return
@@ -157,6 +157,9 @@ class Tracer:
         finally:
             self._set_compiler(compiler)
 
+    def _follows(self, frame: FrameType) -> bool:
+        return is_users(frame)
+
     def _in_library(self, listener: Listener, kind: int, frame: FrameType) -> None:
         if kind == _LINE:
             self._show(listener, frame)
@@ -185,6 +188,42 @@ class Tracer:
             self._followed[id(code)] = code
             for tool in self._tools:
                 sys.monitoring.set_local_events(tool, code, _IN_USERS_CODE)
+
+
+class DeepTracer(Tracer):
+    """Follows libraries' lines too, except those of Python, torch and the frameworks, which count as their callers'.
+
+    Before each line and each return, `wants` and `on_variables` come first, and then `on_line`. The answer of `on_call`
+    is whether `on_variables` should be given that call's arguments.
+    """
+
+    def _follows(self, frame: FrameType) -> bool:
+        return is_users(frame) or not user_code.is_plumbing(frame.f_code.co_filename)
+
+    def _in_library(self, listener: Listener, kind: int, frame: FrameType) -> None:
+        code = frame.f_code
+        if not self._follows(frame):
+            if kind == _CALL and listener.on_call(code):
+                start = time.thread_time()
+                listener.on_variables(call_of(frame))
+                self.seconds += time.thread_time() - start
+            if kind == _CALL and sys.version_info < (3, 12) and not code.co_flags & CO_RESUMABLE:
+                frame.f_trace_lines = False
+        elif os.getpid() != self._pid:
+            self.stop()
+        elif kind == _CALL:
+            self._follow(code)
+        elif kind in (_LINE, _RETURN):
+            self._at_users_line(listener, kind, frame)
+
+    def _at_users_line(self, listener: Listener, kind: int, frame: FrameType) -> None:
+        start = time.thread_time()
+        going_on = frame if kind == _LINE else next(filter(self._follows, outwards(frame.f_back)), None)
+        line = line_of(going_on) if going_on else ("", 0)
+        if listener.wants(line):
+            listener.on_variables(call_of(frame))
+        listener.on_line(line)
+        self.seconds += max(_SECONDS_PER_EVENT, time.thread_time() - start)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,115 @@
+"""What a watch of the heap has shown, as plain data."""
+
+from __future__ import annotations
+
+import enum
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from leakcb.code.heap_watch.passing import LineRun
+from leakcb.support.frames import Line
+
+# A line is considered from this share of the growth. It is certain within this factor of it, unless it has a rival.
+_LEAST_SHARE, _CERTAIN_FACTOR, _RIVAL_SHARE = 0.2, 1.33, 0.5
+# Some lines only seem to keep memory, so they rank as if their share were off by this factor.
+_DOUBT_FACTOR = 2.0
+# Fewer runs than this, with new shapes or with old ones, show nothing.
+_LEAST_RUNS = 3
+# Repeated shapes are free if they gain less than this share of what new ones do.
+_FREE_SHARE = 0.2
+
+
+class Shapes(enum.Enum):
+    """How a line's gains go with the shapes of its tensors."""
+
+    UNRELATED = enum.auto()
+    ALWAYS_NEW = enum.auto()
+    """Hardly any repeated, so a cache by shape cannot be told from a plain leak."""
+    ONLY_NEW_GAIN = enum.auto()
+
+
+@dataclass(frozen=True)
+class KeepingLine:
+    """The line on which the bytes rise and stay. `LineRun` describes the flags."""
+
+    line: Line
+    caller: Line | None
+    """The innermost of the user's own lines that led to it."""
+    is_certain: bool
+    in_torch: bool
+    on_device: bool
+    """Whether any line had a tensor on a device."""
+    has_sparse: bool
+    is_object: bool
+    shapes: Shapes
+
+
+def keeping_line(
+    runs: Sequence[LineRun], slight: Mapping[tuple[Line, int], int], steps: range, callers: Mapping[Line, Line | None]
+) -> KeepingLine | None:
+    """`slight` has the gains that were too small for a run of their own, by line and step.
+
+    Only the lines in `callers` can be named, and only the gains in `steps` count.
+    """
+    by_line: Counter[Line] = Counter()
+    by_step: Counter[int] = Counter()
+    for (line, step), size in (*slight.items(), *(((run.line, run.step), run.size) for run in runs)):
+        if step in steps:
+            by_line[line] += size
+            by_step[step] += size
+    total = by_line.total()
+    shares = {line: size / total for line, size in by_line.items() if total > 0 and size >= _LEAST_SHARE * total}
+    own = {line: [run for run in runs if run.line == line] for line in shares if line in callers}
+
+    def unlikeliness(line: Line) -> float:
+        doubts = _is_mostly_objects(own[line]) + any(run.in_autograd for run in own[line])
+        return abs(math.log(shares[line])) + doubts * math.log(_DOUBT_FACTOR)
+
+    if not own:
+        return None
+    line = min(own, key=unlikeliness)
+    has_rival = any(share >= _RIVAL_SHARE for other, share in shares.items() if other != line)
+    return KeepingLine(
+        line=line,
+        caller=callers[line],
+        is_certain=not has_rival and 1 / _CERTAIN_FACTOR <= shares[line] <= _CERTAIN_FACTOR,
+        in_torch=any(run.in_torch for run in own[line] if run.step in steps),
+        on_device=any(run.on_device for run in runs),
+        has_sparse=any(run.has_sparse for run in own[line]),
+        is_object=_is_mostly_objects(own[line]),
+        shapes=_relation(_trials(line, [run for run in runs if run.step in steps], by_step)),
+    )
+
+
+def _is_mostly_objects(runs: Sequence[LineRun]) -> bool:
+    return sum(run.size for run in runs if run.is_object) > sum(abs(run.size) for run in runs) / 2
+
+
+def _trials(line: Line, runs: Sequence[LineRun], by_step: Mapping[int, int]) -> list[tuple[Hashable, int]]:
+    """Shapes, each with what they gained. A graph is freed only by backward, so with one each trial is a whole step."""
+    own = [run for run in runs if run.line == line]
+    if not any(run.in_autograd for run in own):
+        return [(frozenset(run.shapes), run.size) for run in own]
+    shapes = defaultdict(set)
+    for run in runs:
+        shapes[run.step].update(run.shapes)
+    return [(frozenset(each), by_step[step]) for step, each in shapes.items()]
+
+
+def _relation(trials: Iterable[tuple[Hashable, int]]) -> Shapes:
+    new: dict[Hashable, int] = {}
+    repeated = []
+    for shapes, size in trials:
+        if shapes in new:
+            repeated.append(size)
+        else:
+            new[shapes] = size
+    mean = statistics.fmean(new.values()) if new else 0
+    if sum(size > mean / 2 > 0 for size in new.values()) < _LEAST_RUNS:
+        return Shapes.UNRELATED
+    if repeated and statistics.fmean(repeated) > _FREE_SHARE * mean:
+        return Shapes.UNRELATED
+    return Shapes.ONLY_NEW_GAIN if len(repeated) >= _LEAST_RUNS else Shapes.ALWAYS_NEW
