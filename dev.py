@@ -29,7 +29,7 @@ USUAL = ["torch==2.13.0"]
 # The version that the simulated device runs too.
 CUDA = ["torch==2.14.1"]
 EVERYTHING = ["--editable", ".[dev]"]
-STACKS = ["gunicorn"]
+STACKS = ["gunicorn==27.0.1", "keras==3.16.0", "pytorch-ignite==0.5.5", "skorch==1.4.0", "trl==1.21.0"]
 SELDOM_IMPORTED = r"/(tests|testing/_internal)/|/models/\w+/(modeling|modular)_"
 SIDE_BY_SIDE = ["--numprocesses", min(4, os.cpu_count() or 1)]
 VERDICT_MARKS = ["--marks", "caught", "cause", "holder", "no_false_leak"]
