@@ -32,7 +32,7 @@ class TrackerFeed:
         self._loop = loop
         self._channel = channel
         self._throttle = run.budgets.throttle(LOGGERS)
-        self._costs = deque([LOGGERS.usual_seconds], maxlen=2)
+        self._costs = deque([LOGGERS.usual_seconds], maxlen=3)
         self._last = Position(0, axis=-1)
 
     def curves(self, readings: Readings, at: Position, *, forced: bool) -> None:

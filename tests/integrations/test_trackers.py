@@ -156,7 +156,8 @@ def test_curves_keep_coming_after_a_slow_first_call_and_a_hiccup(tmp_path):
     class Slow(Tracker):
         def log_metrics(self, metrics, step):
             super().log_metrics(metrics, step)
-            time.sleep(0.3 if len(self.points) <= 2 else 0)
+            if len(self.points) <= 2:
+                time.sleep(0.3)
 
     trainer, _ = lightning_job(tmp_path, Slow())
     assert len(trainer.logger.points) >= 5
