@@ -74,8 +74,9 @@ class AfterLoop:
             if statement.loops and not is_running and self._beginnings(routine):
                 self._follow([_Frame(routine, statement.index)])
         self._flow.run_hooks(_AT_THE_END)
-        for routine in self._code.functions.mentioning(*_TRAINERS_LENGTHS):
-            if routine.is_users and overrides_a_library(self._code.functions.of(routine)):
+        for function in self._code.functions.with_words(_TRAINERS_LENGTHS):
+            if function.is_users and function.name.startswith("on_") and overrides_a_library(function):
+                routine = self._code.functions.routine(function)
                 self._flow.run(routine, _in_last_round(routine.statements, _TRAINERS_LENGTHS))
         return self._flow.items
 

@@ -11,6 +11,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
+
 from leakcb.code import routes
 from leakcb.code.aliases import Aliases
 from leakcb.code.bytecode.routine import VARIABLES, Does, Expr, Op, Routine, Site, Statement
@@ -21,17 +23,19 @@ from leakcb.code.limit_finder import length_left
 from leakcb.code.live_code import LiveCode
 from leakcb.code.routes import NOWHERE, Route, Routes
 from leakcb.code.values import as_number, class_attribute
+from leakcb.heap.objects import is_a
 
 # These functions, attributes and methods do not look at the bytes.
 _PEEKS = frozenset(("len", "isinstance", "bool", "id", "type", "hasattr", "getattr", "wait", "choice"))
 _FACTS = frozenset(("shape", "dtype", "device", "ndim", "nbytes", "size", "dim", "numel", "element_size"))
 _UPKEEP = frozenset(("append", "extend", "insert", "clear", "keys", "reverse", "done", "cancel", "exception"))
-# These give the same contents again, and the last four compare the items on the way.
+# These give the same contents again, and those of the third line compare the items on the way.
 _SAME = ("copy", "deepcopy", "dict", "result", "as_completed")
 _LISTS = ("list", "tuple", "reversed", "iter")
 _ORDERS = ("sorted", "sort", "max", "min")
 # A library's object works through all that it has gathered in these.
 _SUMS_UP = ("compute", "getvalue")
+_SAVES = ("save", "dump", "dumps")
 _MOST_DEPTH = 6
 
 
@@ -57,8 +61,8 @@ class DataFlow:
         self._variables: dict[FunctionKey, Routes] = defaultdict(frozenset)
         self._turns: dict[FunctionKey, float] = {}
         """How many values each variable of a loop takes."""
-        self._moving: set[FunctionKey] = set()
-        """The parameters that are given a number which may change as the holder grows."""
+        self._arguments: dict[FunctionKey, Expr] = {}
+        """What each parameter was last given."""
         self._stored: set[str] = set()
         self._results: dict[Expr, Routes] = {}
         self._returned: dict[Routine, Routes] = {}
@@ -92,11 +96,11 @@ class DataFlow:
         return returned
 
     def run_hooks(self, pattern: str) -> None:
-        """For methods that a library calls, and whose results it uses."""
+        """For the functions whose names match, if they may lead to the holder."""
         for name in sorted(filter(re.compile(pattern).fullmatch, self._leading)):
             for function in self._code.functions.named(name):
-                if function.is_users and function.cls:
-                    self.read(self._enter(self._code.functions.routine(function)))
+                if function.is_users:
+                    self._call_back(self._code.functions.routine(function))
 
     def _is_switched_off(self, test: Test) -> bool:
         """Whether it is a flag that is off, and that nothing has set on the way here."""
@@ -155,6 +159,8 @@ class DataFlow:
     def _attribute(self, routine: Routine, expr: Expr, owner: Routes) -> Routes:
         if expr.name in _FACTS:
             return NOWHERE
+        if expr.name == "__dict__":
+            return routes.variables(owner)
         found = routes.attribute(owner, expr.name) | self._start(routine, expr)
         if owner or expr.name in self._leading:
             for function in filter(_is_property, self._code.functions.named(expr.name)):
@@ -179,9 +185,13 @@ class DataFlow:
         if any(each.first.startswith(".") and not each.is_data for each in found):
             for routine in self._aliases.routines:
                 if routine.is_users and routine.code.co_name in ("__iter__", "__getitem__"):
-                    for name in routine.parameters[1:]:
-                        self._turns[self._aliases.key(routine, Expr(Op.LOCAL, name))] = math.inf
-                    self.read(self._enter(routine))
+                    self._call_back(routine)
+
+    def _call_back(self, routine: Routine) -> None:
+        """For a function that other code calls, with any arguments and for any use of its result."""
+        for name in routine.parameters:
+            self._turns[self._aliases.key(routine, Expr(Op.LOCAL, name))] = math.inf
+        self.read(self._enter(routine))
 
     def _turns_of(self, routine: Routine, expr: Expr) -> float:
         keys = (self._aliases.key(routine, node) for node in expr.walk() if node.op in VARIABLES)
@@ -189,12 +199,12 @@ class DataFlow:
 
     def _number(self, routine: Routine, expr: Expr) -> float:
         """Its size, if it is a constant or a setting. Any other number may grow with the holder."""
-        defined = filter(None, map(routine.definition, expr.walk()))
-        for node in (node for each in (expr, *defined) for node in each.walk()):
+        variables = [node for node in expr.walk() if node.op in VARIABLES]
+        values = (self._arguments.get(self._aliases.key(routine, each), routine.definition(each)) for each in variables)
+        for node in (node for each in (expr, *values) if each for node in each.walk()):
             stores = self._code.functions.stores(routine, node) if node.name else []
             changes = len(stores) > 1 or any(each.statement.loops for each in stores)
-            is_moving = node.op in VARIABLES and self._aliases.key(routine, node) in self._moving
-            if node.op is Op.CALL or node.name == "shape" or changes or is_moving:
+            if node.op is Op.CALL or node.name == "shape" or changes:
                 return math.inf
         number = as_number(self._code.value(routine, expr))
         return math.inf if number is None else abs(number)
@@ -204,9 +214,13 @@ class DataFlow:
     def _call(self, routine: Routine, call: Expr) -> Routes:
         arguments = [self._routes(routine, each) for each in call.arguments]
         subject = self._routes(routine, call.receiver or call.parts[0])
-        for text in (each.value for each in call.arguments if each.op is Op.CONSTANT):
-            if type(text) is str and text.isidentifier():  # It may be like `self.call_hooks("train_end")`.
-                self.run_hooks(rf"(\w+_)?{text}")
+        for argument in call.arguments:
+            if argument.code:
+                self._call_back(self._code.functions.routine(self._code.functions.add(argument.code)))
+            elif argument.name in self._leading:
+                self.run_hooks(re.escape(argument.name))
+            elif argument.op is Op.CONSTANT and type(argument.value) is str and argument.value.isidentifier():
+                self.run_hooks(rf"(\w+_)?{argument.value}")  # It may be like `self.call_hooks("train_end")`.
         if not call.receiver:  # A container is never what is called, though `getattr(x, name)` may stand for it.
             subject = frozenset(each for each in subject if each.first not in routes.GATHERED)
         is_builtin = any(each.first[:1] != "." for each in subject)
@@ -228,8 +242,7 @@ class DataFlow:
         for name, argument in given.items():
             key = self._aliases.key(callee, Expr(Op.LOCAL, name))
             self._turns[key] = self._turns_of(routine, argument)
-            if self._number(routine, argument) == math.inf:
-                self._moving.add(key)
+            self._arguments[key] = routine.definition(argument) or argument
             yield name, self._routes(routine, argument)
 
     def _enter(self, callee: Routine, given: dict[str, Routes] | None = None) -> Routes:
@@ -254,6 +267,8 @@ class DataFlow:
             self.run_hooks(rf"{name}_step|on_{name}_\w+")
         if name in _PEEKS or name in _FACTS or (subject and name in _UPKEEP):
             return NOWHERE
+        if name in ("vars", "asdict", "_asdict"):
+            return routes.variables(first)
         if name in _SAME:
             return first
         if name in _LISTS or name in _ORDERS:
@@ -278,9 +293,11 @@ class DataFlow:
         if subject and name in ("get", "pop") and arguments:
             return self._item(routine, subject, call.arguments[0])
         self.read(Route((), each.items) if name in _SUMS_UP else each for each in subject)
-        for each in arguments:
-            self._go_through(each)
-            self.read(each)
+        for argument, found in zip(call.arguments, arguments, strict=True):
+            self._go_through(found)
+            # A model is saved for its weights, whatever else it has.
+            is_saved = found and name in _SAVES and not is_a(self._code.value(routine, argument), torch.nn.Module)
+            self.read(Route((), each.items) if is_saved else each for each in found)
         return NOWHERE
 
 

@@ -94,6 +94,11 @@ def attribute(routes: Routes, name: str) -> Routes:
     return frozenset(found | {each for each in routes if each.first in ("", ARRAY)})
 
 
+def variables(routes: Routes) -> Routes:
+    """For `vars(obj)`."""
+    return frozenset(each.rest.under(f"[{word(each.first)!r}]") for each in routes if each.first.startswith("."))
+
+
 def item(routes: Routes, key: Expr, turns: float) -> Routes:
     """`turns` is how many values the key takes, as a loop goes round."""
     is_fixed = key.op is Op.CONSTANT

@@ -259,6 +259,10 @@ def _parts(path: str) -> str:
 
 
 def _same_fault(a: Evidence, b: Evidence, *, alike: bool) -> bool:
+    # A small object that is given one tensor with a graph, as a meter is, passes it on to its other attributes.
+    owner, other = ((each.holder or "").rpartition(".")[0] for each in (a, b))
+    if alike and a.cause == b.cause == "autograd_graph" and owner == other and "." in owner:
+        return True
     if not (a.location and b.location and a.location.file == b.location.file):
         return False
     distance = abs(a.location.line - b.location.line)

@@ -426,6 +426,33 @@ def spread_over_the_arguments(probe):
         torch.stack(versions)
 
 
+@used
+def pickled_with_its_owner(probe):
+    sampler = Sampler()
+    sampler.sample(probe)
+    pickle.dumps(sampler)
+
+
+@used
+def among_its_owners_variables(probe):
+    sampler = Sampler()
+    sampler.sample(probe)
+    return torch.stack(vars(sampler)["draws"])
+
+
+@used
+def by_a_function_that_is_handed_on(probe):
+    frames = []
+    for _ in range(STEPS):
+        frames.append(block(4))
+        probe.step()
+
+    def draw(index):
+        return frames[index].sum()
+
+    list(map(draw, range(STEPS)))
+
+
 def share_used(program):
     probe = Probe()
     program(probe)

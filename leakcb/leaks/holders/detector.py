@@ -78,7 +78,7 @@ class Holders(Detector):
         if not significance.is_worth_following(group, evidence.cause, size, inspection.scale):
             return evidence
 
-        loop = self._stacks.before(lead.rise.last.at.step)
+        loop = self._stacks.before(lead.rise.last.at.step) if kind in kinds.DATA else ()
         usage, where = self._locator.locate(inspection.program, group, inspection.lines.seen(lead.path), kind, loop)
         evidence = replace(evidence, location=where, unmeasured=any(group.gains(key) for key in _UNMEASURED))
         if _is_one_steps_data(group, usage):

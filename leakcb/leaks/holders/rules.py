@@ -19,11 +19,10 @@ from leakcb.leaks.holders import advising, kinds
 from leakcb.leaks.holders.facts import HolderFacts
 from leakcb.leaks.holders.repeats import Keys
 from leakcb.model.advice import Wording
-from leakcb.model.evidence import ALWAYS_A_BUG, MAY_STOP, UNKNOWN, Behaviour, ExpectedEnd
+from leakcb.model.evidence import ALWAYS_A_BUG, LEAK_UNLESS_IT_STOPS, MAY_STOP, UNKNOWN, Behaviour, ExpectedEnd
 from leakcb.support import frames
 
 _UNBOUNDED = Behaviour(unbounded=True)
-_UNBOUNDED_UNLESS_IT_STOPS = Behaviour(unbounded=True, expected_end=ExpectedEnd())
 _OUTLIVED = Behaviour(unbounded=True, outlived=True)
 
 
@@ -172,7 +171,7 @@ def _by_use(holder: HolderFacts) -> Wording:
 RULES = (
     # 1. Growth that is always a bug, even if it would level off some day. An exception comes before its rule.
     # Hooks whose handles are kept may be removed when the epoch ends.
-    Rule(lambda h: h.kind is kinds.HOOKS and h.may_be_for_one_epoch and h.keeps_handle, _UNBOUNDED_UNLESS_IT_STOPS),
+    Rule(lambda h: h.kind is kinds.HOOKS and h.may_be_for_one_epoch and h.keeps_handle, LEAK_UNLESS_IT_STOPS),
     Rule(lambda h: h.kind is kinds.HOOKS, ALWAYS_A_BUG),
     Rule(lambda h: h.kind in kinds.SLICES and h.wastes_much, ALWAYS_A_BUG),
     Rule(lambda h: h.graphs_in_inference, ALWAYS_A_BUG, _no_grad),
@@ -208,10 +207,10 @@ RULES = (
     Rule(lambda h: h.may_be_cache and h.keys is Keys.LEVELLING, _until_keys_run_out, _by_use),
     Rule(lambda h: h.outlived_passes, _OUTLIVED, _if_plain(wording.EACH_PASS)),
     Rule(lambda h: h.awaits_last_sample, _until_each_sample_is_seen, _by_use),
-    Rule(lambda h: h.epoch_end_may_clear and h.never_read_whole, _UNBOUNDED_UNLESS_IT_STOPS, _by_use),
+    Rule(lambda h: h.epoch_end_may_clear and h.never_read_whole, LEAK_UNLESS_IT_STOPS, _by_use),
     Rule(lambda h: h.epoch_end_may_clear, _until_epoch_ends, _by_use),
     Rule(lambda h: not h.steady, MAY_STOP, _by_use),
-    Rule(lambda h: h.may_be_cache and h.keys is Keys.REPEATING, _UNBOUNDED_UNLESS_IT_STOPS, _by_use),
+    Rule(lambda h: h.may_be_cache and h.keys is Keys.REPEATING, LEAK_UNLESS_IT_STOPS, _by_use),
     Rule(lambda h: h.may_be_cache and h.keys is Keys.UNABATED, _UNBOUNDED, _by_use),
     Rule(lambda h: h.outlived_epochs or h.outlasted, _OUTLIVED, _by_use),
     Rule(lambda h: True, _UNBOUNDED, _by_use),
