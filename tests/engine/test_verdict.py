@@ -86,3 +86,10 @@ def test_level_gauges_do_not_overrule_a_holder_that_was_just_seen_to_grow(last_s
         curves.add(at(step), dict.fromkeys(HOST.live, (500 + min(step, 80)) * MIB))
     found = replace(evidence(unbounded=True), sizes=((100, 100 * MIB), (190, 190 * MIB), (200, last_size)))
     assert has_levelled_off(Suspect(found, Verdict.LEAK, HOST, 200), at(200), curves) == levelled
+
+
+@pytest.mark.parametrize(("owner", "faults"), [("model.stats['loss']", 1), ("model", 2)])
+def test_the_graphs_of_one_meter_are_one_fault(owner, faults):
+    kept = (evidence(f"{owner}.{name}", never_intended=True) for name in ("sum", "history[*]"))
+    graphs = [replace(each, cause="autograd_graph") for each in kept]
+    assert len(suspects(graphs, [], Forecaster(Curves()), 10)) == faults
