@@ -47,7 +47,7 @@ def test_a_later_stage_counts_its_own_leak_alone(job, tmp_path, messages):
 
 def test_results_in_the_holder_that_leaked_in_training_do_not_take_over_its_finding(tmp_path, messages):
     run, kept = Plain(tmp_path), []
-    run.train(5, lambda: kept.append(block()))
+    run.train(5, lambda: kept.append(block(128)[:1]))
     findings, _ = run.watcher.findings, messages()
     with run.watcher as monitor:
         for _ in monitor.watch(range(60), "predict"):
