@@ -8,13 +8,17 @@ import linecache
 import re
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType
+from typing import NamedTuple
 
 from leakcb.model.findings import Location
 from leakcb.model.secrets import statement
 from leakcb.support import shell, signals
 
+ADDING = ("append", "appendleft", "add", "put")
+"""The methods that add one item."""
+_PRIMARIES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 _REMEMBERING_SECONDS = 0.025
 _MOST_DECORATOR_LINES = 10
 _LONGEST_QUOTE = 60
@@ -57,22 +61,56 @@ def spelled(path: str, line: str) -> str:
     return path
 
 
+class Store(NamedTuple):
+    """A line that adds to a container or assigns to a name, taken apart."""
+
+    line: str
+    container: str
+    key: str
+    value: ast.expr | None
+    """None where the line adds several items."""
+    assigns: bool = False
+    """Whether `container` is a variable or an attribute that is given the value."""
+
+    def operand(self, node: ast.expr) -> str:
+        """Its text, spelled so that a method can be called on it."""
+        text = ast.get_source_segment(self.line, node)
+        return f"{text}" if isinstance(node, _PRIMARIES) else f"({text})"
+
+    def text_with(self, outer: ast.expr, new: Mapping[ast.expr, str]) -> str:
+        """The text of `outer`, with other texts for some of its parts."""
+        text = self.line.encode()[: outer.end_col_offset]
+        for node in sorted(new, key=lambda node: -node.col_offset):
+            text = text[: node.col_offset] + new[node].encode() + text[node.end_col_offset :]
+        return text[outer.col_offset :].decode()
+
+    def with_value(self, new: str) -> str:
+        assert self.value is not None
+        text = self.line.encode()
+        return text[: self.value.col_offset].decode() + new + text[self.value.end_col_offset :].decode()
+
+
+def store_on(where: Location | None) -> Store | None:
+    """None unless the line is one whole statement that stores something."""
+    line = where.source if where else ""
+    match parse(line).body:
+        case [ast.Expr(ast.Call(ast.Attribute(container, method), [value]))] if method in (*ADDING, "extend"):
+            return Store(line, ast.unparse(container), "", value if method in ADDING else None)
+        case [ast.Assign([*_, ast.Subscript(container, key)], value)]:
+            return Store(line, ast.unparse(container), ast.unparse(key), value)
+        case [ast.Assign([ast.Name() | ast.Attribute() as target], value) | ast.AugAssign(target, _, value)]:
+            return Store(line, ast.unparse(target), "", value, assigns=True)
+    return None
+
+
 def stored_value(where: Location | None) -> str:
     """The expression that the line stores, spelled so that a method can be called on it; or else nothing."""
-    line = where.source if where else ""
-    statements = parse(line).body
-    if len(statements) != 1:
+    store = store_on(where)
+    value = store.value if store else None
+    if store is None or not isinstance(value, (*_PRIMARIES, ast.BinOp, ast.UnaryOp)):
         return ""
-    value = getattr(statements[0], "value", None)
-    if isinstance(statements[0], ast.Expr):
-        adds = _callee(value) in ("append", "appendleft", "add", "put")
-        value = value.args[0] if adds and isinstance(value, ast.Call) and value.args else None
-    if not isinstance(value, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp)):
-        return ""
-    text = ast.get_source_segment(line, value) or ""
-    if len(text) > _LONGEST_QUOTE or _callee(value) in ("dict", "list", "tuple"):
-        return ""
-    return f"({text})" if isinstance(value, (ast.BinOp, ast.UnaryOp)) else text
+    text = store.operand(value)
+    return "" if len(text) > _LONGEST_QUOTE or _callee(value) in ("dict", "list", "tuple") else text
 
 
 def _callee(node: ast.AST | None) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from leakcb.heap import vocabulary
+from leakcb.heap import spelling, vocabulary
 from leakcb.heap.objects import is_a, of_class
 from leakcb.heap.roots import Name
 from leakcb.support import user_code
@@ -49,7 +49,7 @@ _NEAREST_OWNERS = 16
 # The shortest ways to some of a Lightning Trainer's objects, and what its users type for them.
 _PUBLIC_ROUTES = (
     (r"\._accelerator_connector\.(_strategy_flag|strategy)\b", ".strategy"),
-    (r"(?<=trainer)\.strategy\.optimizers\b", ".optimizers"),
+    (r"(?<=trainer)\.strategy\._?optimizers\b", ".optimizers"),
 )
 
 
@@ -198,7 +198,9 @@ def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tup
     text = name.text
     function = name.scope.name if name.scope else ""
     inside_library = name.library or name.text == "self"
-    for label, node in zip(path[1:], nodes[1:], strict=False):
+    for label, node, outer in zip(path[1:], nodes[1:], nodes, strict=False):
+        if node.owner is not None:
+            text += spelling.skipped(outer.example, node.owner)
         if label.startswith(".<"):
             if is_users_code(node.owner):
                 text = label.rpartition(".")[2]
@@ -211,14 +213,13 @@ def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tup
                 inside_library = True
                 continue
         elif label.startswith("."):
-            label = _public_label(node.owner, label)
             if not is_users(node.owner):
                 inside_library |= not is_a(node.owner, (torch.nn.Module, DataLoader, Dataset))
             elif inside_library:
                 text = class_name(node.owner)
                 function = ""
                 inside_library = False
-        text += label
+        text = spelling.extended(text, label, node.owner)
     for private, public in _PUBLIC_ROUTES:
         text = re.sub(private, public, text)
     return text + "".join(path[max(1, len(nodes)) :]), function
@@ -234,19 +235,6 @@ def _without_data(path: Path, nodes: list[Node]) -> Path:
         owners += [node.owner for node in nodes[depth : depth + 1]]
         labels.append(vocabulary.public(label, owners))
     return tuple(labels)
-
-
-def _public_label(owner: object, label: str) -> str:
-    """`.experiment` for a library's `._experiment`, if a property of that name reads it."""
-    if not label.startswith("._"):
-        return label
-    for cls in of_class(type(owner), "__mro__"):
-        found = of_class(cls, "__dict__").get(label[2:])
-        if type(found) is property:
-            code = _code(found.fget)
-            reads_it = code and label[1:] in code.co_names and not user_code.is_user_file(code.co_filename)
-            return f".{label[2:]}" if reads_it else label
-    return label
 
 
 def _code(owner: Any) -> types.CodeType | None:

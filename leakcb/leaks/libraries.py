@@ -59,9 +59,13 @@ class Libraries:
         if evidence.advice is None or (where.caller is None and user_code.is_user_file(where.file)):
             return evidence.advice
         when = self._when(where.caller)
-        path = (evidence.holder or evidence.advice.name).partition(" in ")[0].removesuffix("[*]")
+        path = evidence.advice.path or (evidence.holder or evidence.advice.name).partition(" in ")[0]
         line = where.caller.source if where.caller and when == _AFTER_CALL else ""
-        return replace(evidence.advice, name=source.spelled(path, line), when=when)
+        name = source.spelled(path, line)
+        siblings = evidence.advice.siblings
+        if siblings and name.startswith("self."):  # The call is inside the model.
+            siblings = siblings._replace(model="self")
+        return replace(evidence.advice, name=name, when=when, siblings=siblings)
 
     def _caller(self, line: frames.Line) -> Location | None:
         callers = self._lines.seen(line).callers

@@ -245,8 +245,10 @@ def status_between_runs(suspect: Suspect, *, fatal: bool) -> Status | None:
 
 def is_ignored(evidence: Evidence, ignore: Sequence[str]) -> bool:
     """The function in `losses[*] in train()` is no part of the path, unless the entry has one too."""
+    # A library's private attribute also goes by the name of its property.
+    public = (evidence.holder or "").replace("._", ".")
     for entry in ignore:
-        for path in filter(None, (evidence.holder, evidence.alias)):
+        for path in filter(None, (evidence.holder, public, evidence.alias)):
             compared = path if _FUNCTION.search(entry) else _FUNCTION.sub("", path)
             if _parts(entry) in _parts(compared):
                 return True
@@ -274,8 +276,8 @@ def _joined(first: Evidence, other: Evidence) -> Evidence:
     # Growth without a holder on a holder's line is the same bytes seen twice.
     if bool(first.holder) == bool(other.holder):
         rates.update(other.rates)
-    if advice and other.holder and first.location != other.location:
-        advice = replace(advice, others=(*advice.others, other.holder))
+    if advice and other.holder and other.location and first.location != other.location:
+        advice = advice.joined(other.holder, other.location.place, other.advice)
     return replace(first, keys=first.keys | other.keys, rates=dict(rates), advice=advice)
 
 

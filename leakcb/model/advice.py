@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +16,17 @@ class Wording:
     """Follows the fix, and says how to silence a finding on growth that the user wants."""
     way_round: str = ""
     """Takes the place of the fix where the line is a library's: what the user can do in their own file."""
+    code: str = ""
+    """The statement to type, which follows the fix after a colon."""
+
+
+class Siblings(NamedTuple):
+    """Several layers of one class have the holder, so a way round must reach them all."""
+
+    model: str
+    class_name: str
+    labels: str
+    """From each layer to its holder."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,27 @@ class Advice:
     """Where the Fix row comes from, if the usual one for this reason cannot be applied."""
     when: str = ""
     """Set only where the line is a library's: when the user's own code can act, such as `after that call`."""
+    path: str = ""
+    """The container's path in full, where the finding's holder goes on into its items."""
+    siblings: Siblings | None = None
+    store: str = "it"
+    """The holder, as the line that adds to it spells it."""
+    key: str = "key"
+    """The key under which that line stores."""
+    field: str = ""
+    """The label of the part of each item that has the fault."""
+    item: str = ""
+    """An expression for a mended copy of one item, in terms of `item`."""
+    reader: str = ""
+    """The place of a read that must go on working."""
+    number: int = 0
+    """How many items to keep."""
+    cursor: str = ""
+    """An index into the holder."""
+    statement: str = ""
+    """Code that was put together for this line."""
+    also: tuple[tuple[str, Advice], ...] = ()
+    """The other places that need a change, each with its own."""
 
     @property
     def why(self) -> str:
@@ -51,12 +84,30 @@ class Advice:
     @property
     def remedy(self) -> str:
         """The Fix row without the way to silence the finding, which is no help once memory has run out."""
-        return self._fill((self.when and self.chosen.way_round) or self.chosen.fix)
+        chosen = self.chosen
+        if self.when and chosen.way_round and (self.item or "{item}" not in chosen.way_round):
+            return self._way_round()
+        first = self._fill(f"{chosen.fix}: {chosen.code}" if chosen.code else chosen.fix)
+        also = [f"at {place}: {each._fill(each.chosen.code or each.chosen.fix)}" for place, each in self.also]
+        return "   And ".join([first, *also])
 
     @property
     def chosen(self) -> Wording:
         """The wording that the Fix row comes from."""
         return self.repair or self.wording
 
-    def _fill(self, text: str) -> str:
-        return text.format_map(vars(self) | {"value": self.value or "each value's "})
+    def joined(self, holder: str, place: str, other: Advice | None) -> Advice:
+        """For a second holder with the same fault, on another line. Its fix is added if it has one of its own."""
+        is_new = other is not None and other.chosen.code and all(place != each for each, _ in self.also)
+        also = (*self.also, (place, other)) if other and is_new else self.also
+        return replace(self, others=(*self.others, holder), also=also)
+
+    def _way_round(self) -> str:
+        if self.siblings is None:
+            return self._fill(self.chosen.way_round)
+        model, class_name, labels = self.siblings
+        loop = f"for m in (m for m in {model}.modules() if type(m).__name__ == {class_name!r}): "
+        return replace(self, name=f"m{labels}")._fill(self.chosen.way_round, loop)
+
+    def _fill(self, text: str, loop: str = "") -> str:
+        return text.format_map(vars(self) | {"value": self.value or "each value's ", "loop": loop})

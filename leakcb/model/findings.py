@@ -39,11 +39,16 @@ class Location:
         rows = [("Hint" if self.hint else "At", str(self)), ("In", self.package), ("From", str(self.caller or ""))]
         return [(label, text) for label, text in rows if text]
 
-    def __str__(self) -> str:
+    @property
+    def place(self) -> str:
+        """Such as `train.py:12`."""
         if self.cell is not None:
-            return f"Cell In[{self.cell}], line {self.line}   {self.source}"
+            return f"Cell In[{self.cell}], line {self.line}"
         file = os.path.basename(self.file) if os.path.isabs(self.file) else self.file
-        return f"{file}:{self.line}   {self.source}"
+        return f"{file}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{self.place}   {self.source}"
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def test_a_users_container_is_the_users_whatever_it_is_called(make):
     def step():
         accelerator._models.append(block())
 
-    assert "deque(maxlen" in leak_of(step).fix
+    assert leak_of(step).fix.endswith("after this line: accelerator._models.clear()")
 
 
 def test_hooks_on_a_users_own_module_are_hooks():

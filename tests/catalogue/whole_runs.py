@@ -36,7 +36,7 @@ class Predicting(lightning.LightningModule):
         return block(256)
 
 
-@provokes("predictions that are written", ".predictions[*][*]", "trainer.predict(", "return_predictions=False")
+@provokes("predictions that are written", "._predictions[*][*]", "trainer.predict(", "return_predictions=False")
 def written_predictions(repaired):
     def run(options, tick):
         callback = LeakCallback(**options)
@@ -47,7 +47,7 @@ def written_predictions(repaired):
     yield run
 
 
-@provokes("predictions", ".predictions[*][*]", "trainer.predict(", "BasePredictionWriter")
+@provokes("predictions", "._predictions[*][*]", "trainer.predict(", "BasePredictionWriter")
 def too_many_predictions(repaired):
     def run(options, tick):
         callback, loader = LeakCallback(**options), DataLoader(range(100_000))

@@ -106,7 +106,7 @@ def test_a_transform_is_named_and_the_batches_and_the_shutdown_are_the_same(job)
     result = job(transform=KEEPS, compares=True)
     finding = the_leak(result)
     assert finding["holder"] == "dataset.transform.history[*]" and finding["location"]["source"] == KEEPS
-    assert finding["bytes_per_step"] == pytest.approx(MIB / 8, rel=0.2) and "deque(maxlen" in finding["fix"]
+    assert finding["bytes_per_step"] == pytest.approx(MIB / 8, rel=0.2) and "history.clear()" in finding["fix"]
     assert result["is_same"] and result["codes"] == [0, 0]
 
 

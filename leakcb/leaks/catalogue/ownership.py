@@ -17,9 +17,14 @@ _EMPTIES = re.compile("(reset|clear|flush|free|purge)(_[a-z_]+)?|empty_cache")
 def library_class(owner: object, attribute: str) -> type | None:
     """The library's class whose code manages this attribute. None if the user's code does, as on a namespace."""
     users = [cls for cls in _classes(owner) if user_code.is_user_module(of_class(cls, "__module__"))]
-    others = [cls for cls in _classes(owner) if not any(cls is each for each in users)]
     if any(_uses(method, attribute) for cls in users for _, method in _methods(cls)):
         return None
+    return library_class_using(owner, attribute)
+
+
+def library_class_using(owner: object, attribute: str) -> type | None:
+    """The library's class whose code uses this attribute, whether or not a subclass of the user's does too."""
+    others = [cls for cls in _classes(owner) if not user_code.is_user_module(of_class(cls, "__module__"))]
     managing = (cls for cls in others if any(_uses(method, attribute) for _, method in _methods(cls)))
     return next((cls for cls in managing if of_class(cls, "__module__") not in _WRAPPERS), None)
 

@@ -10,6 +10,7 @@ import torch
 from leakcb.code import code_reading, source
 from leakcb.code.backward import BACKWARD_CALLS
 from leakcb.code.holder_usage import HolderUsage
+from leakcb.code.value_types import takes_numbers
 from leakcb.heap import tree
 from leakcb.leaks import thresholds, wording
 from leakcb.leaks.graphs.carriers import Candidate
@@ -132,8 +133,11 @@ def _advice(places: list[list[Candidate]], behaviour: Behaviour, where: Location
         return Advice(advising.no_grad(_began(lead), inspection.at), name)
     if behaviour == MAY_STOP:
         return Advice(wording.WINDOW, name)
-    if not others and (addend := _only_addend(inspection, lead, where)):
-        return Advice(wording.SUM, name, addend)
+    if not others and where and (addend := _only_addend(inspection, lead, where)):
+        is_mixed = takes_numbers(inspection.program.code_for(lead.nodes), where)
+        return Advice(
+            wording.SUM, name, addend, repair=wording.SUM_OF_ANY_TYPE if is_mixed else None, statement=where.source
+        )
     text = wording.CHAIN if lead.state.proofs else wording.DEEP_CHAIN
     needs_older_steps = not lead.state.spent and inspection.program.functions.mentions("retain_graph")
     repair = wording.RETAINED_CHAIN if needs_older_steps else None

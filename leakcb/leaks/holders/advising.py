@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from leakcb.model.advice import Advice, Wording
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST
 from leakcb.model.position import Position
+from leakcb.support import user_code
 
 # These are faults in what is stored, and their advice holds wherever it is stored.
 _OF_CONTENTS = (kinds.GRAPHS, *kinds.SLICES, kinds.SHARED_TENSORS)
@@ -30,16 +32,17 @@ _OF_CONTAINER = (*kinds.PLAIN, kinds.JOINED, kinds.REGISTRY)
 def for_holder(group: HolderGroup, kind: kinds.HolderKind, text: Wording, where: Location | None) -> Advice:
     """`text` is right for a container of the user's. One inside a library gets the library's own remedy."""
     path, nodes, known = group.lead.path, group.lead.nodes, group.known
-    line = where.source if where else ""
-    name = as_typed(_without_elements(path), nodes, line)
+    line = where.source if where and user_code.is_user_file(where.file) else ""
+    full = as_typed(_without_elements(path), nodes, "")
+    name = spelled(full, line)
     has_limit = declared_bound(group.lead) is not None
     if known and (kind not in _OF_CONTENTS or known.entry.growth is GrowthKind.NEVER_INTENDED):
         # A cached function or a queue with a limit needs a lower one, not a first one.
         if known.entry.growth is GrowthKind.KEPT or not has_limit:
-            return Advice(known.entry.wording, name, owner=as_typed(path[: known.owner_depth], nodes, line))
+            return Advice(known.entry.wording, name, owner=as_typed(path[: known.owner_depth], nodes, line), path=full)
     elif kind in _OF_CONTAINER and not has_limit and (advice := _for_library(path, nodes, name, line)):
-        return advice
-    return Advice(text, name, stored_value(where) if _stores_tensors(group) else "")
+        return replace(advice, path=full)
+    return Advice(text, name, stored_value(where) if _stores_tensors(group) else "", path=full)
 
 
 def no_grad(first: Position, last: Position) -> Wording:

@@ -19,6 +19,7 @@ from leakcb.leaks.holders.facts import HolderFacts
 from leakcb.leaks.holders.groups import HolderGroup, contents, declared_bound
 from leakcb.leaks.holders.locator import Locator, library_name
 from leakcb.leaks.inspection import Detection, Detector, Inspection, LengthWatch
+from leakcb.leaks.repairs.fitting import Fitter
 from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HANDLES, HOST, SHARED_MEMORY, Memory
 
@@ -35,6 +36,7 @@ class Holders(Detector):
         self._occupancy = occupancy.Occupancy()
         self._bounds = BoundCheck()
         self._stacks = Stacks()
+        self._fitter = Fitter()
         self._recurring: dict[tree.Path, Evidence] = {}
         """Faults that are cleared at a boundary and then begin again."""
 
@@ -94,6 +96,10 @@ class Holders(Detector):
             detection.watches.append(LengthWatch(lead.path, lead.node.example, library_name=library_name(group)))
         detection.look_again |= bound.pending or not (significant or behaviour.has_known_end)
 
+        advice = advising.for_holder(group, kind, text, where)
+        if significant:
+            seen = inspection.lines.seen(lead.path)
+            advice = self._fitter.fit(inspection.program, group, kind, advice, usage, seen, where)
         held = contents(group, evidence.cause)
         if significance.is_sampled(inspection, group, evidence.cause):
             held += " (estimated from a sample)"
@@ -105,7 +111,7 @@ class Holders(Detector):
             sizes=tuple((point.at.step, tree.all_bytes(point.tally)) for point in lead.series.points),
             significant=significant,
             contents=held,
-            advice=advising.for_holder(group, kind, text, where),
+            advice=advice,
         )
         is_waste = kind in (kinds.GRAPHS, *kinds.SLICES) and not facts.graphs_in_inference
         if is_waste and significant and behaviour.never_intended and bound.removal_expected:

@@ -34,7 +34,7 @@ def for_finding(failure: FailureState, advice: Advice, holder: str, pile: Pile |
     own = Repair(Fix.OF_FINDING, advice=advice)
     if pile is None or not holder.startswith(pile.holder.partition("[")[0]):
         return [own]
-    if pile.has_graphs and advice.chosen not in _FREES_GRAPHS:
+    if pile.has_graphs and advice.wording not in _FREES_GRAPHS:
         return [Repair(Fix.DETACH, pile.name), own]
     if not pile.has_graphs and failure.memory.is_device:
         return [own, _for_metric(failure, pile) or Repair(Fix.STORE_ON_HOST, pile.name)]

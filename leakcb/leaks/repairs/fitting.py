@@ -1,0 +1,139 @@
+"""Chooses whose fix is fitted, and remembers the result, since reading code is slow."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import torch
+
+from leakcb.code import source
+from leakcb.code.code_reading import Program
+from leakcb.code.effort import UnreadCodeError
+from leakcb.code.holder_usage import HolderUsage
+from leakcb.code.reads import ReadFinder
+from leakcb.code.sighting import Sighting
+from leakcb.heap import tree
+from leakcb.heap.objects import is_a
+from leakcb.heap.tree import Node, Path
+from leakcb.leaks import wording
+from leakcb.leaks.catalogue import ownership
+from leakcb.leaks.holders import kinds
+from leakcb.leaks.holders.groups import HolderGroup
+from leakcb.leaks.repairs import containers, contents, items
+from leakcb.model.advice import Advice, Siblings
+from leakcb.model.findings import Location
+from leakcb.support import user_code
+
+_MOST_REMEMBERED = 256
+_MOST_LINES = 4
+_METHODS = {kinds.GRAPHS: "detach", kinds.VIEWS: "clone", kinds.ARRAY_VIEWS: "copy"}
+# The fix of these is to cut the container down, which must not break its reads.
+_CUTS = (wording.TENSORS, wording.OBJECTS, wording.JOINED, wording.KEYED, wording.MEMO)
+_OF_LIBRARIES = (wording.LIBRARY_OBJECT, wording.LIBRARY_GLOBAL)
+# These already say what should clear it, which is right unless its reads need only some of the items.
+_CLEARS = (wording.UNCLEARED, wording.EACH_PASS, wording.LIMIT_FAILS)
+_FITTED = (*_CUTS, *_OF_LIBRARIES, *_CLEARS, wording.NO_GRAD, *(kind.wording for kind in _METHODS))
+_VAGUER = (wording.READ_WHOLE, wording.RUNNING_SUM, wording.COUNTER, wording.INDEXED)
+# A list of detached numbers takes too little to be worth removing.
+_NUMBER_BYTES = 8
+
+
+class Fitter:
+    """It keeps text, and no object of the user's."""
+
+    def __init__(self) -> None:
+        self._fitted: dict[Hashable, Advice] = {}
+
+    def fit(
+        self,
+        program: Program,
+        group: HolderGroup,
+        kind: kinds.HolderKind,
+        advice: Advice,
+        usage: HolderUsage,
+        seen: Sighting,
+        where: Location | None,
+    ) -> Advice:
+        if usage.unread or where is None or advice.wording not in _FITTED:
+            return advice
+        key = group.lead.path, seen, advice, where
+        if key not in self._fitted:
+            if len(self._fitted) > _MOST_REMEMBERED:
+                self._fitted.clear()
+            # With an effort of its own, so that advice never leaves a holder's limits unread.
+            own = Program(program.roots, program.walk)
+            try:
+                self._fitted[key] = _fit(own, group, kind, advice, usage, seen, where)
+            except UnreadCodeError:
+                self._fitted[key] = advice
+        return self._fitted[key]
+
+
+def _fit(
+    program: Program,
+    group: HolderGroup,
+    kind: kinds.HolderKind,
+    advice: Advice,
+    usage: HolderUsage,
+    seen: Sighting,
+    where: Location,
+) -> Advice:
+    text, lead = advice.wording, group.lead
+    store = source.store_on(where)
+    fitted = replace(advice, store=advice.name, siblings=_siblings(lead.path, lead.nodes))
+    if store:
+        fitted = replace(fitted, store=store.container, key=store.key or advice.key)
+    _add_base_classes(program, lead.path, lead.nodes)
+    code = program.code_for(lead.nodes)
+    # A loop that computes forces or saliency would raise under no_grad.
+    if kind in _METHODS and (text is kind.wording or (text is wording.NO_GRAD and program.search.calls("grad"))):
+        fitted = replace(fitted, repair=kind.wording, method=_METHODS[kind])
+        is_in_view = usage.understood and where.cell is None and user_code.is_editable(where.file)
+        if is_in_view and not _holds_numbers(group) and not ReadFinder(code, lead.path, lead.nodes, seen).reads:
+            return replace(fitted, repair=wording.UNREAD_CONTENTS)
+        lines = [where, *(each for each in usage.sites if each.place != where.place)]
+        return contents.repair(code, fitted, lead.node, lines[:_MOST_LINES])
+
+    in_library = not user_code.is_user_file(where.file)
+    is_cut = text in _OF_LIBRARIES if in_library else text in _CUTS + _CLEARS and bool(usage.sites)
+    if not is_cut or usage.fills or (in_library and not usage.understood):
+        return replace(advice, siblings=fitted.siblings)
+    fitted = containers.repair(ReadFinder(code, lead.path, lead.nodes, seen), fitted, lead.node, store)
+    if fitted.repair in _VAGUER and _is_default_argument(lead.path, lead.node):
+        return replace(advice, repair=wording.DEFAULT_ARGUMENT)
+    is_unread = fitted.repair in (wording.UNREAD, wording.UNREAD_JOINED)
+    if text in _CLEARS and (is_unread or fitted.repair in _VAGUER):
+        return advice
+    # A notebook's next cell may read what no code does yet.
+    return advice if is_unread and where.cell is not None else fitted
+
+
+def _add_base_classes(program: Program, path: Path, nodes: list[Node]) -> None:
+    """The user's subclass may fill what its base class in a library reads."""
+    for label, node in zip(path[1:], nodes[1:], strict=True):
+        if label.startswith(".") and (cls := ownership.library_class_using(node.owner, label[1:])):
+            program.functions.add_class(cls, libraries=True)
+
+
+def _is_default_argument(path: Path, holder: Node) -> bool:
+    labels = [path[-1], *(label for label, _ in holder.aliases)]
+    return any(str(label).startswith(".<default>") for label in labels)
+
+
+def _siblings(path: Path, nodes: list[Node]) -> Siblings | None:
+    """None unless the holder is in a layer, of whose class the model has several."""
+    layers = [depth for depth, node in enumerate(nodes) if is_a(node.example, torch.nn.Module)]
+    if not layers or tree.EVERY in path[layers[-1] + 1 :]:
+        return None
+    first, last = layers[0], layers[-1]
+    cls = type(nodes[last].example)
+    if sum(node.count for _, node in nodes[first].descendants() if type(node.example) is cls) < 2:
+        return None
+    model, layer, whole = (tree.expression(path[:end], nodes[:end])[0] for end in (first + 1, last + 1, len(path)))
+    return Siblings(model, tree.class_name(cls), whole.removeprefix(layer)) if whole.startswith(layer) else None
+
+
+def _holds_numbers(group: HolderGroup) -> bool:
+    item = items.item_of(group.lead.node)
+    return item is None or item.total.get(tree.VIEWED, 0) <= _NUMBER_BYTES * item.total.get(tree.TENSORS, 0)
