@@ -58,7 +58,8 @@ class _WorkerWatch:
             goes_on = self._follow(task)
         if not goes_on:
             del self._queue.get
-            self._inspector.close()
+            with self._errors.contained("inspecting a DataLoader worker"):
+                self._inspector.close()
         return task
 
     def _follow(self, task: object) -> bool:
@@ -84,7 +85,7 @@ class _WorkerWatch:
         result = self._inspector.look(at, self._run_length, _seeds(), urgent=False, final=False)
         self._schedule.inspected(result, cost(), doubtful=False)
         found = tuple(_portable(each.evidence) for each in result.suspects)
-        if result.complete and os.path.isdir(self._folder):
+        if result.complete:
             link.send(self._folder, link.Answer(found, not result.pending, self._live_share(at)))
         self._inspector.lines.begin(at.step)
         return result.complete

@@ -185,6 +185,18 @@ def test_arrays_that_stay_are_known_for_objects():
     assert text == "image = np.ones(70_000, np.uint8)" and keeper.is_object
 
 
+@pytest.mark.slow
+def test_a_watch_compiles_nothing_again_and_names_no_line_of_the_compiler(malloc):
+    graphs, steps = [], itertools.count()
+    doubled = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(1) or graph, dynamic=False)
+
+    def step():
+        doubled(torch.ones(4 + (next(steps) > 8)))
+        malloc(70_000)
+
+    assert watched(step)[1] == "malloc(70_000)" and len(graphs) == 2
+
+
 def test_a_watch_changes_no_result():
     def run(watch):
         torch.manual_seed(0)

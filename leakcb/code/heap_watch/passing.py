@@ -18,8 +18,8 @@ from leakcb.support.frames import Line
 
 # An allocation is this much larger than its data at most: headers, alignment, and a tensor's C++ objects.
 _OVERHEAD = 768
-# A line that frees several things is compared with every combination of this many of the latest allocations.
-_COMBINED = 6
+# A line that frees several things is compared with every combination of what this many lines have last allocated.
+_COMBINED = 5
 _MOST_UNMATCHED = 128
 _MOST_STORAGES = 2048
 # A batch is a few containers deep, and has few tensors.
@@ -33,7 +33,9 @@ class LineRun:
     line: Line
     step: int
     size: int = 0
-    """The bytes that it gained, less those that are known to have been freed since."""
+    """The bytes that it gained, less those that have been freed since."""
+    matched: int = 0
+    """The freed bytes that were known only by their size, which may be a coincidence."""
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     """Those of the tensors among the variables."""
     in_torch: bool = False
@@ -128,19 +130,21 @@ class Passing:
         opposite = [each for each in opposite if abs(each.size) >= self._least]
         by_line = defaultdict(list)
         for each in opposite:
-            by_line[each.line].append(each)
-        latest = opposite[:_COMBINED]
-        combined = (each for count in range(2, _COMBINED + 1) for each in itertools.combinations(latest, count))
+            by_line[each.line, each.step].append(each)
+        latest = list(by_line.values())[:_COMBINED]
+        combined = (each for count in range(_COMBINED) for each in itertools.combinations(latest, count + 1))
 
         def left_over(group: Iterable[LineRun]) -> int:
             return run.size + sum(each.size for each in group)
 
-        groups = itertools.chain(zip(opposite), by_line.values(), combined)
+        groups = itertools.chain(zip(opposite), (tuple(itertools.chain(*each)) for each in combined))
         best = min(groups, key=lambda group: abs(left_over(group)), default=())
         if not best or abs(left_over(best)) > _OVERHEAD + abs(run.size) // 256:
             return False
-        run.size = left_over(best)
         for each in best:
+            run.size += each.size
+            run.matched -= each.size
+            each.matched += each.size
             each.size = 0
         return True
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -14,8 +13,8 @@ from leakcb.support.frames import Line
 
 # A line is considered from this share of the growth. It is certain within this factor of it, unless it has a rival.
 _LEAST_SHARE, _CERTAIN_FACTOR, _RIVAL_SHARE = 0.2, 1.33, 0.5
-# Some lines only seem to keep memory, so they rank as if their share were off by this factor.
-_DOUBT_FACTOR = 2.0
+# Some lines only seem to keep memory, and count as this much further from the growth.
+_DOUBT = 0.5
 # Fewer runs than this, with new shapes or with old ones, show nothing.
 _LEAST_RUNS = 3
 # Repeated shapes are free if they gain less than this share of what new ones do.
@@ -64,9 +63,18 @@ def keeping_line(
     shares = {line: size / total for line, size in by_line.items() if total > 0 and size >= _LEAST_SHARE * total}
     own = {line: [run for run in runs if run.line == line] for line in shares if line in callers}
 
+    def mismatch(line: Line, *, by_size: bool) -> float:
+        """From 0 to 1, how far its gains are from each step's growth, or from the mean if that is nearer."""
+        gains = Counter({step: slight.get((line, step), 0) for step in steps})
+        for run in own[line]:
+            gains[run.step] += run.size if by_size else run.size + run.matched
+        from_steps = sum(abs(gains[step] - by_step[step]) for step in steps)
+        from_mean = sum(abs(gains[step] - total / len(steps)) for step in steps)
+        return min(from_steps, from_mean, total) / total
+
     def unlikeliness(line: Line) -> float:
         doubts = _is_mostly_objects(own[line]) + any(run.in_autograd for run in own[line])
-        return abs(math.log(shares[line])) + doubts * math.log(_DOUBT_FACTOR)
+        return mismatch(line, by_size=True) + mismatch(line, by_size=False) + doubts * _DOUBT
 
     if not own:
         return None

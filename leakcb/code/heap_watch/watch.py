@@ -77,6 +77,8 @@ class HeapWatch:
         self._gains: Counter[int] = Counter()
         self._nodes = torch_private.next_sequence_number()
         self.tracer = frames.DeepTracer(self, _SECONDS, torch_private.frame_compiler_switch())
+        # A compilation makes millions of calls, and keeps memory that another detector accounts for.
+        self._unhook = torch_private.around_compilations(lambda *_: self.tracer.listen(False), self._resume)
         self.pass_over()
         self.tracer.start()
 
@@ -97,6 +99,7 @@ class HeapWatch:
 
     def finish(self) -> HeapSighting:
         self.tracer.stop()
+        self._unhook()
         steps = self._counted_steps()
         self._passing.restore_kept(steps.stop - 1)
         keeper = keeping_line(self._runs, self._slight, steps, self._callers)
@@ -133,6 +136,10 @@ class HeapWatch:
 
     def on_stop(self) -> None:
         """It holds none of the user's objects."""
+
+    def _resume(self, *_: object) -> None:
+        self.pass_over()
+        self.tracer.listen(True)
 
     def _counted_steps(self) -> range:
         """The first step meets tensors that were made before it, and the last leaves some for the next to free."""

@@ -78,6 +78,9 @@ class WorkerGrowth(Detector):
         is_small = growth is not None and growth.size < thresholds.WORKER_SIZE
         return Detection(found, look_again=is_asking or is_small)
 
+    def close(self) -> None:
+        self._link = None
+
     def _read_answer(self) -> None:
         if self._link is None:
             return
@@ -122,6 +125,8 @@ class WorkerGrowth(Detector):
             behaviour = replace(behaviour, outlived=self._epochs >= thresholds.EPOCHS_OUTLIVED)
         rate = evidence.rates.get(HOST, 0)
         steps = evidence.steps * source.workers
+        # A library's native cache may fill all through a short worker's life, and is freed with it.
+        least = thresholds.WORKER_SIZE if evidence.holder or source.persistent else _UNEXPLAINED_SIZE
         return replace(
             evidence,
             keys=frozenset(f"workers {key}" for key in evidence.keys),
@@ -130,7 +135,7 @@ class WorkerGrowth(Detector):
             since=since,
             steps=steps,
             behaviour=behaviour,
-            significant=evidence.significant and max(self._size, rate * steps) >= thresholds.WORKER_SIZE,
+            significant=evidence.significant and max(self._size, rate * steps) >= least,
             contents=f"{evidence.contents or format_bytes(rate * evidence.steps)}, in one worker",
             advice=evidence.advice and _for_workers(evidence.advice, has_holder=bool(evidence.holder)),
             trains=True,

@@ -6,10 +6,10 @@ a worker that is never asked has nothing of leakcb's in it.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import multiprocessing.queues
 import multiprocessing.util
-import os
 import pickle
 import shutil
 import sys
@@ -96,8 +96,9 @@ class Link:
 def send(folder: str, answer: Answer) -> None:
     """In the worker. The file is replaced in one step, so that it is never read in part."""
     partial = Path(folder, "partial")
-    partial.write_bytes(pickle.dumps(answer))
-    os.replace(partial, Path(folder, _FILE_NAME))
+    with contextlib.suppress(FileNotFoundError):  # The link has just been dropped.
+        partial.write_bytes(pickle.dumps(answer))
+        partial.replace(Path(folder, _FILE_NAME))
 
 
 def can_be_asked(loader: Loader) -> bool:
