@@ -12,7 +12,6 @@ from leakcb.engine.progress import Progress
 from leakcb.engine.run import Run
 from leakcb.engine.schedule import Schedule
 from leakcb.leaks import thresholds, verdict
-from leakcb.leaks.account import remainder
 from leakcb.leaks.account.closing import Account, Closing
 from leakcb.leaks.account.ledger import live_change
 from leakcb.leaks.detectors import handles
@@ -88,7 +87,6 @@ class Inspections:
         """Where the stage's growth went. `at` has the last readings."""
         tracker = self._run.tracker
         curves = self._curves
-        told = (entry.suspect.evidence for entry in tracker.entries if entry.seen)
         closing = Closing(
             ledger=self.inspector.ledger,
             first_step=curves.first,
@@ -97,7 +95,9 @@ class Inspections:
             rising=self._still_rising(at),
             told={key: entry.finding.status for entry in tracker.standing() for key in entry.suspect.evidence.keys},
             is_ignored=functools.partial(verdict.is_ignored, ignore=self._run.policy.ignore),
-            steady=remainder.unexplained(curves, self.result, told, self._loop.scale),
+            steady=list(filter(curves.live_growth, curves.memories())),
+            searched=self.result.unexplained,
+            scale=self._loop.scale,
         )
         return closing.account([HOST, *(memory for memory in curves.memories() if memory.is_device)])
 

@@ -23,8 +23,8 @@ GAUGE_SHARE = 1 / 4
 
 LEAST_ROW = LEAST_SIZE / 4
 """A holder that has gained less gets no row of its own."""
-UNJUDGED_SIZE = 32 * MIB
-"""Growth of this size that has risen several times, and to the end, is mentioned even if it cannot be judged."""
+STAIRS_SIZE = 32 * MIB
+"""Growth in a few stairs, which makes no trend, is mentioned from this size if it goes on to the end."""
 LEVEL_SHARE = 1 / 5
 """Growth is over once it has been level for this share of its life."""
 

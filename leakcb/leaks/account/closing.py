@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from leakcb.leaks import thresholds
-from leakcb.leaks.account import remainder
 from leakcb.leaks.account.ledger import Ledger, LedgerEntry, live_change
 from leakcb.model.account import GrowthRow, Reason, merged
 from leakcb.model.evidence import Evidence
@@ -17,6 +16,8 @@ from leakcb.model.position import Position
 _MOST_HOLDERS = 12
 # A size that comes from a rate may be off by this factor, which the gauges then correct.
 _ESTIMATE_ERROR = 1.5
+# The holders' sizes may be too low by this share.
+_SAMPLING_ERROR = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,11 @@ class Closing:
     told: Mapping[str, Status]
     """By the keys of their evidence, the status of the findings that stand."""
     is_ignored: Callable[[Evidence], bool]
-    steady: Mapping[Memory, float]
-    """The steady growth that the inspections and the curves have left unexplained."""
+    steady: Collection[Memory]
+    """The memories whose curves rise steadily."""
+    searched: Mapping[Memory, float]
+    """The bytes of steady growth for which the inspections have found no holder."""
+    scale: float
 
     def account(self, memories: Sequence[Memory]) -> Account:
         rows: list[GrowthRow] = []
@@ -72,22 +76,31 @@ class Closing:
         # What a walk has found after the loop may have been allocated after it too.
         claimed = self._unwalked_rows(memory, walked, max(0.0, rest + after_loop))
         rest -= sum(row.bytes for row in claimed)
-        rows = _largest([*walked, *claimed])
-        warm_up = max(0.0, min(early, rest))
+        rows = _largest([*walked, *claimed], self._notable_size(memory))
+        warm_up = max(0.0, min(early, rest - self.searched.get(memory, 0)))
         later = max(0.0, rest + after_loop - warm_up)
         highs = ledger.unwalked[memory]
         has_levelled_off = highs.has_levelled_off(later, self.end.step) and later < _ESTIMATE_ERROR * highs.size
-        came_in_stairs = highs.count >= thresholds.LEAST_RISES and not has_levelled_off
-        is_large = min(highs.size, rest - warm_up) >= thresholds.UNJUDGED_SIZE
-        # A finding of unknown cause has told the user already.
-        is_told = any(remainder.is_unknown(each) and self._status(each) for each in self.rising if memory in each.rates)
-        matters = memory in self.steady or (came_in_stairs and is_large and not is_told)
-        later = max(later, self.steady.get(memory, 0))
+        matters = self._matters(memory, rest - warm_up, rows, is_over=has_levelled_off)
         rows.append(GrowthRow(memory, None, round(warm_up), "bounded"))
         rows.append(
-            GrowthRow(memory, None, round(later), "bounded" if has_levelled_off and not matters else "unexplained")
+            GrowthRow(memory, None, round(later), "unexplained" if matters or not has_levelled_off else "bounded")
         )
         return rows + self._balance(memory, rows), matters
+
+    def _matters(self, memory: Memory, size: float, rows: list[GrowthRow], *, is_over: bool) -> bool:
+        """Whether this much growth inside the loop, which the rows do not explain, rules out a plain "no leak"."""
+        if any(each.cause == "unknown" and memory in each.rates and self._status(each) for each in self.rising):
+            return False  # A finding has told the user already.
+        if min(size, self.searched.get(memory, 0)) >= thresholds.UNEXPLAINED_SIZE * self.scale**0.5:
+            return True
+        highs = self.ledger.unwalked[memory]
+        goes_on = not is_over and highs.count >= thresholds.LEAST_RISES
+        error = _SAMPLING_ERROR * sum(row.bytes for row in rows)
+        return goes_on and min(highs.size, size) >= max(error, self._notable_size(memory))
+
+    def _notable_size(self, memory: Memory) -> float:
+        return thresholds.UNATTRIBUTED_SIZE if memory in self.steady else thresholds.STAIRS_SIZE
 
     def _balance(self, memory: Memory, rows: list[GrowthRow]) -> list[GrowthRow]:
         """What the gauge shows beyond the live bytes."""
@@ -159,12 +172,12 @@ class Closing:
         return next((self.told[key] for key in evidence.keys if key in self.told), None)
 
 
-def _largest(rows: list[GrowthRow]) -> list[GrowthRow]:
+def _largest(rows: list[GrowthRow], notable_size: float) -> list[GrowthRow]:
     """The small ones lose their names and become one row for each reason. What has shrunk is left to the balance."""
     by_size = sorted(merged(rows), key=lambda row: -row.bytes)
     kept = []
     for index, row in enumerate(by_size):
         if index >= _MOST_HOLDERS or row.bytes < thresholds.LEAST_ROW:
             row = GrowthRow(row.memory, None, max(0, row.bytes), row.reason)
-        kept.append(replace(row, unjudged=row.unjudged and row.bytes >= thresholds.UNJUDGED_SIZE))
+        kept.append(replace(row, unjudged=row.unjudged and row.bytes >= notable_size))
     return [row for row in merged(kept) if row.bytes >= thresholds.LEAST_ROW]
