@@ -20,12 +20,13 @@ from leakcb.model.folders import AnyPath
 from leakcb.policy.loading import load_policy
 from leakcb.policy.schema import Policy
 from leakcb.support import clock as clocks
-from leakcb.support import switches
+from leakcb.support import console, frames, switches
 from leakcb.support.internal_errors import InternalErrors
-from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
+from leakcb.support.oom_errors import comes_from_lack_of_memory
 
 # A batch-size finder runs out of memory on purpose, many times over, within a stage's first steps.
 _TRIAL_STEPS, _TRIAL_SECONDS = 5, 30.0
+_FINDER = "accelerate.utils.memory"
 # A short burst of requests may be all that a test sends, so these are looked at as they come.
 _PROMPT_STEPS = 256
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -90,7 +91,9 @@ class Engine:
             self._aborted = None
             self._discard_if_unused()
             # A Trainer's stage that is still open was left by an error that someone caught.
-            self._end("finished" if self.loop is self.plain_loop else "error")
+            left_by = "oom" if _FINDER in frames.running_modules() else "error"
+            self._end("finished" if self.loop is self.plain_loop else left_by)
+            console.release()
             with self.errors.contained("starting"):
                 self._run = self._run or Run(
                     self.policy, self._log_dir, loop, self._clock, self.errors, writes=not self._embedded
@@ -177,7 +180,7 @@ class Engine:
         """An error is passing through `loop`. It is never changed, kept or swallowed."""
         excepthook.release_reserve()
         with self._locked(), self.errors.contained("closing"):
-            out_of_memory = is_out_of_memory(error) or is_out_of_shared_memory(error)
+            out_of_memory = comes_from_lack_of_memory(error)
             if out_of_memory and (excepthook.is_new(error) or self.stage) and not self._is_another_trial():
                 if self.stage is None:
                     self.begin(loop or self._expected or self.plain_loop, alone=True)
@@ -329,7 +332,7 @@ class _NextRun:
         self._log_dir = log_dir
 
     def fail(self, error: BaseException) -> None:
-        if is_out_of_memory(error):
+        if comes_from_lack_of_memory(error):
             Engine(load_policy("warn"), self._log_dir, Loop()).fail(error)
 
 

@@ -11,6 +11,8 @@ import weakref
 from types import TracebackType
 from typing import Any, Protocol
 
+from leakcb.support import console
+
 _RESERVE_BYTES = 32 << 20
 _UNWINDING_SECONDS = 120
 # The record's thread and the last inspection may each have a file open.
@@ -36,7 +38,7 @@ _last_error_time = 0.0
 
 
 class _ExceptHook:
-    """Tells the listeners, and then calls the hook that it replaced."""
+    """Tells the listeners, calls the hook that it replaced, and prints what has waited for the traceback."""
 
     def __init__(self) -> None:
         self.previous = sys.excepthook
@@ -46,6 +48,7 @@ class _ExceptHook:
             notify(error)
         finally:
             self.previous(kind, error, trace)
+            console.release()
 
 
 def listen(listener: ErrorExplainer) -> None:

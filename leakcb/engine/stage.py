@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -23,10 +24,11 @@ from leakcb.engine.stopping import Stopping, acting_on
 from leakcb.model.findings import LeakError, without_forecast
 from leakcb.model.gauges import Memory, Readings
 from leakcb.model.position import Position
+from leakcb.oom.ending import Ending
 from leakcb.oom.explanation import explain
 from leakcb.oom.failure_state import Past
 from leakcb.policy.actions.base import Alarm
-from leakcb.support import frames, main_thread, pause, servers, user_code
+from leakcb.support import console, frames, main_thread, pause, servers, user_code
 from leakcb.support.time_budget import NEVER
 
 # After a failure of its own the stage rests for a second, and after this many for good.
@@ -165,7 +167,10 @@ class Stage:
                 result = explain(error, run.sampler.read_all(), run.sampler.devices, past, self.loop.seeds(), at.axis)
             run.journal.out_of_memory(result.entry(), result.message, at.axis)
             largest = [vars(row) for row in result.census.rows[:_LARGEST_HOLDERS]]
-            self._act([Alarm("oom", result.findings, result.memory, result.message)], largest)
+            # One rank of several may hang, or be killed, before it has printed its traceback.
+            comes_last = result.ending is Ending.UNCAUGHT and run.ranks == 1
+            with console.holding() if comes_last else contextlib.nullcontext():
+                self._act([Alarm("oom", result.findings, result.memory, result.message)], largest)
 
     def end(self, outcome: str, *, walk: bool = True, error: BaseException | None = None) -> None:
         """`walk` is false where the user's variables are already being torn down. `error` is what ends the stage."""

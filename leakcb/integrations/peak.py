@@ -11,7 +11,7 @@ from leakcb.peak.result import Peak
 from leakcb.probes.sampler import Sampler
 from leakcb.support import clock, console
 from leakcb.support.internal_errors import InternalErrors
-from leakcb.support.oom_errors import is_out_of_memory
+from leakcb.support.oom_errors import comes_from_lack_of_memory
 from leakcb.support.time_budget import Budgets
 
 
@@ -26,7 +26,7 @@ def peak(fn: Callable[[], object]) -> Peak:
     try:
         return measure(fn)
     except BaseException as error:
-        if is_out_of_memory(error) and excepthook.is_new(error):
+        if comes_from_lack_of_memory(error) and excepthook.is_new(error):
             _explain(error)
         raise
 

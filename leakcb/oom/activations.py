@@ -143,10 +143,15 @@ class Attributor:
         is_known = any(id(parameter) in trained for table in tables for parameter in list(table.values()))
         needed: dict[int, bool] = {}
         for operation in operations:
-            is_wanted = any(id(leaf) in trained or type(leaf) is not torch.nn.Parameter for leaf in operation.leaves)
+            is_wanted = any(id(leaf) in trained or not _is_plain_parameter(leaf) for leaf in operation.leaves)
             follows_needed = any(needed.get(each, True) for each in operation.inputs)
             needed[operation.number] = not is_known or is_wanted or follows_needed
         return needed
+
+
+def _is_plain_parameter(leaf: torch.Tensor) -> bool:
+    """FSDP's graph leads to its flat parameters, while the optimizer may have only views of them."""
+    return type(leaf) is torch.nn.Parameter and "_is_flat_param" not in vars(leaf)
 
 
 def _latest(earlier: ModuleEntry | None, later: ModuleEntry | None) -> ModuleEntry | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from leakcb.heap.objects import is_a
 from leakcb.model.findings import Location
 from leakcb.support import frames, user_code
 from leakcb.support.frames import Call
+from leakcb.support.oom_errors import wrappers
 
 PLAIN = "plain"
 LIGHTNING = "lightning"
@@ -60,6 +61,11 @@ def own_variables(call: Call) -> Sequence[tuple[Any, Any]]:
     return list(call.namespace.items()) if call.code.co_name == "<module>" else call.variables
 
 
+def _is_installed(module: str) -> bool:
+    package = user_code.namespace(sys.modules.get(module.partition(".")[0]))
+    return "-packages" in str(package.get("__file__"))
+
+
 def _is_module_method(call: Call, *names: str) -> bool:
     return call.code.co_name in names and is_a(variable(call, "self"), torch.nn.Module)
 
@@ -77,18 +83,19 @@ class Calls:
     """Outermost first. Without an error, they are the calls that are running. It holds the user's objects."""
 
     def __init__(self, error: BaseException | None) -> None:
-        running = frames.running_calls()
-        failed = []
-        if error is not None:
-            for call, (_, line) in zip(frames.traceback_calls(error), frames.traceback_lines(error), strict=True):
-                failed.append(call._replace(line=line))
-        # The call that caught the error is in both lists, and whatever runs below it is only handling the error.
-        caught = [index for index, call in enumerate(running) if failed and call.code is failed[0].code]
-        if caught:
-            running = running[: caught[-1]]
-        self.all = [call for call in running + failed if not user_code.is_own_file(call.code.co_filename)][:_MOST_CALLS]
-        self.chunked = any(f"{os.sep}chunking{os.sep}" in call.code.co_filename for call in failed)
+        calls = frames.running_calls()
+        for each in wrappers(error) if error else ():
+            lines = (line for _, line in frames.traceback_lines(each))
+            failed = [call._replace(line=line) for call, line in zip(frames.traceback_calls(each), lines, strict=True)]
+            # The call that caught the error is in both lists, and whatever runs below it is only handling the error.
+            caught = [index for index, call in enumerate(calls) if failed and call.code is failed[0].code]
+            calls = (calls[: caught[-1]] if caught else calls) + failed
+        self.all = [call for call in calls if not user_code.is_own_file(call.code.co_filename)][:_MOST_CALLS]
+        self.chunked = any(module_of(call).startswith("leakcb.chunking") for call in calls)
         self.users = [call for call in self.all if is_users(call)]
+        # A worker's or a replica's traceback comes as text.
+        quoted = re.findall(r'File "(.+)", line (\d+)', str(error or ""))
+        self._lines_elsewhere = [(file, int(line)) for file, line in quoted if user_code.is_user_file(file)]
 
     @cached_property
     def program(self) -> StoppedProgram:
@@ -103,9 +110,17 @@ class Calls:
         calls = (call for call in self.all if module_of(call).startswith(module))
         return any(not functions or call.code.co_name in functions for call in calls)
 
-    @property
+    @cached_property
     def location(self) -> Location | None:
-        return source.location(self.users[-1].code.co_filename, self.users[-1].line) if self.users else None
+        """The user's innermost line. A package that defines their model counts as theirs only if nothing else does."""
+        own = [call for call in self.users if not _is_installed(module_of(call))] or self.users
+        lines = [(call.code.co_filename, call.line) for call in own] + self._lines_elsewhere
+        return source.location(*lines[-1]) if lines else None
+
+    @cached_property
+    def in_replica(self) -> bool:
+        """Whether the error is one that `DataParallel` has raised again, without the frames of the replica."""
+        return self.passes("torch.nn.parallel.parallel_apply")
 
     @cached_property
     def framework(self) -> str:
@@ -116,6 +131,13 @@ class Calls:
     def trainer(self) -> Any:
         owners = (variable(call, "self") for call in self.all if is_trainers(call))
         return next((each for each in owners if each is not None), None)
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        """The variables of a running `generate` of transformers."""
+        calls = (call for call in self.all if module_of(call).startswith("transformers.generation"))
+        found = (dict(call.variables) for call in calls if call.code.co_name == "generate")
+        return next((each for each in found if "inputs_tensor" in each), {})
 
     @cached_property
     def builds_model(self) -> bool:
@@ -169,6 +191,8 @@ class Calls:
         """Whether backward will run on what is being computed; None if the code does not show."""
         if self.in_backward or self.in_optimizer:
             return True
+        if self.generation:
+            return False
         outer = [call for call in self.users if not _is_module_method(call, "forward")]
         for call in reversed(outer):
             if self.program.reaches_backward(call, this_round=True):
@@ -202,7 +226,7 @@ class Calls:
     def _trainer_runs_backward(self) -> bool | None:
         if self.in_evaluation:
             return False
-        if self.passes("", "training_step"):
+        if self.passes("", "training_step") or module_of(self.all[-1]) == "accelerate.utils.memory":
             return True
         return False if self.in_eval_mode or self._hook_runs_model() else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from leakcb.heap.census import Census, Row, summed
@@ -11,11 +11,16 @@ from leakcb.heap.walk import paused
 from leakcb.leaks.verdict import Verdict
 from leakcb.model.findings import Finding, place
 from leakcb.model.gauges import HOST, MPS, SHARED_MEMORY, Memory, Readings
+from leakcb.model.sizes import format_bytes
 from leakcb.oom import breakdown, causes
+from leakcb.oom.budget import StepBudget
+from leakcb.oom.calls import Calls, is_trainers
+from leakcb.oom.causes import outside
 from leakcb.oom.diagnosis import Diagnosis
+from leakcb.oom.ending import Ending
 from leakcb.oom.failure_state import FailureState, Past
 from leakcb.probes import devices
-from leakcb.support.oom_errors import is_out_of_shared_memory
+from leakcb.support.oom_errors import is_finder_giving_up, is_out_of_shared_memory, wrappers
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Explanation:
     asked: int
     census: Census
     findings: tuple[Finding, ...]
+    ending: Ending
 
     @property
     def message(self) -> str:
@@ -63,11 +69,12 @@ def explain(
     step: int | None = None,
 ) -> Explanation:
     """The last three arguments are for an error in a watched loop."""
-    memory = _memory_of(error, in_use)
+    memory = _memory_of(wrappers(error)[-1], in_use)
     past = past_of(memory)
     with paused():
         failure = FailureState(error, memory, readings, past, seeds or {}, in_use.get(memory))
         diagnosis = causes.diagnose(failure)
+        needs = _needs(failure)
         parts = breakdown.parts(failure)
         held = failure.inventory.held.values()
         census = Census(summed(Row(each.holder, each.device, each.kind, 1, each.size) for each in held))
@@ -75,17 +82,43 @@ def explain(
     diagnosis = diagnosis._replace(
         headline=f"out of memory {place(memory)}{when}: {diagnosis.headline}",
         details=[
-            ("Failed", str(failure.calls.location or "")),
+            ("Failed", _where(failure)),
             ("Memory", breakdown.describe(parts, failure.figures)),
             *diagnosis.details,
+            ("Needs", needs),
         ],
     )
-    return Explanation(diagnosis, memory, parts, failure.asked, census, past.findings)
+    return Explanation(diagnosis, memory, parts, failure.asked, census, past.findings, failure.ending)
 
 
-def _memory_of(error: BaseException, in_use: Iterable[Memory]) -> Memory:
+def _where(failure: FailureState) -> str:
+    """Under a Trainer the user's line is only the one that started it, so the part of the step is added."""
+    calls, running = failure.calls, failure.survey.running
+    if calls.location is None or calls.trainer is None or _is_inside_trainer(calls):
+        return str(calls.location or "")
+    if calls.in_backward or calls.in_optimizer:
+        return f"{calls.location}, in {'backward' if calls.in_backward else 'the update'}"
+    return f"{calls.location}, in {running.path}" if running else str(calls.location)
+
+
+def _is_inside_trainer(calls: Calls) -> bool:
+    inside = calls.all[calls.depth_of(is_trainers) :]
+    return any(calls.location and call.code.co_filename == calls.location.file for call in inside)
+
+
+def _needs(failure: FailureState) -> str:
+    if isinstance(failure.prediction, StepBudget):
+        return f"about {format_bytes(failure.prediction.needs())} for the whole step, of {format_bytes(failure.room)}"
+    return f"not predicted, since {failure.prediction}; the advice is unchecked" if failure.prediction else ""
+
+
+def _memory_of(error: BaseException, in_use: Collection[Memory]) -> Memory:
     if is_out_of_shared_memory(error):
         return SHARED_MEMORY
+    if outside.is_of_pinned_memory(error):
+        return HOST
+    if is_finder_giving_up(error):
+        return next(iter(in_use), HOST)
     for kind, device in devices.KINDS.items():
         if re.search(device.error_pattern, str(error)):
             number = re.search(r"(?:GPU|device) (\d+)", str(error))

@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from leakcb.heap import tensors, tree
+from leakcb.heap import tree
 from leakcb.heap.inventory import ACTIVATIONS, TEMPORARIES, Held, ModuleEntry
-from leakcb.heap.objects import is_a
 from leakcb.model.advice import Advice
 from leakcb.model.findings import Finding
 from leakcb.model.gauges import HOST, Memory, Readings
-from leakcb.oom import figures, model_state, shapes
+from leakcb.oom import figures, model_state, prediction, shapes
 from leakcb.oom.batches import BatchShapes
-from leakcb.oom.calls import Calls, variable
+from leakcb.oom.budget import StepBudget, StepChange
+from leakcb.oom.calls import Calls
+from leakcb.oom.ending import ending_of
+from leakcb.oom.repairs.settings import settings_of
 from leakcb.oom.sums import size_of, sizes_by
 from leakcb.oom.survey import Survey
 from leakcb.probes.devices import Device
-from leakcb.support.frames import Call
+from leakcb.support.oom_errors import is_finder_giving_up, wrappers
 
 _SURVEY_SECONDS = 1.0
+# No replay goes on past this much CPU time, which leaves the rest of five seconds for what follows it.
+_REPLAY_SECONDS = 4.2
+# The thresholds are shares of the room that the weights leave, but of no less than this share of the whole.
+_LEAST_SPARE = 0.1
 # A tensor counts as large from this share of the room.
 _LARGE_SHARE = 0.08
 # The expressions of the running calls hold about this many unnamed tensors at most.
@@ -91,15 +96,18 @@ class FailureState:
         seeds: Mapping[str, object],
         device: Device | None,
     ) -> None:
-        self._error = error
+        self.deadline = time.process_time() + _REPLAY_SECONDS
+        self.ending = ending_of(error)
+        self.error = wrappers(error)[-1]
+        """The allocator's own, if that has been wrapped in another."""
+        self.finder_gave_up = is_finder_giving_up(self.error)
         self.memory = memory
         self.on_host = memory == HOST
         self.readings = readings
         self.past = past
         self.device = device
         self.calls = calls = Calls(error)
-        self._trainer = seeds.get("trainer", calls.trainer)
-        self.survey = Survey(calls, seeds, error, _SURVEY_SECONDS, in_depth=True)
+        self.survey = Survey(calls, seeds, self.error, _SURVEY_SECONDS, in_depth=True)
         self.inventory = self.survey.inventory
         self.graphs = self.survey.graphs
 
@@ -111,7 +119,7 @@ class FailureState:
         self.steps_own = [each for each in self.held if _is_steps_own(each)]
 
         found = size_of(self.held)
-        self.figures = figures.at_failure(error, memory, readings, found)
+        self.figures = figures.at_failure(self.error, memory, readings, found)
         self.asked = self.figures.asked
         self.room = self.figures.capacity if self.figures.total else found + self.asked
         allocated = self.figures.allocated
@@ -127,6 +135,23 @@ class FailureState:
 
         trains = calls.expects_backward is not False and bool(self.inventory.optimizers or calls.in_backward)
         self.state = model_state.measure(self.inventory, memory, trains=trains, arriving=self._arriving())
+        self.spare = max(self.room - self.state.parameters, _LEAST_SPARE * self.room)
+        """The room that the weights leave."""
+        self.settings = settings_of(self.survey, self.state, memory)
+        self.prediction: StepBudget | str | None = None
+        """The step's budget, or the reason why there is none. It is None until someone asks for the `budget`."""
+
+    @property
+    def budget(self) -> StepBudget | None:
+        if self.prediction is None:
+            self.prediction = prediction.predict(self)
+        return self.prediction if isinstance(self.prediction, StepBudget) else None
+
+    def would_fit(self, change: StepChange) -> bool:
+        """Whether the step fits in what another owner gives up. Without a prediction: whether it may."""
+        if self.figures.total and self.figures.allocated - change.freed + self.still_needed > self.room:
+            return False
+        return self.budget is None or self.budget.fits(change)
 
     def in_use(self, *kinds: str) -> list[Held]:
         return [each for each in self.held if each.kind in kinds and not each.trail.root.tag.idle]
@@ -153,6 +178,23 @@ class FailureState:
             savers = {each.module.layer for each in self.saved if each.holder == path and each.module}
             last = max((index for index, each in enumerate(like) if each in savers), default=len(like) - 1)
         return Layers(path, size, ran=len(like) if self.calls.in_backward else last + 1, total=len(like))
+
+    @cached_property
+    def like_layers(self) -> list[ModuleEntry]:
+        """The repeated layers that saved most, or where backward has freed that, those with most weights."""
+        if self.layers and self.layers.total > 1 and 2 * (self.layers.size + self.layers.to_come) >= self.activations:
+            return self._modules_at(self.layers.path)
+        weights = (each.module.layer for each in self.held if each.kind == tree.PARAMETERS and each.module)
+        paths = Counter(each.path for each in weights if tree.EVERY in each.path).most_common(1)
+        is_unseen = self.calls.in_backward or self.finder_gave_up or not self.saved or self.graphs.hold_more
+        is_in_loss = self.large is not None and self.kind_of(self.large.shape) == shapes.LOGITS
+        return self._modules_at(paths[0][0]) if paths and (is_unseen or is_in_loss) else []
+
+    @cached_property
+    def is_graph(self) -> bool:
+        """Whether the rows are the nodes of one graph, and so are no batch."""
+        classes = {cls for each in self.inventory.modules.values() for cls in type(each.module).__mro__}
+        return any(cls.__module__.startswith(("torch_geometric.", "dgl.")) for cls in classes)
 
     @cached_property
     def cache_to_come(self) -> int:
@@ -199,7 +241,7 @@ class FailureState:
     @cached_property
     def large(self) -> shapes.Large | None:
         """The largest tensor of the step, which may be the one that was asked for."""
-        least = _LARGE_SHARE * self.room
+        least = _LARGE_SHARE * self.spare
         for largest in self.steps_own[:1]:
             if largest.size >= least and largest.size > 2 * self.asked:
                 return shapes.Large(largest.shape, largest.size, held=largest)
@@ -207,7 +249,7 @@ class FailureState:
             return None
         alive = [each for each in self.held if each.kind not in tree.STATE and each.size >= least / 2]
         alive.sort(key=_is_steps_own, reverse=True)
-        return shapes.asked_for(self._error, self.asked, self.calls, alive)
+        return shapes.asked_for(self.error, self.asked, self.calls, alive)
 
     @cached_property
     def like_large(self) -> list[Held]:
@@ -227,26 +269,21 @@ class FailureState:
 
     @cached_property
     def input(self) -> shapes.Shape:
-        """The shape of the step's batch, with the batch dimension first; empty if it is not known."""
-        if self.calls.forwards:
-            found = _argument_shapes(self.calls.forwards[0])
+        """The shape of the step's batch; empty if it is not known."""
+        if self.calls.forwards and not self.calls.in_backward:
+            found = shapes.of_arguments(self.calls.forwards[0])
+        elif self.budget:
+            found = [self.budget.step.input]
         else:
             with_graphs = [each.shape for each in self.steps_own if each.kind == ACTIVATIONS or each.has_graph]
-            found = _with_usual_first_dimension(with_graphs)
-        shape = next((each for each in found if len(each) > 1), ())
-        time_first = any(vars(each.module).get("batch_first") is False for each in self.inventory.modules.values())
-        return (shape[1], shape[0], shape[2]) if time_first and len(shape) == 3 else shape
+            found = shapes.with_usual_first_dimension(with_graphs)
+        return next((each for each in found if len(each) > 1), ())
 
     @property
-    def batch_size(self) -> int:
-        """It is 0 if it is not known."""
-        return self.input[0] if self.input else 0
-
-    def setting(self, name: str) -> Any:
-        """An option of the Trainer, read without running its code."""
-        variables = self.inventory.reader.variables
-        own = variables(self._trainer)
-        return own.get(name, variables(own.get("args")).get(name))
+    def may_be_time_first(self) -> bool:
+        """Whether the first dimension of the `input` may be that of a sequence."""
+        modules = self.inventory.modules.values()
+        return len(self.input) <= 3 and any(vars(each.module).get("batch_first") is False for each in modules)
 
     def _modules_at(self, path: str) -> list[ModuleEntry]:
         return [each for each in self.inventory.modules.values() if each.path == path]
@@ -269,19 +306,3 @@ def _is_steps_own(held: Held) -> bool:
     if held.kind in tree.STATE or tag.idle:
         return False
     return bool(held.kind in (ACTIVATIONS, TEMPORARIES) or held.has_graph or tag.in_step)
-
-
-def _argument_shapes(forward: Call) -> list[shapes.Shape]:
-    given = [*(variable(forward, "args") or ()), *(variable(forward, "kwargs") or {}).values()]
-    given += [inner for each in given if type(each) in (list, tuple) for inner in each[:4]]
-    given += [inner for each in given if type(each) is dict for inner in each.values()]
-    return [tensors.layout(each)[0] for each in given if is_a(each, torch.Tensor)]
-
-
-def _with_usual_first_dimension(found: list[shapes.Shape]) -> list[shapes.Shape]:
-    """Outside any module, the batch size is taken to be the first dimension that most activations have."""
-    # Linear layers flatten the first two of three dimensions, so shapes of a lower rank would mislead.
-    rank = min(3, max(map(len, found), default=0))
-    found = [each for each in found if len(each) >= rank]
-    counts = Counter(each[:1] for each in found)
-    return sorted(found, key=lambda each: -counts[each[:1]])[:1]

@@ -79,7 +79,8 @@ def _on_device(told: dict[str, int], memory: Memory, readings: Readings, found: 
         free = min(free, max(0, round(room - reserved)))
     others = None
     # Where the driver's list of processes lacks this one, as in many containers, the text gives no figure for it.
-    if told.get("process", 0) >= max(1, allocated):
+    # WSL gives an absurd one for every process.
+    if max(1, allocated) <= told.get("process", 0) <= total:
         others = max(0, total - free - told["process"])
     return Figures(
         asked=told.get("asked", 0),

@@ -17,6 +17,8 @@ from leakcb.model.sizes import format_bytes
 from leakcb.oom import model_state
 from leakcb.oom.calls import Calls
 from leakcb.oom.diagnosis import Diagnosis
+from leakcb.oom.repairs import MOST_REPAIRS
+from leakcb.oom.repairs.settings import settings_of
 from leakcb.oom.repairs.state import for_state
 from leakcb.oom.survey import Survey
 
@@ -90,8 +92,8 @@ class FirstStep:
             f"memory {place(memory)} will run out {when}: with {format_bytes(state.optimizer)} of optimizer state "
             f"({state.optimizer_name}) it needs {format_bytes(needed)}, and there is room for {format_bytes(room)}"
         )
-        repairs = for_state(state, room, survey.calls.framework, memory, at_update=needed == at_update)
-        return Diagnosis("model_state", headline, repairs)
+        repairs = for_state(state, room, settings_of(survey, state, memory), memory, at_update=needed == at_update)
+        return Diagnosis("model_state", headline, repairs[:MOST_REPAIRS])
 
 
 def _is_worth_a_look(memory: Memory, readings: Readings) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,10 @@ class ModelState:
     """What the optimizer's step needs on top, and would not with `foreach=False`."""
     present: int = 0
     """What exists of the first three already."""
+    largest: int = 0
+    """The size that the largest trained parameter has in float32."""
+    is_known: bool = True
+    """False before the first step of an optimizer that is not torch's."""
     has_gradients: bool = False
     optimizer_name: str = ""
     in_float32: bool = False
@@ -62,7 +67,13 @@ def measure(inventory: Inventory, memory: str, *, trains: bool, arriving: int = 
         state.gradients = size_of(each for each in held if each.trainable)
     state.parameters = now[tree.PARAMETERS] + arriving
     state.gradients = max(state.gradients, now[tree.GRADIENTS])
-    state.optimizer = max(state.optimizer, now[tree.OPTIMIZER])
+    # DeepSpeed and others update float32 copies of the parameters, which belong to the optimizer.
+    groups = (group for each in inventory.optimizers for group in vars(each).get("param_groups", ()))
+    updated = {each for group in groups for parameter in group["params"] for each in inventory.of(parameter)}
+    copies = size_of(each for each in updated if each.kind == tree.OPTIMIZER and each.device == memory)
+    state.optimizer = max(state.optimizer + copies, now[tree.OPTIMIZER])
+    packages = (cls.__module__ for each in inventory.modules.values() for cls in type(each.module).__mro__)
+    state.sharded |= any(each.startswith(("torch.distributed.fsdp", "deepspeed.runtime")) for each in packages)
     state.present = now.total()
     state.has_gradients = now[tree.GRADIENTS] > 0
     wide = size_of(each for each in held if each.kind == tree.PARAMETERS and each.item_size >= 4)
@@ -84,11 +95,13 @@ def _asked_by_optimizers(optimizers: list[torch.optim.Optimizer], memory: str) -
             state.optimizer += size * _copies(name, group)
             if _needs_scratch(name, group, memory):
                 state.scratch += size
-            state.sharded |= any(tree.class_name(each) in ("DTensor", "FlatParameter") for each in trained)
+            state.sharded |= any(tree.class_name(each) == "DTensor" for each in trained)
+            state.largest = max([state.largest, *(4 * math.prod(tensors.layout(each)[0]) for each in trained)])
             if size > largest:
                 largest = size
                 state.optimizer_name = tree.class_name(optimizer)
                 state.updates = _updates(optimizer)
+                state.is_known = bool(name) or state.updates != 0
     return state
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from leakcb.heap.inventory import Held
 from leakcb.heap.objects import is_a
 from leakcb.model.sizes import GIB, MIB
 from leakcb.oom.calls import Calls, own_variables, variable
+from leakcb.support.frames import Call
 
 Shape = tuple[int, ...]
 ATTENTION = "attention"
@@ -94,6 +96,22 @@ def kind_of(shape: Shape, weights: Sequence[Shape], calls: Calls, *, normalized:
     rows = lengths | {each[0] for each in operands}
     has_pairs = any(min(pair) >= _LEAST_SIDE and set(pair) <= rows for pair in itertools.pairwise(shape))
     return PAIRWISE if has_pairs else OTHER
+
+
+def of_arguments(forward: Call) -> list[Shape]:
+    given = [*(variable(forward, "args") or ()), *(variable(forward, "kwargs") or {}).values()]
+    given += [inner for each in given if type(each) in (list, tuple) for inner in each[:4]]
+    given += [inner for each in given if type(each) is dict for inner in each.values()]
+    return [tensors.layout(each)[0] for each in given if is_a(each, torch.Tensor)]
+
+
+def with_usual_first_dimension(found: list[Shape]) -> list[Shape]:
+    """Outside any module, the batch size is taken to be the first dimension that most activations have."""
+    # Linear layers flatten the first two of three dimensions, so shapes of a lower rank would mislead.
+    rank = min(3, max(map(len, found), default=0))
+    found = [each for each in found if len(each) >= rank]
+    counts = Counter(each[:1] for each in found)
+    return sorted(found, key=lambda each: -counts[each[:1]])[:1]
 
 
 def _ends_in_classes(shape: Shape, weights: Sequence[Shape]) -> bool:

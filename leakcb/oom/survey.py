@@ -24,6 +24,7 @@ from leakcb.oom.sums import size_of
 from leakcb.support import frames, user_code
 from leakcb.support.frames import Call
 
+EARLIER_ERROR = "an earlier error's traceback"
 # Nobody would delete a variable of these kinds to free memory, so the code is not read for its uses.
 _NOT_WORTH_DELETING = (Kind.ATOM, Kind.BUFFER, Kind.STOP, Kind.CLASS, Kind.FUNCTION)
 # At most this many idle variables are searched, each for this long, for the memory that another holds.
@@ -63,6 +64,7 @@ class Survey:
         self.inventory = inventory = Inventory(seconds, [error, error.__traceback__] if error else ())
         own = list(self._users_roots())
         inventory.aliases = {id(root.value): root.name for root in reversed(own) if root.name != "self"}
+        self._trainer = seeds.get("trainer", calls.trainer)
         if not seeds and calls.trainer is not None:
             seeds = {"model": inventory.reader.variables(calls.trainer).get("model"), "trainer": calls.trainer}
         given = [Root(name, value, tag=Variable(name)) for name, value in seeds.items()]
@@ -78,13 +80,19 @@ class Survey:
             attributor.add_step(step[::-1], self._cut_off(step))
         attributor.add_kept([head for head in heads if not _is_steps(head[1])])
 
-        self._idle = [root for root in own if root.tag.idle]
+        self._idle = [root for root in own if root.tag.idle] + list(self._roots_of_earlier_error(error))
         optimizers_in_use = len(inventory.optimizers)
         self._add_modules_first(self._idle)
         inventory.add([])
         del inventory.optimizers[optimizers_in_use:]  # One that an earlier stage has left needs no more state.
         attributor.add_kept(self._heads()[len(heads) :])
         self._name_the_unnamed()
+
+    def setting(self, name: str) -> Any:
+        """An option of the Trainer, read without running its code."""
+        variables = self.inventory.reader.variables
+        own = variables(self._trainer)
+        return own.get(name, variables(own.get("args")).get(name))
 
     def sharing(self, root: Root) -> list[Root]:
         """The other idle variables that keep the memory of this one alive."""
@@ -186,6 +194,13 @@ class Survey:
         # A variable that an inner function's own loop has left from its last round is not this step's.
         in_step = whole or (innermost and stopped.is_from_this_round(name))
         return Root(name, value, tag=Variable(name, call, stopped.need(name), in_step))
+
+    def _roots_of_earlier_error(self, error: BaseException | None) -> Iterator[Root]:
+        """An error that was raised in an `except` block keeps the calls of the one that was being handled."""
+        tag = Variable(EARLIER_ERROR, need=Need.NEVER)
+        earlier = error and error.__context__
+        for call in frames.traceback_calls(earlier)[1:] if earlier else ():
+            yield from (Root(EARLIER_ERROR, value, library=True, tag=tag) for _, value in call.variables)
 
     def _libraries_roots(self) -> Iterator[Root]:
         for index, call in enumerate(self.calls.all):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
+import os
 import sys
+from collections.abc import Iterator
 
 from leakcb.model.secrets import without_credentials
 from leakcb.support import signals
@@ -12,6 +15,9 @@ from leakcb.support import signals
 LOG = logging.getLogger("leakcb")
 if LOG.level == logging.NOTSET:
     LOG.setLevel(logging.INFO)
+# The process that holds each message back, since a fork must not print its parent's.
+_held: list[tuple[int, int, str]] = []
+_is_holding = False
 
 
 def warn(message: str) -> None:
@@ -22,8 +28,30 @@ def inform(message: str) -> None:
     _emit(logging.INFO, message)
 
 
+@contextlib.contextmanager
+def holding() -> Iterator[None]:
+    """The block's messages wait for `release`, or else for the interpreter's exit, which follows any traceback."""
+    global _is_holding
+    atexit.register(release)
+    _is_holding = True
+    try:
+        yield
+    finally:
+        _is_holding = False
+
+
+def release() -> None:
+    while _held and not _is_holding:
+        pid, level, message = _held.pop(0)
+        if pid == os.getpid():
+            _emit(level, message)
+
+
 def _emit(level: int, message: str) -> None:
     if not LOG.isEnabledFor(level):
+        return
+    if _is_holding:
+        _held.append((os.getpid(), level, message))
         return
     message = without_credentials(message)
     # A closed or broken terminal must not end the run.

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import errno
+import re
 
-# Lower case. cuDNN's CUDNN_STATUS_NOT_SUPPORTED is left out: it can mean a workspace that did not fit,
-# but it is also what an unsupported layout raises.
+# cuDNN's CUDNN_STATUS_NOT_SUPPORTED and torch's "unable to find an engine" are left out. They can mean a workspace that
+# did not fit, but an unsupported layout raises them too.
 _MESSAGES = (
-    "cuda out of memory",
-    "hip out of memory",
-    "xpu out of memory",
-    "mps backend out of memory",
-    "error: out of memory",  # the CUDA and HIP runtimes and drivers
-    "would exceed allowed memory",  # cudaMallocAsync
-    "_status_alloc_failed",  # cuBLAS, cuDNN, cuSOLVER, cuSPARSE
-    "cufft_alloc_failed",
-    "invalid buffer size:",  # MPS, for one buffer over Metal's maximum
-    "defaultcpuallocator: can't allocate memory",
-    "defaultcpuallocator: not enough memory",
-    "std::bad_alloc",
-    "cannot allocate memory",  # ENOMEM, as from a failed mmap
+    r"(cuda|hip|xpu|mps backend) out of memory",
+    r"(error|\[cuda\]|\[hip\]): out of memory",  # the runtimes and drivers, and Triton
+    r"failure( \d+)? 'out of memory'|failed to cuda (host )?c?alloc",  # NCCL
+    r"would exceed allowed memory",  # cudaMallocAsync
+    r"nvml_success == r internal assert failed.*cudacachingallocator",  # MIG and Jetson, while writing the usual text
+    r"(_status|cufft)_alloc_failed|_device_allocation_failed",  # cuBLAS, cuDNN, cuFFT, cuSOLVER, cuSPARSE
+    r"_error_out_of_(device|host)_memory",  # the driver of XPU
+    r"invalid buffer size:",  # MPS, for one buffer over Metal's maximum
+    r"defaultcpuallocator: (can't allocate|not enough) memory",
+    r"std::bad_alloc",
+    r"cannot allocate memory",  # ENOMEM, as from a failed mmap
+    r"caught \w*memoryerror in ",  # torch cannot rebuild NumPy's error from a worker's message
 )
 _DESCRIPTOR_MESSAGES = ("too many open files", "received 0 items of ancdata")
+_SHARED_MEMORY = r"dataloader worker.*bus error|</torch_.*no space left|unable to allocate shared memory"
+_MOST_WRAPPERS = 8
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -30,12 +32,9 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    if not isinstance(error, RuntimeError):
-        return False
-    if any(cls.__name__ == "OutOfMemoryError" for cls in type(error).__mro__):
+    if isinstance(error, RuntimeError) and any(cls.__name__ == "OutOfMemoryError" for cls in type(error).__mro__):
         return True
-    message = str(error).lower()
-    return any(text in message for text in _MESSAGES)
+    return _says(error, "|".join(_MESSAGES))
 
 
 def is_out_of_descriptors(error: BaseException) -> bool:
@@ -46,9 +45,36 @@ def is_out_of_descriptors(error: BaseException) -> bool:
 
 def is_out_of_shared_memory(error: BaseException) -> bool:
     """Whether `error` reports a DataLoader worker that could not put its batch in /dev/shm."""
-    cause = error.__cause__
-    texts = [str(each).lower() for each in (error, cause) if isinstance(each, RuntimeError)]
-    return any(
-        ("dataloader worker" in text and "bus error" in text) or ("</torch_" in text and "no space left" in text)
-        for text in texts
-    )
+    return _says(error, _SHARED_MEMORY)
+
+
+def is_finder_giving_up(error: BaseException) -> bool:
+    """Whether Accelerate's batch-size finder has run out of memory at every size. It keeps none of those errors."""
+    return _says(error, "no executable batch size found")
+
+
+def comes_from_lack_of_memory(error: BaseException) -> bool:
+    """Whether `error` is any of those, or was raised from one, as a retry that gives up raises its own."""
+    return any(map(_is_lack_of_memory, _causes(error)))
+
+
+def wrappers(error: BaseException) -> list[BaseException]:
+    """The error and those that it was raised from, down to the allocator's own."""
+    chain = _causes(error)
+    last = max((index for index, each in enumerate(chain) if _is_lack_of_memory(each)), default=0)
+    return chain[: last + 1]
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while chain[-1].__cause__ is not None and len(chain) < _MOST_WRAPPERS:
+        chain.append(chain[-1].__cause__)
+    return chain
+
+
+def _is_lack_of_memory(error: BaseException) -> bool:
+    return is_out_of_memory(error) or is_out_of_shared_memory(error) or is_finder_giving_up(error)
+
+
+def _says(error: BaseException, pattern: str) -> bool:
+    return isinstance(error, RuntimeError) and bool(re.search(pattern, str(error).lower(), re.DOTALL))

@@ -298,6 +298,27 @@ def observing_operators(observe: Callable[[Any, Any], None]) -> contextlib.Abstr
     return Observer()
 
 
+def wrapper_tensor(cls: Any, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of a subclass that has no memory. Native code that asks for its address gets an error."""
+    tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def no_dispatch() -> Any:
+    """A context in which neither a dispatch mode nor a tensor's subclass sees an operator."""
+    return torch._C._DisableTorchDispatch()
+
+
+def keep_constants_on_host() -> None:
+    """In this thread, `torch.tensor(..., device=...)` shows a dispatch mode its copy to the device."""
+    torch._C._set_only_lift_cpu_tensors(True)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 @or_else(None)
 def loader_iterator_class() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter

@@ -259,7 +259,7 @@ def one_long_sample(monitor, repaired):
         update(optimizer, output.mean())
 
 
-@case("activations", "blocks[*]", "about 2", "checkpointing")
+@case("activations", "blocks[*]", "smaller batch", "checkpointing")
 def checkpointing_is_already_on(monitor, repaired):
     blocks = mlp(1024, 48)
     optimizer = torch.optim.AdamW(blocks.parameters())
@@ -370,7 +370,7 @@ def attention_that_falls_back_to_the_plain_kernel(monitor, repaired):
     return F.scaled_dot_product_attention(query, query, query)
 
 
-@case("large_tensor", "(2, 100000, 32768)", "batch, of 1", "Run the batch")
+@case("large_tensor", "(2, 100000, 32768)", "smaller batch", "Run the batch")
 def more_chunks_than_samples(monitor, repaired):
     model = nn.Linear(64, 32_768, device="cuda")
     with torch.no_grad():

@@ -1,13 +1,19 @@
 """Each cause of an out-of-memory error is told apart, and the advice that is printed makes the job fit."""
 
+import copy
+
 import pytest
 import torch
-from device import GIB, allow
+import transformers
+from device import GIB, allow, leave_free
 from loops import Job  # noqa: F401  (This asks for the fork server that has imported the Trainers.)
-from oom_jobs import CASES, callback, hugging_face, llama, mlp, monitor_for, rand, texts
-from results import actions, output, record
+from oom_jobs import CASES, Regressor, callback, hugging_face, lightning, llama, mlp, monitor_for, rand, texts
+from results import actions, messages, output, record
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.data import DataLoader
 
-from leakcb import LeakMonitor
+from leakcb import LeakMonitor, chunked_apply
 
 
 def shrink_to_16_gib(cause=""):
@@ -82,3 +88,87 @@ def test_hugging_faces_evaluation_is_told_before_it_fails():
     callback().monitor.close()
     assert ("oom_soon", "warn") in actions()
     assert "eval_accumulation_steps" in output()
+
+
+class Loss(torch.nn.Sequential):
+    def forward(self, input_ids, labels):
+        return {"loss": super().forward(rand(*input_ids.shape, self[0][0].in_features)).mean()}
+
+
+def own_optimizer():
+    model = Loss(*mlp(8192, 13))
+    options = {"optimizers": (torch.optim.AdamW(model.parameters()), None)}
+    hugging_face(model, texts(2), options).train()
+
+
+def manual_optimization():
+    model = Regressor(mlp(1024, 24))
+    model.automatic_optimization = False
+    lightning().fit(model, DataLoader(torch.zeros(1, 1, 1024).expand(4, 100_000, 1024), 2))
+
+
+def without_sdpa_or_checkpointing():
+    with torch.device("cuda"):
+        transformers.MPNetModel(transformers.MPNetConfig())(torch.zeros(48, 512, dtype=torch.long))[0].sum().backward()
+
+
+def sharded():
+    torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    model = FullyShardedDataParallel(mlp(4096, 16), device_id=0, use_orig_params=True)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(rand(40_000, 4096)).sum().backward()
+    optimizer.step()
+
+
+def replicas():
+    hugging_face(Loss(*mlp(512, 24)), texts(8192, 200), per_device_train_batch_size=48).train()
+
+
+def copied():
+    model = mlp(8192, 40)
+    return copy.deepcopy(model)
+
+
+def retried():
+    model, rows = mlp(1024, 12), rand(200_000, 1024)
+    try:
+        model(rows).sum().backward()
+    except torch.OutOfMemoryError:
+        model(rows[:100_000]).sum().backward()
+
+
+def wrapped():
+    chunked_apply(lambda rows: rand(20, 1 << 28)[: len(rows)], rand(4, 4))
+
+
+def finder():
+    hugging_face(llama(12), texts(40_000, 4), per_device_train_batch_size=2, auto_find_batch_size=True).train()
+
+
+def full_cache():
+    leave_free(4)
+    torch.empty(torch.cuda.mem_get_info()[0] - (4 << 20), dtype=torch.uint8, device="cuda")
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+
+@pytest.mark.parametrize(
+    ("job", "has", "lacks"),
+    [
+        (own_optimizer, "Pass fused=True", 'optim="'),
+        (manual_optimization, "accumulate the gradients", "accumulate_grad_batches"),
+        (without_sdpa_or_checkpointing, "checkpoint(layer", "sdpa"),
+        (sharded, "the activations", "no_grad"),
+        pytest.param(replicas, "per_device_train_batch_size", "not clear", marks=pytest.mark.two_devices),
+        (copied, "the copy of `model`", "any batch size"),
+        (retried, "try again after that block", "in no variable"),
+        (wrapped, "out of memory on cuda:0", "the host"),
+        (finder, "not even a batch of one", "no leak"),
+        (full_cache, "empty_cache()", "not clear"),
+    ],
+)
+def test_the_message_goes_by_the_live_objects(job, has, lacks):
+    shrink_to_16_gib("outside_torch" if job is full_cache else "")
+    with pytest.raises(RuntimeError), callback().monitor:
+        job()
+    (entry,) = record("oom")
+    assert has in entry["message"] and lacks not in entry["message"] + "".join(messages())

@@ -266,7 +266,8 @@ def test_lightnings_batch_size_finder_is_left_alone(launch, tmp_path):
             "large_tensor",
             "of 18.1 GiB; 20.0 GiB more was asked for",
         ),
-        ("CUDA error: out of memory", "unknown", "the cause is not clear"),
+        ("CUDA error: out of memory", "outside_torch", "the guess is that another process"),
+        ("std::bad_alloc", "unknown", "the cause is not clear"),
     ],
 )
 def test_an_errors_text_gives_the_figures(text, cause, words):

@@ -6,8 +6,8 @@ from leakcb.leaks import wording
 from leakcb.model.advice import Advice
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.sizes import GIB
-from leakcb.oom.calls import PLAIN, TRANSFORMERS
 from leakcb.oom.model_state import ModelState
+from leakcb.oom.repairs.settings import FrameworkSettings
 from leakcb.oom.repairs.state import for_state
 from leakcb.oom.repairs.wording import Fix, Repair
 
@@ -25,16 +25,21 @@ def test_a_findings_fix_comes_without_the_way_to_silence_it():
     assert str(Repair(Fix.OF_FINDING, advice=ADVICE)) == "Clear it more often, or keep less of each item."
 
 
-@pytest.mark.parametrize(("framework", "setting"), [(PLAIN, "fused=True"), (TRANSFORMERS, 'optim="adamw_torch_fused"')])
-def test_a_repair_has_the_users_setting_and_what_it_saves(framework, setting):
+@pytest.mark.parametrize(("fused", "setting"), [("fused=True", "fused=True"), ("", "foreach=False")])
+def test_scratch_memory_is_saved_in_a_way_that_the_trainer_accepts(fused, setting):
     state = ModelState(3 * GIB, 3 * GIB, optimizer=6 * GIB, scratch=3 * GIB, optimizer_name="AdamW")
-    first, _ = for_state(state, 14 * GIB, framework, Memory("cuda:0"))
-    assert first == Repair(Fix.OPTIMIZER_WITHOUT_SCRATCH, saves=3 * GIB, setting=setting)
+    first, *_ = for_state(state, 14 * GIB, FrameworkSettings(fused_optimizer=fused), Memory("cuda:0"))
+    assert str(first).startswith(f"Pass {setting} for the optimizer")
 
 
 @pytest.mark.parametrize(
-    ("memory", "ending"), [(HOST, "."), (Memory("cuda:0"), ', or spread it with device_map="auto".')]
+    ("memory", "can_load", "ending"),
+    [
+        (HOST, True, ""),
+        (Memory("cuda:0"), True, ' Or spread it with device_map="auto".'),
+        (Memory("cuda:0"), False, " Or put its layers on several devices."),
+    ],
 )
-def test_more_devices_are_offered_only_on_a_device(memory, ending):
-    (repair,) = for_state(ModelState(parameters=20 * GIB), 14 * GIB, PLAIN, memory)
-    assert str(repair) == "Quantize the model to 8 or 4 bits" + ending
+def test_more_devices_are_offered_only_on_a_device(memory, can_load, ending):
+    (repair,) = for_state(ModelState(parameters=20 * GIB), 14 * GIB, FrameworkSettings(has_device_map=can_load), memory)
+    assert str(repair) == "Quantize the model to 8 or 4 bits. This changes the results." + ending

@@ -14,7 +14,7 @@ from leakcb.launcher.inside.process import Process
 from leakcb.launcher.settings import TRAINER_MODULES, Settings
 from leakcb.support import frames, switches
 from leakcb.support.after_import import after_import
-from leakcb.support.oom_errors import is_out_of_memory
+from leakcb.support.oom_errors import comes_from_lack_of_memory
 
 _LEADER = "LEAKCB_RUN_LEADER"
 
@@ -71,7 +71,7 @@ def start() -> None:
         result = module.JobReturn.return_value
 
         def store(job: object, value: object) -> None:
-            if isinstance(value, Exception) and is_out_of_memory(value):
+            if isinstance(value, Exception) and comes_from_lack_of_memory(value):
                 excepthook.notify(value)
             result.fset(job, value)
 

@@ -13,7 +13,7 @@ from leakcb.launcher.inside.link import LauncherConnection
 from leakcb.launcher.settings import Settings
 from leakcb.support import switches
 from leakcb.support.internal_errors import InternalErrors
-from leakcb.support.oom_errors import is_out_of_memory, is_out_of_shared_memory
+from leakcb.support.oom_errors import comes_from_lack_of_memory
 
 if TYPE_CHECKING:
     from leakcb.engine.engine import Engine
@@ -85,8 +85,7 @@ class Process:
 
     def fail(self, error: BaseException) -> None:
         """Explain an out-of-memory error that comes before the first step, or between two stages."""
-        out_of_memory = is_out_of_memory(error) or is_out_of_shared_memory(error)
-        engine = self.engine() if out_of_memory else None
+        engine = self.engine() if comes_from_lack_of_memory(error) else None
         if engine and not engine.is_watching:
             engine.fail(error)
 

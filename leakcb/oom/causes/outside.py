@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import re
+
+import torch
+
+from leakcb.code import source
 from leakcb.model.gauges import HOST, SHARED_MEMORY
 from leakcb.model.sizes import GIB, format_bytes
+from leakcb.oom.budget import StepChange
 from leakcb.oom.diagnosis import NOTABLE_SHARE, Diagnosis
 from leakcb.oom.failure_state import FailureState
+from leakcb.oom.repairs import step
 from leakcb.oom.repairs.wording import Fix, Repair
 from leakcb.oom.sums import size_of
 from leakcb.probes import limits
+from leakcb.support import frames
 
 # A device's context and libraries take up to this much in any process.
 _CONTEXT = GIB
@@ -16,6 +24,7 @@ _CONTEXT = GIB
 _AMPLE_SHARED_MEMORY = 8 * GIB
 # For each kind of device, the tool that lists its processes and the variable that picks one.
 _TOOLS = {"cuda": ("nvidia-smi", "CUDA_VISIBLE_DEVICES"), "xpu": ("xpu-smi", "ZE_AFFINITY_MASK")}
+_ROCM_TOOLS = ("amd-smi", "HIP_VISIBLE_DEVICES")
 
 
 def shared_memory(failure: FailureState) -> Diagnosis | None:
@@ -31,13 +40,42 @@ def shared_memory(failure: FailureState) -> Diagnosis | None:
     return Diagnosis("outside_torch", headline, [Repair(Fix.ENLARGE_SHARED_MEMORY)], [("Why", why)])
 
 
+def is_of_pinned_memory(error: BaseException) -> bool:
+    """The runtime has the same words for pinned host memory as for a device's, so only the line tells them apart."""
+    lines = [source.location(*line).source for line in frames.traceback_lines(error)[-1:]]
+    pins = re.search(r"pin[_ ]memory(?!=False)", " ".join([str(error), *lines]))
+    return bool(pins) and "error: out of memory" in str(error)
+
+
+def without_figures(failure: FailureState) -> Diagnosis | None:
+    """A request that did not go through torch's allocator, whose error has no sizes."""
+    figures = failure.figures
+    if is_of_pinned_memory(failure.error):
+        return Diagnosis("outside_torch", "pinned host memory could not be allocated", [Repair(Fix.PIN_LESS)])
+    if failure.asked or failure.finder_gave_up or failure.memory.kind not in _TOOLS:
+        return None
+    if figures.free < _CONTEXT <= figures.cached and failure.memory.kind == "cuda":
+        headline = f"a library outside torch found no room, while torch's cache holds {format_bytes(figures.cached)}"
+        return Diagnosis("outside_torch", headline, [Repair(Fix.LEAVE_ROOM)])
+    if figures.allocated + figures.cached < _CONTEXT and figures.free < _CONTEXT:
+        headline = "torch holds next to nothing there, so the guess is that another process has filled the device"
+        return Diagnosis("outside_torch", headline, [_end_process(failure)])
+    return None
+
+
+def _end_process(failure: FailureState) -> Repair:
+    kind = failure.memory.kind
+    tool, variable = _ROCM_TOOLS if kind == "cuda" and torch.version.hip else _TOOLS.get(kind, ("", ""))
+    return Repair(Fix.END_DEVICE_PROCESS, tool, setting=variable)
+
+
 def other_users(failure: FailureState) -> Diagnosis | None:
     """Another process, or a library that does not use torch's allocator."""
     if not _is_crowded_out(failure):
         return None
     figures, kind = failure.figures, failure.memory.kind
-    tool, variable = _TOOLS.get(kind, ("", ""))
-    end_process = Repair(Fix.END_DEVICE_PROCESS, tool, setting=variable)
+    end_process = _end_process(failure)
+    tool = end_process.name
     if figures.others is None or kind == "mps":
         who = f"another process, or a library outside torch, holds {format_bytes(figures.outside)}"
         repairs = [end_process, Repair(Fix.LIMIT_LIBRARY_IF_ALONE, tool)]
@@ -64,7 +102,7 @@ def _is_crowded_out(failure: FailureState) -> bool:
         taken = figures.outside - _CONTEXT
         own_pile = failure.pile.size if failure.pile else 0
         least = max(figures.total / 8, own_pile, size_of(failure.idle))
-    return taken >= least and figures.allocated + failure.still_needed <= failure.room + taken
+    return taken >= least and failure.would_fit(StepChange(freed=taken))
 
 
 def fragmentation(failure: FailureState) -> Diagnosis | None:
@@ -73,10 +111,14 @@ def fragmentation(failure: FailureState) -> Diagnosis | None:
     in_use = failure.readings.get(HOST.used, 0) if failure.on_host else figures.allocated
     if not failure.asked or free < failure.still_needed or figures.reusable < NOTABLE_SHARE * in_use:
         return None
+    if failure.budget and not failure.budget.fits(StepChange(expandable_segments=True)):
+        return None
     if failure.on_host:
         fix = Fix.TRIM_HEAP
     elif failure.device and failure.device.could_use_expandable_segments():
         fix = Fix.EXPANDABLE_SEGMENTS
     else:
         fix = Fix.STEADY_SHAPES
-    return Diagnosis("fragmentation", f"fragmentation; {format_bytes(free)} is free, but in pieces", [Repair(fix)])
+    # Without a prediction, the rest of the step may still be too large.
+    repairs = [Repair(fix), *([] if failure.budget else step.smaller_batch(failure))]
+    return Diagnosis("fragmentation", f"fragmentation; {format_bytes(free)} is free, but in pieces", repairs)

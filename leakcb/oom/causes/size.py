@@ -8,7 +8,7 @@ from leakcb.model.sizes import format_bytes
 from leakcb.oom import filling, shapes
 from leakcb.oom.diagnosis import MAIN_SHARE, NOTABLE_SHARE, Diagnosis
 from leakcb.oom.failure_state import FailureState
-from leakcb.oom.repairs import kept, step
+from leakcb.oom.repairs import kept, layers, step
 from leakcb.oom.repairs.state import for_state
 from leakcb.oom.repairs.wording import Fix, Repair
 from leakcb.oom.sums import size_of, sizes_by
@@ -49,7 +49,7 @@ def model_state(failure: FailureState) -> Diagnosis | None:
     if at_update:
         size = max(size, state.present + failure.asked)
     headline = f"{what} need {format_bytes(size)} or more at any batch size, and there is room for {format_bytes(room)}"
-    repairs = for_state(state, room, failure.calls.framework, failure.memory)
+    repairs = for_state(state, room, failure.settings, failure.memory)
 
     variables = (each for each in failure.held if each.kind == tree.TENSORS and not each.trail.library)
     for holder, beside in sizes_by(variables, lambda each: each.holder).most_common(1):
@@ -59,9 +59,23 @@ def model_state(failure: FailureState) -> Diagnosis | None:
     return Diagnosis("model_state", headline, repairs)
 
 
+def given_up_on(failure: FailureState) -> Diagnosis | None:
+    """A batch-size finder has failed at every size."""
+    if not failure.finder_gave_up:
+        return None
+    headline = "the batch-size finder has given up, as not even a batch of one fits"
+    repairs = layers.checkpointing(failure)
+    if not failure.budget:
+        return Diagnosis("activations", headline, [*repairs, Repair(Fix.CAP_SIZE)])
+    longest, usual = failure.input, failure.budget.step.usual
+    headline += f"; the longest sample has {longest[1]:,} tokens, and the usual one {usual[1]:,}"
+    cause = "outsized_batch" if longest[1] >= _TIMES_THE_PEAK * usual[1] else "activations"
+    return Diagnosis(cause, headline, repairs + step.for_batch(failure, longest, (1, 0)))
+
+
 def outsized_batch(failure: FailureState) -> Diagnosis | None:
     batches = failure.past.batches
-    if batches is None or failure.step_size < MAIN_SHARE * failure.room:
+    if batches is None or failure.step_size < MAIN_SHARE * failure.spare:
         return None
     grown, has_compared = batches.compare(failure.calls.all)
     if not grown:
@@ -72,7 +86,7 @@ def outsized_batch(failure: FailureState) -> Diagnosis | None:
     if batch.largest != batch.usual:
         headline += f", and the largest seen to fit {batch.largest}"
     also = "; ".join(f"`{each.name}` is {each.shape}, usually {each.usual}" for each in others)
-    return Diagnosis("outsized_batch", headline, step.for_batch(batch.shape, batch.largest), [("Also", also)])
+    return Diagnosis("outsized_batch", headline, step.for_batch(failure, batch.shape, batch.largest), [("Also", also)])
 
 
 def _outsized_step(failure: FailureState) -> Diagnosis | None:
@@ -85,7 +99,7 @@ def _outsized_step(failure: FailureState) -> Diagnosis | None:
         return None
     peak = format_bytes(past.peak)
     headline = f"this batch, of shape {failure.input}, needs far more than those that fitted in {peak}"
-    return Diagnosis("outsized_batch", headline, step.for_batch(failure.input))
+    return Diagnosis("outsized_batch", headline, step.for_batch(failure, failure.input))
 
 
 def large_tensor(failure: FailureState) -> Diagnosis | None:
@@ -97,10 +111,10 @@ def large_tensor(failure: FailureState) -> Diagnosis | None:
     if 2 * failure.asked >= large.size:
         size += failure.asked + failure.gone
     # Without a known limit the room is only what was found, which says nothing about an ordinary tensor.
-    if size < MAIN_SHARE * failure.room and (failure.figures.total or kind != shapes.OTHER):
+    if size < MAIN_SHARE * failure.spare and (failure.figures.total or kind != shapes.OTHER):
         return None
-    layers = {id(each.module.layer) for each in failure.like_large if each.module and each.kind == ACTIVATIONS}
-    if kind != shapes.LOGITS and len(layers) > _MOST_LAYERS:
+    savers = {id(each.module.layer) for each in failure.like_large if each.module and each.kind == ACTIVATIONS}
+    if kind != shapes.LOGITS and len(savers) > _MOST_LAYERS:
         return None
     if kind == shapes.OTHER:
         layers_to_come = failure.layers.to_come if failure.layers else 0
@@ -126,7 +140,7 @@ def _describe(failure: FailureState, large: shapes.Large, kind: str) -> str:
 
 
 def activations(failure: FailureState) -> Diagnosis | None:
-    if failure.step_size < MAIN_SHARE * failure.room or failure.activations < NOTABLE_SHARE * failure.room:
+    if failure.step_size < MAIN_SHARE * failure.spare or failure.activations < NOTABLE_SHARE * failure.spare:
         return None
     size = format_bytes(failure.activations)
     repairs = step.for_activations(failure)
@@ -134,11 +148,11 @@ def activations(failure: FailureState) -> Diagnosis | None:
         headline = f"`{total}` sums the losses of several passes, and so keeps their graphs, {size}, for one backward"
         return Diagnosis("activations", headline, [Repair(Fix.BACKWARD_FOR_EACH), repairs[0]])
     headline = f"the activations that backward needs take {size}"
-    layers = failure.layers
-    if layers and layers.total > 1:
-        headline += f", mostly in {layers.path}"
-        if layers.to_come:
-            headline += f", with only {layers.ran} of its {layers.total} layers run"
+    like = failure.layers
+    if like and like.total > 1:
+        headline += f", mostly in {like.path}"
+        if like.to_come:
+            headline += f", with only {like.ran} of its {like.total} layers run"
     return Diagnosis("activations", headline, repairs)
 
 
@@ -159,7 +173,7 @@ def inference(failure: FailureState) -> Diagnosis | None:
         return None
     cache = size_of(failure.keys_and_values)
     size = max(cache, failure.step_size)
-    if size < MAIN_SHARE * failure.room:
+    if size < MAIN_SHARE * failure.spare:
         return None
     batch = f" of a batch of shape {failure.input}" if failure.input else ""
     headline = f"the forward pass{batch} needs {format_bytes(size)} or more"
@@ -167,3 +181,14 @@ def inference(failure: FailureState) -> Diagnosis | None:
     if cached:
         headline += f", with {format_bytes(cache)} in its cache of keys and values (past_key_values)"
     return Diagnosis("activations", headline, step.for_inference(failure, cached=cached))
+
+
+def out_of_sight(failure: FailureState) -> Diagnosis | None:
+    """The step's tensors are gone, as with the frames of a replica of `DataParallel`, or are spread too thin."""
+    if failure.calls.in_replica:
+        headline = f"the forward pass of a replica of DataParallel needs {format_bytes(failure.step_size)} or more"
+    elif failure.budget and failure.budget.needs() > _FULL_SHARE * failure.room:
+        headline = "the step does not fit beside the model's state"
+    else:
+        return None
+    return Diagnosis("activations", headline, step.for_activations(failure))

@@ -9,26 +9,52 @@ from leakcb.heap import tree
 from leakcb.heap.inventory import Held, ModuleEntry
 from leakcb.model.sizes import format_bytes
 from leakcb.oom import attributes
+from leakcb.oom.budget import StepChange
+from leakcb.oom.calls import module_of, variable
 from leakcb.oom.diagnosis import MAIN_SHARE, NOTABLE_SHARE, Diagnosis
 from leakcb.oom.failure_state import FailureState
 from leakcb.oom.repairs import kept
 from leakcb.oom.repairs.wording import Fix, Repair
 from leakcb.oom.sums import size_of, sizes_by
+from leakcb.oom.survey import EARLIER_ERROR
 
 # The code is searched for the uses of the attributes that hold this many of the largest storages.
 _MOST_SEARCHED = 200
+# No variable is blamed for less than this share of the room that the weights leave.
+_LEAST_SHARE = 0.02
 # A module stands for an untrained graph if it has saved this share of it.
 _NEARLY_ALL = 0.9
 
 
+def copy_in_the_making(failure: FailureState) -> Diagnosis | None:
+    """A copy of a model that did not fit beside it is half made, and is none of the model's own state."""
+    copying = (variable(call, "x") for call in failure.calls.all if module_of(call) == "copy")
+    model = next(filter(None, (failure.inventory.modules.get(id(each)) for each in copying)), None)
+    if model is None or failure.on_host:
+        return None
+    is_adapted = type(model.module).__module__.startswith("peft.")
+    headline = f"the copy of `{model.path}` that deepcopy is making does not fit beside it"
+    return Diagnosis("unused_tensor", headline, [Repair(Fix.SAVE_ADAPTER if is_adapted else Fix.COPY_TO_HOST)])
+
+
+def earlier_error(failure: FailureState) -> Diagnosis | None:
+    size = size_of(each for each in failure.idle if each.trail.root.name == EARLIER_ERROR)
+    if size < MAIN_SHARE * failure.spare:
+        return None
+    headline = f"this try runs inside an except block, where {EARLIER_ERROR} still holds {format_bytes(size)}"
+    return Diagnosis("unused_tensor", headline, [Repair(Fix.RETRY_AFTER_HANDLER, saves=size)])
+
+
 def unused_variable(failure: FailureState) -> Diagnosis | None:
-    unused = failure.idle + _in_unread_attributes(failure)
+    unused = [each for each in failure.idle if each.trail.root.tag.call] + _in_unread_attributes(failure)
     size = size_of(unused)
     figures = failure.figures
-    if size < max(NOTABLE_SHARE * failure.room, failure.asked - figures.unreserved):
+    if size < max(_LEAST_SHARE * failure.spare, failure.asked - figures.unreserved):
         return None
-    if figures.total and figures.allocated - size + failure.still_needed > failure.room:
-        return None  # The step would not fit without it either.
+    if not failure.would_fit(StepChange(freed=size)):
+        return None
+    if not failure.budget and size < NOTABLE_SHARE * failure.spare:
+        return None  # Only a prediction can show that so little is enough.
     if failure.calls.expects_backward is False and failure.activations > size:
         return None  # A graph that is not needed either has taken more.
     sizes = sizes_by(unused, kept.variable_of)
@@ -51,7 +77,7 @@ def _in_unread_attributes(failure: FailureState) -> list[Held]:
 
 def needless_graph(failure: FailureState) -> Diagnosis | None:
     calls = failure.calls
-    least = NOTABLE_SHARE * failure.room
+    least = NOTABLE_SHARE * failure.spare
     # Without the graph, one tensor that is too large would still be.
     would_fit = 2 * failure.asked <= failure.room - failure.state.present
     size = failure.activations + size_of(failure.in_use(tree.GRAPH))

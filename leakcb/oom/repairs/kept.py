@@ -69,9 +69,9 @@ def _for_trainers_results(failure: FailureState) -> list[Repair]:
     if failure.calls.framework == LIGHTNING:
         return [Repair(Fix.WRITE_PREDICTIONS)]
     repairs = []
-    if failure.setting("preprocess_logits_for_metrics") is None:
+    if failure.survey.setting("preprocess_logits_for_metrics") is None:
         repairs.append(Repair(Fix.PREPROCESS_LOGITS))
-    if not failure.on_host and failure.setting("eval_accumulation_steps") != 1:
+    if not failure.on_host and failure.survey.setting("eval_accumulation_steps") != 1:
         repairs.append(Repair(Fix.GATHER_ON_HOST))
     return repairs or [Repair(Fix.METRIC_BY_BATCH)]
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from leakcb.model.advice import Advice
 from leakcb.model.sizes import format_bytes
+from leakcb.oom.budget import StepChange
 
 _CHECKPOINT = "torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)"
-_NO_MATRIX = ", which never makes the attention matrix; saves about {saves}"
+_NO_MATRIX = ", which never makes the attention matrix"
 _OWN_LIBRARY = "which library in this process allocates on the device (JAX, TensorFlow, CuPy, FAISS), and limit it"
 
 
@@ -29,7 +30,7 @@ class Fix(enum.Enum):
     WRITE_PREDICTIONS = "Pass return_predictions=False to predict(), and write each batch with a BasePredictionWriter"
     PREPROCESS_LOGITS = "Give the Trainer preprocess_logits_for_metrics, to keep only what the metric needs (argmax)"
     GATHER_ON_HOST = "Set eval_accumulation_steps to 1, to gather on the host instead"
-    METRIC_BY_BATCH = "Set batch_eval_metrics=True, to compute the metric batch by batch"
+    METRIC_BY_BATCH = "Set batch_eval_metrics=True, with a compute_metrics that takes compute_result and goes by batch"
 
     # Memory that is in no tensor.
     ENLARGE_SHARED_MEMORY = (
@@ -39,6 +40,10 @@ class Fix(enum.Enum):
     END_DEVICE_PROCESS = "Find the other process with {name} and end it, or pick a free device with {setting}"
     LIMIT_LIBRARY = "See " + _OWN_LIBRARY
     LIMIT_LIBRARY_IF_ALONE = "If {name} shows no other: see " + _OWN_LIBRARY
+    PIN_LESS = "Pin less: pin_memory=False for the DataLoader, or fewer workers and a lower prefetch_factor"
+    LEAVE_ROOM = (
+        "Call torch.cuda.empty_cache() before that line, or leave room with torch.cuda.set_per_process_memory_fraction"
+    )
     TRIM_HEAP = "Add empty_cache to on_pressure, or set MALLOC_MMAP_THRESHOLD_=65536"
     # Every release of torch reads this name, and some ignore PYTORCH_ALLOC_CONF.
     EXPANDABLE_SEGMENTS = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or keep tensor shapes steady"
@@ -53,6 +58,9 @@ class Fix(enum.Enum):
         "del {name} at the end of each round of the loop{in_function}, as the old value outlives it; frees {saves}"
     )
     DELETE_BEFORE_LINE = "del {name}{in_function} before line {line}; frees {saves}"
+    RETRY_AFTER_HANDLER = "Only note the error in the except block, and try again after that block; frees {saves}"
+    SAVE_ADAPTER = "Leave out the copy: save the adapter alone, with save_pretrained, and merge it in another process"
+    COPY_TO_HOST = "Make the copy on the host, with .cpu() of each tensor in the state_dict(), and not with deepcopy"
     LOAD_TO_HOST = 'Load it with map_location="cpu"'
 
     # Graphs that no backward needs.
@@ -65,29 +73,33 @@ class Fix(enum.Enum):
     FREEZE_MODULE = "Run {name} inside `with torch.no_grad():`, or call {name}.requires_grad_(False); frees {saves}"
 
     # The model's state.
-    OPTIMIZER_WITHOUT_SCRATCH = "Pass {setting} for the optimizer; saves {saves} in its step"
-    LIGHTER_OPTIMIZER = "Use a lighter optimizer, {setting}; saves about {saves}"
-    TRAIN_FEWER_WEIGHTS = "Train fewer weights (freeze layers, or LoRA; freezing half saves {saves})"
-    HALF_PRECISION_WEIGHTS = "Keep the weights in bfloat16; saves {saves} or more"
+    OPTIMIZER_WITHOUT_SCRATCH = "Pass {setting} for the optimizer, so that its step needs less scratch memory"
+    LIGHTER_OPTIMIZER = "Use a lighter optimizer, {setting}"
+    TRAIN_ADAPTERS = "Train LoRA adapters, and freeze the model's own weights"
+    HALF_PRECISION_WEIGHTS = "Keep the weights in {setting}"
     QUANTIZE = "Quantize the model to 8 or 4 bits"
     SHARD = "Shard the model over several devices with {setting}"
-    MORE_DEVICES = "Use more devices"
+    MORE_DEVICES = "Use more devices, or keep the optimizer's state on the host (offload_optimizer, CPUOffload)"
     SPREAD = 'Spread it with device_map="auto"'
+    SPREAD_BY_HAND = "Put its layers on several devices"
+    OFFLOAD_PIPELINE = "Call {setting}() on the pipeline, in the place of moving it to the device"
+    TILE_DECODER = "Call vae.enable_tiling() on the pipeline"
+    NOTHING_FITS = "No repair that leakcb can predict makes it fit on this device; use a larger one, or several"
+    NOTHING_ELSE_FITS = "No repair that leakcb can predict makes it fit on this device"
 
     # The batch.
-    CAP_ROWS = "Put a cap of {cap} on the rows of a batch, and split a larger one into parts"
-    CAP_SIDES = "Resize or crop the samples to a cap of {cap}"
-    CAP_LENGTH = "Truncate the samples to a cap of {cap}, which has fitted (for text, truncation with max_length)"
+    CAP_ROWS = "Put {a_cap} on the rows of a batch, and split a larger one into parts"
+    CAP_SIDES = "Resize or crop the samples to {a_cap}"
+    CAP_LENGTH = "Truncate the samples to {a_cap} (for text, truncation with max_length)"
     CAP_SIZE = "Put a cap on the size of a batch: truncate or crop large samples, or split the batch into parts"
     BUCKET = "Or bucket the samples by size, with fewer of the large ones in a batch"
-    SMALLER_BATCH = "Use a smaller batch, about {batch:,} instead of {old_batch:,}{named_option}"
+    SAMPLE_GRAPH = "Work on sampled parts of the graph{nodes_and_edges}, as NeighborLoader and ClusterLoader give"
+    SMALLER_BATCH = "Use a smaller batch{sizes}{named_option}"
+    SMALLER_BATCH_IN_TURNS = SMALLER_BATCH + ", and call generate() {so_many} times"
     SMALLER_BATCH_BY_HAND = (
-        SMALLER_BATCH + ", and accumulate the gradients of {parts} (leakcb.chunked_backward does both)"
+        SMALLER_BATCH + ", and accumulate the gradients of {so_many} (leakcb.chunked_backward does both)"
     )
-    SMALLER_BATCH_BY_TRAINER = SMALLER_BATCH + ", with {setting}={parts}"
-    BATCH_OF_ONE = (
-        "Use a smaller batch, of 1; if that is not enough, compute it in tiles or chunks (leakcb.chunked_apply)"
-    )
+    SMALLER_BATCH_BY_TRAINER = SMALLER_BATCH + ", with {accumulation}"
 
     # One large tensor.
     FUSED_ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention" + _NO_MATRIX
@@ -99,27 +111,43 @@ class Fix(enum.Enum):
         "torch fell back to its plain attention kernel; use bfloat16 and no dense mask, to get the flash kernel"
         + _NO_MATRIX
     )
-    CHUNK_LOSS = "Compute the head and the loss in {chunks} with leakcb.chunked_backward, which saves most of it"
+    CHUNK_LOSS = "Compute the head and the loss in {chunks} with leakcb.chunked_backward"
     FUSED_LOSS = "Use a fused loss ({setting})"
     SMALLER_CHUNKS = "Lower chunk_size"
     CHUNK_ROWS = "Compute it in {chunks} of rows, reducing each before the next ({name})"
     CHUNK_BROADCAST_ROWS = CHUNK_ROWS + ". torch.cdist or a matrix product needs no third dimension"
     CHUNK_SAMPLE = "Compute it in {chunks} along its longest dimension (leakcb.chunked_apply), or use a smaller input"
-    CHUNK_BATCH = "Run the batch in {chunks}, as {name} does"
     CHUNK_TENSOR = "Make and use it in {chunks} (leakcb.chunked_apply), so that it is never whole"
     MAP_FROM_FILE = "Keep {name} in a memory-mapped file, and read one batch at a time"
     MOVE_BY_BATCH = "Keep {name} on the host, and move one batch or chunk at a time to the device"
 
     # Activations, and a forward pass without autograd.
     BACKWARD_FOR_EACH = "Call backward() on each part as soon as it is computed, as leakcb.chunked_backward does"
-    CHECKPOINT_BY_SETTING = "Use activation checkpointing on {name}, with {setting}; saves up to {saves}"
-    CHECKPOINT_LAYERS = "Use activation checkpointing on {name}, with " + _CHECKPOINT + "; saves up to {saves}"
+    TRAIN_MODE = "Call {name}.train(), since checkpointing is on but does nothing in eval mode"
+    CHECKPOINT_BY_SETTING = "Use activation checkpointing on {name}, with {setting}"
+    CHECKPOINT_LAYERS = "Use activation checkpointing on {name}, with " + _CHECKPOINT
     CHECKPOINT_PARTS = "Use activation checkpointing on each part of the model ({name}), with " + _CHECKPOINT
-    MIXED_PRECISION = "Use mixed precision, {setting}; saves up to {saves}"
+    MIXED_PRECISION = "Use mixed precision, {setting}"
     SAVE_ON_HOST = "Use shorter or smaller inputs, or keep the saved tensors on the host with save_on_cpu()"
-    FEWER_TOKENS = 'Lower max_new_tokens, or pass cache_implementation="offloaded" to generate()'
+    OFFLOAD_CACHE = 'Pass cache_implementation="offloaded" to generate()'
     NO_CACHE = "Pass use_cache=False, unless a later call goes on from this one"
     SMALLER_INPUT = "Use a smaller input, or compute it in parts (leakcb.chunked_apply)"
+
+
+_CHANGING_RESULTS = (
+    *(Fix.LIGHTER_OPTIMIZER, Fix.TRAIN_ADAPTERS, Fix.HALF_PRECISION_WEIGHTS, Fix.QUANTIZE, Fix.MIXED_PRECISION),
+    *(Fix.CAP_SIDES, Fix.CAP_LENGTH, Fix.CAP_SIZE, Fix.SAMPLE_GRAPH, Fix.FLASH_KERNEL, Fix.TILE_DECODER),
+)
+
+
+class Note(enum.Enum):
+    """How a repair changes the results."""
+
+    NONE = ""
+    CHANGES = " This changes the results."
+    OTHER_UPDATE = " This changes the number of samples in an update."
+    COMPARES_ROWS = " This changes the results, since the loss compares the rows of a batch with each other."
+    BATCH_NORM = " This changes the statistics of batch normalization."
 
 
 @dataclass(frozen=True)
@@ -139,22 +167,56 @@ class Repair:
     old_batch: int = 0
     batch_option: str = ""
     cap: tuple[int, ...] = ()
-    """The largest size that has fitted, for each dimension that has grown."""
+    """The largest size that has fitted or is predicted to, for each dimension that is to shrink."""
     function: str = ""
     line: int = 0
     advice: Advice | None = None
     alternative: Repair | None = None
 
+    accumulated: int = 1
+    """How many batches go into an update now."""
+    change: StepChange | None = None
+    """What it does to the step, if that can be predicted."""
+    together: tuple[Repair, ...] = ()
+    needs: int = 0
+    """The step's predicted peak with it, and with those that go `together` with it."""
+    note: Note = Note.NONE
+    is_unchecked: bool = False
+    """For one that was not predicted, beside a step that was."""
+
+    @property
+    def changes_results(self) -> bool:
+        return self.fix in _CHANGING_RESULTS
+
     def __str__(self) -> str:
+        group = (self, *self.together)
+        text = "; and ".join([self._clause(), *(_in_lower_case(each._clause()) for each in self.together)])
+        if self.needs:
+            text += f": about {format_bytes(self.needs)}"
+        if self.is_unchecked:
+            text += " (unchecked)"
+        notes = dict.fromkeys(Note.CHANGES if each.changes_results else each.note for each in group)
+        text += "." + "".join(each.value for each in notes)
+        return f"{text} Or {_in_lower_case(str(self.alternative))}" if self.alternative else text
+
+    def _clause(self) -> str:
+        """A figure that was not predicted is left out."""
+        caps = [f"{side:,}" for side in self.cap]
+        known = bool(self.batch)
         phrases = {
             "saves": format_bytes(self.saves),
-            "chunks": f"{max(2, self.parts)} or more chunks" if self.parts else "chunks",
-            "cap": " x ".join(f"{side:,}" for side in self.cap),
+            "chunks": f"{self.parts} or more chunks" if self.parts else "chunks",
+            "a_cap": f"a cap of {' x '.join(caps)}" if caps else "a cap",
+            "nodes_and_edges": ", of up to {} nodes and {} edges".format(*caps) if len(caps) == 2 else "",
             "in_function": self.function and f" in {self.function}()",
-            "named_option": self.batch_option and f" ({self.batch_option})",
+            "sizes": f", about {self.batch} instead of {self.old_batch}" if known else "",
+            "named_option": self.batch_option and f" ({self.batch_option}{f'={self.batch}' * known})",
+            "so_many": self.parts or "several",
+            "accumulation": f"{self.setting}={self.parts}" if known else f"{self.setting} raised to match",
         }
-        text: str = self.fix.value.format_map(vars(self) | phrases).removesuffix(".")
-        if self.alternative is None:
-            return text + "."
-        other = str(self.alternative)
-        return f"{text}, or {other[0].lower()}{other[1:]}"
+        text: str = self.fix.value.format_map(vars(self) | phrases)
+        return text.removesuffix(".")
+
+
+def _in_lower_case(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]

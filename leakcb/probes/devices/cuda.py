@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 
 import torch
 
@@ -19,7 +20,7 @@ class Cuda(CachingDevice):
     """Adds the private pools of CUDA graphs, whose free blocks no other allocation may use."""
 
     kind = "cuda"
-    error_pattern = "CUDA|CUBLAS|cuDNN|HIP|would exceed allowed"
+    error_pattern = "CUDA|CU(BLAS|DNN|FFT|SOLVER|SPARSE)_|cuDNN|HIP|NCCL|Cuda failure|would exceed allowed"
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
@@ -51,7 +52,10 @@ class Cuda(CachingDevice):
 
     def could_use_expandable_segments(self) -> bool:
         expandable = any(segment.get("is_expandable") for segment in cuda_private.segments())
-        return not expandable and cuda_private.allocator() == "native"
+        # Many releases ignore them on ROCm and Windows, and on a Jetson they can end the process.
+        is_integrated = getattr(torch.cuda.get_device_properties(self.memory.number), "is_integrated", False)
+        is_supported = not (torch.version.hip or sys.platform == "win32" or is_integrated)
+        return is_supported and not expandable and cuda_private.allocator() == "native"
 
 
 DEVICE = Cuda

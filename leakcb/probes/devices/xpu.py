@@ -7,7 +7,7 @@ class Xpu(CachingDevice):
     """`torch.xpu` mirrors `torch.cuda`."""
 
     kind = "xpu"
-    error_pattern = "XPU"
+    error_pattern = "XPU|OUT_OF_DEVICE_MEMORY"
 
 
 DEVICE = Xpu

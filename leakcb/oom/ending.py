@@ -1,0 +1,127 @@
+"""Whether an error that is passing will end the process, read from the running calls that it has yet to leave."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import re
+import sys
+
+from leakcb.oom import syntax
+from leakcb.oom.calls import module_of
+from leakcb.oom.syntax import Surrounding
+from leakcb.support import frames, threads
+
+# Each call's file is parsed, which takes time.
+_MOST_CALLS = 64
+_EXITS = ("exit", "_exit", "quit")
+# What a context manager does with an error is not in the source, so those that swallow it are known by their names.
+_SWALLOWING = re.compile(r"suppress|raises|catch|ignor|retry|attempt", re.IGNORECASE)
+# These pass every error on, though Hydra stores it on the way.
+_PASSING = ("contextlib", "runpy", "importlib.", "hydra.")
+
+
+class Ending(enum.Enum):
+    """What becomes of the error."""
+
+    UNCAUGHT = enum.auto()
+    """Its traceback ends the process."""
+    EXIT = enum.auto()
+    """It is caught by code that only reports, and then exits."""
+    GOES_ON = enum.auto()
+    """The program may do more work. It is also the answer where the code does not show."""
+
+
+def ending_of(error: BaseException) -> Ending:
+    is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    calls = frames.running_calls()
+    if is_interactive or not threads.is_main() or len(calls) > _MOST_CALLS:
+        return Ending.GOES_ON
+    kinds = {cls.__name__ for cls in type(error).__mro__}
+    is_caught = False
+    for call in reversed(calls):
+        module = module_of(call)
+        if module == "multiprocessing.process":
+            return Ending.EXIT
+        if module.startswith(("IPython.", "hydra_plugins.")) or call.code.co_name == "multirun":
+            return Ending.GOES_ON
+        if module.startswith(_PASSING):
+            continue
+        around = syntax.surroundings(call)
+        if not around:
+            return Ending.GOES_ON
+        ending, is_caught = _leave(around, kinds, is_caught)
+        if ending:
+            return ending
+    return Ending.EXIT if is_caught else Ending.UNCAUGHT
+
+
+def _leave(around: list[Surrounding], kinds: set[str], is_caught: bool) -> tuple[Ending | None, bool]:
+    """Follow one call to its end. Give the ending if that settles it, and whether the error has been caught."""
+    running = around[0].statement
+    if is_caught and not _is_one_call(running):
+        return Ending.GOES_ON, True
+    has_returned = is_caught and isinstance(running, ast.Return)
+    for each in around:
+        statement, owner = each.statement, each.owner
+        if is_caught and _is_exit(statement):  # As in `sys.exit(main())`.
+            return Ending.EXIT, True
+        is_caught = is_caught or _swallows(statement)
+        to_run = each.following if is_caught and not has_returned else []
+        if isinstance(owner, ast.Try) and each.block is owner.body:
+            if is_caught and not has_returned:
+                to_run = to_run + owner.orelse
+            elif not is_caught and (handler := _handler(owner, kinds)) and not _raises_again(handler):
+                is_caught = True
+                to_run = handler.body
+        for later in to_run:
+            if _is_exit(later):
+                return Ending.EXIT, True
+            if not syntax.only_reports(later):
+                return Ending.GOES_ON, True
+            if has_returned := isinstance(later, ast.Return):
+                break
+        if is_caught and isinstance(owner, syntax.LOOPS) and not has_returned:
+            return Ending.GOES_ON, True
+        if isinstance(owner, ast.Try) and each.block is not owner.finalbody:
+            if any(map(_is_exit, owner.finalbody)):
+                return Ending.EXIT, True
+            if is_caught and not all(map(syntax.only_reports, owner.finalbody)):
+                return Ending.GOES_ON, True
+    return None, is_caught
+
+
+def _is_one_call(statement: ast.stmt) -> bool:
+    """Whether the statement does nothing more once its call has returned, unless that is to exit."""
+    is_simple = isinstance(statement, (ast.Expr, ast.Assign, ast.Return, ast.Raise))
+    repeats = any(isinstance(each, (ast.comprehension, ast.BoolOp)) for each in ast.walk(statement))
+    return is_simple and not repeats
+
+
+def _swallows(statement: ast.stmt) -> bool:
+    items = statement.items if isinstance(statement, ast.With) else []
+    return any(_SWALLOWING.search(syntax.last_name(each.context_expr)) for each in items)
+
+
+def _handler(statement: ast.Try, kinds: set[str]) -> ast.ExceptHandler | None:
+    for handler in statement.handlers:
+        names = map(syntax.last_name, getattr(handler.type, "elts", [handler.type])) if handler.type else kinds
+        if any(name in kinds or not _is_name_of_an_error(name) for name in names):
+            return handler
+    return None
+
+
+def _is_name_of_an_error(name: str) -> bool:
+    """Any other may be a variable that holds the classes."""
+    return bool(re.fullmatch(r"_?[A-Z]\w*(Error|Exception|Interrupt|Exit|Iteration)|Exit|Abort", name))
+
+
+def _raises_again(handler: ast.ExceptHandler) -> bool:
+    may_leave = any(isinstance(each, (ast.Return, ast.Continue, ast.Break)) for each in ast.walk(handler))
+    return isinstance(handler.body[-1], ast.Raise) and not may_leave
+
+
+def _is_exit(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Raise) and statement.exc:
+        return syntax.last_name(statement.exc) == "SystemExit"
+    return isinstance(statement, ast.Expr) and syntax.last_name(statement.value) in _EXITS
