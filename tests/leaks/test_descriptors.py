@@ -41,3 +41,32 @@ def test_the_last_descriptor(tmp_path, capsys, count, line, status, holder):
     assert (finding["status"], finding["cause"], finding["holder"]) == (status, "handles", holder)
     assert finding["location"]["source"] == line
     assert code == 1 if status == "leak" else "ulimit -n" in finding["fix"]
+
+
+IN_A_WORKER = """
+import os, resource, torch
+from leakcb import LeakMonitor
+resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
+
+class Shards(torch.utils.data.Dataset):
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        for _ in range(20):
+            os.open(__file__, os.O_RDONLY)
+        return index
+
+try:
+    with LeakMonitor(log_dir="logs") as monitor:
+        loader = torch.utils.data.DataLoader(Shards(), num_workers=1, collate_fn=list, multiprocessing_context="fork")
+        for batch in monitor.watch(loader):
+            pass
+except OSError:
+    pass
+"""
+
+
+def test_a_worker_that_has_none_left(tmp_path):
+    output = script(IN_A_WORKER, tmp_path)
+    assert "A DataLoader worker gains open files" in output and main(["report", str(tmp_path / "logs")]) == 1
