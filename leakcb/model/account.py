@@ -75,4 +75,4 @@ def _gains(rows: list[GrowthRow]) -> str:
     largest = max(rows, key=lambda row: row.bytes)
     others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
     size = format_bytes(sum(row.bytes for row in rows))
-    return f"{largest.label}{others} grew by {size} {place(largest.memory)}"
+    return f"{largest.holder or 'memory without a holder'}{others} grew by {size} {place(largest.memory)}"
