@@ -86,6 +86,11 @@ class FindingTracker:
         """What earlier runs have left in this memory."""
         return [entry for entry in self.entries if entry.finding.unit == "run" and _adds_to(entry.suspect, memory)]
 
+    def garbage_of_runs(self) -> list[TrackedFinding]:
+        """What the earlier runs of the open stage have left in cycles, where no walk finds it."""
+        cycles = [entry for entry in self.entries if entry.exclusive and entry.finding.cause == "reference_cycle"]
+        return cycles if self.runs_in_stage > 1 else []
+
     def enter_between_runs(
         self, suspect: Suspect, status: Status, runs_left: int | None, *, exclusive: bool
     ) -> TrackedFinding:
@@ -126,7 +131,7 @@ class FindingTracker:
         self, suspect: Suspect, status: Status | None, at: Position, run_length: RunLength, forecast: Forecast | None
     ) -> list[Alarm]:
         """Add or refresh one finding."""
-        if self._is_left_by_earlier_runs(suspect):
+        if self.is_left_by_earlier_runs(suspect):
             return []
         entry = self._match(suspect, status)
         told = entry.finding if entry and not entry.is_resolved else None
@@ -170,12 +175,15 @@ class FindingTracker:
             entry.seen = None
             entry.earlier = True
 
-    def _is_left_by_earlier_runs(self, suspect: Suspect) -> bool:
+    def is_left_by_earlier_runs(self, suspect: Suspect) -> bool:
         if any(entry.exclusive and entry.is_about(suspect) for entry in self.entries):
             return True
-        # In a stage that has several runs, growth without a holder is theirs if they have left half as much.
-        held = sum(entry.suspect.size for entry in self.between_runs(suspect.memory) if entry.exclusive)
-        return suspect.evidence.holder is None and self.runs_in_stage > 1 and held >= suspect.size / 2
+        # In a stage that has several runs, growth that no variable holds is theirs if they have left half as much.
+        is_unheld = suspect.evidence.holder is None or suspect.evidence.cause == "reference_cycle"
+        left = [entry.suspect for entry in self.between_runs(suspect.memory) if entry.exclusive]
+        # Runs are compared only now and then, so the last comparison may have seen few of them.
+        held = sum(max(each.size, each.rate * (self.runs_in_stage - 1)) for each in left)
+        return is_unheld and self.runs_in_stage > 1 and held >= suspect.size / 2
 
     def _match(self, suspect: Suspect, status: Status | None) -> TrackedFinding | None:
         """The entry that the suspect continues. Any others that it covers count as seen."""

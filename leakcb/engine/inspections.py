@@ -53,6 +53,10 @@ class Inspections:
             self.result = result
         run_length = self._progress.run_length(self._loop)
         alarms = tracker.review(result.suspects, at, run_length, self._forecast, complete=result.complete)
+        of_runs = self._garbage_of_runs(at)
+        if of_runs and all(map(tracker.is_left_by_earlier_runs, result.suspects)):
+            # The comparison of runs has explained the growth, so it needs no more investigation.
+            result = replace(result, suspects=of_runs, pending=False)
         self.schedule.inspected(result, cost(), doubtful=tracker.doubtful and result.complete)
         self._throttle.charge(self._run.clock.cost(result.seconds, _USUAL_LINE_WATCH_SECONDS), Budget.INVESTIGATION)
         self.inspector.lines.begin(at.step)
@@ -87,16 +91,19 @@ class Inspections:
         """Where the stage's growth went. `at` has the last readings."""
         tracker = self._run.tracker
         curves = self._curves
+        of_runs = self._garbage_of_runs(at)
+        explained = {each.memory for each in of_runs}
+        standing = tracker.standing() + tracker.garbage_of_runs()
         closing = Closing(
             ledger=self.inspector.ledger,
             first_step=curves.first,
             last_sample=replace(at, readings=curves.latest),
             end=at,
-            rising=self._still_rising(at),
-            told={key: entry.finding.status for entry in tracker.standing() for key in entry.suspect.evidence.keys},
+            rising=self._still_rising(at) + [each.evidence for each in of_runs],
+            told={key: entry.finding.status for entry in standing for key in entry.suspect.evidence.keys},
             is_ignored=functools.partial(verdict.is_ignored, ignore=self._run.policy.ignore),
             steady=list(filter(curves.live_growth, curves.memories())),
-            searched=self.result.unexplained,
+            searched={memory: size for memory, size in self.result.unexplained.items() if memory not in explained},
             scale=self._loop.scale,
         )
         return closing.account([HOST, *(memory for memory in curves.memories() if memory.is_device)])
@@ -107,6 +114,16 @@ class Inspections:
             each.evidence.keys & suspect.evidence.keys and verdict.still_grows(each, self.result.at, at, self._curves)
             for each in self._leaks_at_end(self.result, at)
         )
+
+    def _garbage_of_runs(self, at: Position) -> list[Suspect]:
+        """What the stage's earlier runs have left in cycles, with rates by the step."""
+        tracker = self._run.tracker
+        runs_per_step = (tracker.runs_in_stage - 1) / max(1, at.step)
+        found = []
+        for entry in tracker.garbage_of_runs():
+            rates = {memory: rate * runs_per_step for memory, rate in entry.suspect.evidence.rates.items()}
+            found.append(replace(entry.suspect, evidence=replace(entry.suspect.evidence, rates=rates)))
+        return found
 
     def _has_grown_unseen(self, at: Position) -> bool:
         """Whether memory has risen by enough to matter since the last inspection."""

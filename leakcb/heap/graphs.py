@@ -1,7 +1,8 @@
 """Looks into autograd graphs, within a budget that keeps them safe to free.
 
 A node that Python has touched keeps its wrapper, and a long chain of those overflows the C stack when it is freed
-(50,000 on an 8 MB stack, 5,000 on a thread's 512 kB). So the process touches at most `MAX_TOUCHED` living nodes.
+(50,000 on an 8 MB stack, 5,000 on a thread's 512 kB). So the process touches at most `MAX_TOUCHED` living nodes,
+and as many again in searches for rings.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import heapq
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,15 +32,15 @@ _STEP_NODES = 24
 _ANCESTRY_NODES = 400
 # A leaf's gradient accumulator has a sequence number of at least this.
 _ACCUMULATOR = 1 << 63
-# Every lease refers to this, so its reference count tells how many there are, and no code runs when one is freed.
-_COUNTER = object()
+# Every lease refers to a counter, whose reference count tells how many there are, so no code runs when one is freed.
+_COUNTER, _ASIDE = object(), object()
 
 
 class _Lease:
     """Is stored on each node that has been touched, and is freed with it."""
 
     def __init__(self) -> None:
-        self.counter = _COUNTER
+        self.counter: object = _COUNTER
 
 
 class Head(NamedTuple):
@@ -66,6 +67,17 @@ class WayBack(NamedTuple):
 def touched() -> int:
     # The module and this call have one reference each.
     return sys.getrefcount(_COUNTER) - 2
+
+
+def touched_aside() -> int:
+    return sys.getrefcount(_ASIDE) - 2
+
+
+def set_aside(nodes: Iterable[Any], *, for_good: bool) -> None:
+    """Leaked nodes would use up the budget. Those that a ring keeps are never freed, and need no count at all."""
+    for node in nodes:
+        if lease := node.metadata.get("leakcb"):
+            lease.counter = None if for_good else _ASIDE
 
 
 def room(more: int = 0) -> int:

@@ -9,7 +9,7 @@ import itertools
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,9 +24,7 @@ from leakcb.support.graph_marks import Stack
 _MOST_TENSORS = 20_000
 _MOST_ALIKE = 2
 _MOST_OBJECTS = 3000
-# The nodes of a ring are never freed, so those that a search touches are lost to the process's budget. It may go
-# beyond the usual one by the second number.
-_MOST_TOUCHED, _BEYOND_BUDGET = 900, 1400
+_MOST_TOUCHED = 900
 
 
 class _Round(NamedTuple):
@@ -93,17 +91,19 @@ class RingSearch:
     def __init__(self, walk: Walk, hook_stacks: Mapping[int, Stack]) -> None:
         self._walk = walk
         self._hook_stacks = hook_stacks
-        self._most_touched = graphs.touched() + min(_MOST_TOUCHED, graphs.room(_BEYOND_BUDGET))
+        self._most_touched = graphs.touched() + min(_MOST_TOUCHED, graphs.MAX_TOUCHED - graphs.touched_aside())
         self._known: dict[int, tuple[Any, list[_RingEdge]]] = {}
 
-    def among(self, loose: list[torch.Tensor], skipped: Container[int]) -> list[Ring]:
-        """The rings through some of these tensors. It leaves out those whose id is `skipped`."""
-        starts = _likeliest([each for each in loose if id(each) not in skipped])
+    def among(self, loose: list[torch.Tensor]) -> list[Ring]:
+        """The rings through some of these tensors."""
+        starts = _likeliest(loose)
         found: list[Ring] = []
         for each_round in _ROUNDS:
             found += filter(None, (self._ring(start, each_round) for start in starts[: each_round.starts]))
             if len(found) >= _MOST_ALIKE and each_round is not _ROUNDS[0]:
                 break
+        met = (edge.target for _, edges in self._known.values() for edge in edges)
+        graphs.set_aside(filter(torch_private.is_node, met), for_good=bool(found))
         return found
 
     def _ring(self, start: torch.Tensor, limits: _Round) -> Ring | None:

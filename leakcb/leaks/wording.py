@@ -318,8 +318,8 @@ SUM = Wording(
     way_round="In your own code, {when}: {name} = {name}.detach()",
 )
 OLD_GRAPHS = Wording(
-    "The autograd graphs that this line made in earlier steps are still alive. What keeps them was not found.",
-    "If no backward needs them, run it under torch.no_grad(). Otherwise detach its result wherever that is stored.",
+    "The autograd graphs of earlier steps are still alive. What keeps them was not found.",
+    "If no backward needs them, make them under torch.no_grad(). Otherwise detach each result that is stored.",
 )
 
 # DataLoader workers.

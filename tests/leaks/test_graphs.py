@@ -15,10 +15,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from leakcb import LeakMonitor
+from leakcb.heap import graphs
 from leakcb.probes import malloc
 
 STEPS = 150
 RINGS, CHAINS, HEALTHY = [], [], []
+# torch 2.4 does not show what a node has saved, and these rings go through that.
+UNSEEN = () if hasattr(torch._C._autograd.SavedTensor, "data") else ("write_to_a_saved_view", "attribute_of_a_tensor")
 
 
 def findings_of(step, folder, steps=STEPS, phase="train"):
@@ -194,9 +197,26 @@ def no_collector():
 @pytest.mark.parametrize(("make", "holder", "line", "fix"), RINGS)
 def test_a_ring_is_named_and_its_fix_works(make, holder, line, fix, tmp_path):
     (finding,) = findings_of(make(False), tmp_path)
-    assert finding.status == "leak" and holder in finding.holder, str(finding)
-    assert line in finding.location.source and fix in finding.fix, str(finding)
+    assert finding.status == "leak" and line in finding.location.source, str(finding)
+    if make.__name__ in UNSEEN:
+        assert (finding.cause, finding.holder) == ("autograd_graph", None)
+    else:
+        assert holder in finding.holder and fix in finding.fix, str(finding)
     assert growth_of(make(True)) < MIB
+
+
+def test_a_ring_leaves_the_budget_of_nodes_to_later_runs(tmp_path):
+    weight, before = parameter(64, 256), graphs.touched()
+
+    def step(_):
+        memo = Memo()
+        memo.value = first = batch() @ weight
+        for _ in range(100):
+            memo.value = memo.value + 1
+        first.grad_fn.register_hook(memo.forget)
+
+    (finding,) = findings_of(step, tmp_path, steps=80)
+    assert "hook" in finding.holder and graphs.touched() - before < 10
 
 
 def test_a_ring_that_the_program_cannot_collect_is_a_leak_although_it_tries(tmp_path):
@@ -251,22 +271,23 @@ def step(number):
 """,
 )
 chain(
-    "moment.total",
-    "self.total += value",
+    "moment.summed",
+    "self.summed += value",
     """
 class Moment:
-    total = None
+    summed = None
     def add(self, value):
-        if self.total is None:
-            self.total = value
+        if self.summed is None:
+            self.summed = value
         else:
-            self.total += value
+            self.summed += value
 layer, moment = nn.Linear(64, 256), Moment()
 def step(number):
     h = layer(torch.randn(128, 64))
     h.mean().backward()
     moment.add(h.T @ h)
-    return moment.total
+    total = moment.summed.sum().item()
+    return torch.tensor(total)
 """,
 )
 chain(
@@ -463,6 +484,21 @@ def inner_loops_of_meta_learning():
         task.weights = task.weights - 0.1 * torch.autograd.grad(loss, task.weights, create_graph=True)[0]
         if number % 60 == 59:
             (batch() @ task.weights).mean().backward()
+
+    return step
+
+
+@healthy
+def an_actor_beside_a_critic_that_learns_at_every_step():
+    cell, critic, actor = nn.GRUCell(64, 64), nn.Linear(64, 1), SimpleNamespace(hidden=None, objective=0)
+
+    def step(number):
+        actor.hidden = cell(batch(), actor.hidden)
+        actor.objective = actor.objective + actor.hidden.log_softmax(1).mean()
+        critic(batch()).mean().backward()
+        if number % 110 == 109:
+            actor.objective.backward()
+            actor.hidden, actor.objective = None, 0
 
     return step
 

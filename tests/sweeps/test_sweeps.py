@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from launcher.support import run, write
-from runs import MIB, QUIET, record
+from runs import MIB, QUIET, python, record
 from skips import hydra_app
 
 from leakcb import LeakCallback, LeakError, LeakMonitor
@@ -254,3 +254,28 @@ def test_an_unedited_hydra_multirun_that_dies_of_its_models(tmp_path):
     assert {entry["finding"]["unit"] for entry in record(tmp_path / "logs", "finding")} == {"run"}
     death, *_ = record(tmp_path / "logs", "oom")
     assert death["verdict"] == "leak" and "models.append(net)" in death["message"]
+
+
+@pytest.mark.slow
+def test_folds_that_a_cycle_keeps_are_one_leak_with_their_optimizers(tmp_path):
+    job = """
+import gc, torch
+gc.disable()
+class Fold:
+    def __init__(self):
+        self.net = torch.nn.Linear(1024, 1024, bias=False)
+        self.optimizer = torch.optim.Adam(self.net.parameters())
+        self.on_step = self.step
+    def step(self):
+        self.net(torch.ones(1024)).sum().backward()
+        self.optimizer.step()
+def train(fold):
+    for _ in range(12):
+        fold.on_step()
+for _ in range(10):
+    train(Fold())
+"""
+    (tmp_path / "job.py").write_text(job)
+    code, output = python("-m", "leakcb", "run", "job.py", cwd=tmp_path)
+    assert code == 0 and output.count("memory leak") == 1 and "+16.0 MiB per run" in output, output
+    assert "1 leak (Fold.on_step)" in output and "unexplained" not in output, output

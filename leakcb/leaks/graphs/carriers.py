@@ -19,7 +19,7 @@ from leakcb.heap.objects import is_a
 from leakcb.heap.tree import Node, Path
 from leakcb.leaks.inspection import Inspection
 from leakcb.model.position import Position
-from leakcb.support import torch_private
+from leakcb.support import torch_private, user_code
 from leakcb.support.graph_marks import Stack
 
 _MOST_VARIABLES = 64
@@ -110,7 +110,9 @@ class Candidate:
 
     @property
     def is_users(self) -> bool:
-        return code_reading.owned_by_user(self.path, self.nodes)
+        """Whether the user has named it, or computes it, as an attribute of a library's object."""
+        is_users_line = any(user_code.is_user_file(file) for file, _ in self.state.stack[:1])
+        return is_users_line or code_reading.owned_by_user(self.path, self.nodes)
 
     @property
     def is_going_on(self) -> bool:

@@ -9,7 +9,6 @@ import torch
 
 from leakcb.code import code_reading, source
 from leakcb.code.backward import BACKWARD_CALLS
-from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.value_types import takes_numbers
 from leakcb.heap import tree
 from leakcb.leaks import thresholds, wording
@@ -33,7 +32,7 @@ def evidence_on(inspection: Inspection, carriers: list[Candidate], growth: Unwal
     by_place: dict[object, list[Candidate]] = {}
     for carrier in carriers:
         by_place.setdefault(carrier.place, []).append(carrier)
-    truncated = any(_truncates(alike[0].usage) for alike in by_place.values())
+    truncated = any(_truncates(alike[0]) for alike in by_place.values())
     faults: dict[tuple[object, Behaviour], list[list[Candidate]]] = {}
     for alike in by_place.values():
         if alike[0].is_going_on:
@@ -60,8 +59,13 @@ def _runs_no_backward(carrier: Candidate, backwards: int) -> bool:
     return not carrier.state.spent and not (_trains(carrier) and may_train)
 
 
-def _truncates(usage: HolderUsage) -> bool:
-    return usage.detached or (usage.backpropagated and usage.joins)
+def _feeds_backward(carrier: Candidate) -> bool:
+    """Of a library's variable, the code only shows that the result of some call into that library does."""
+    return carrier.usage.backpropagated and carrier.is_users
+
+
+def _truncates(carrier: Candidate) -> bool:
+    return carrier.usage.detached or (_feeds_backward(carrier) and carrier.usage.joins)
 
 
 def _behaviour(inspection: Inspection, carrier: Candidate, backwards: int, *, truncated: bool) -> Behaviour:
@@ -70,14 +74,15 @@ def _behaviour(inspection: Inspection, carrier: Candidate, backwards: int, *, tr
     outlasted = at.epoch - first.epoch > thresholds.EPOCHS_OUTLIVED or at.step - first.step > thresholds.LONGEST_WINDOW
     if state.spent or outlasted:
         return ALWAYS_A_BUG
-    restarts = (carrier.usage.cleared or state.has_restarted) and _trains(carrier)
-    awaits_backward = carrier.usage.backpropagated and backwards < _PASSED_BY and _trains(carrier)
-    if truncated or ((restarts or awaits_backward) and not inspection.program.functions.mentions("retain_graph")):
+    is_passed_by = backwards >= _PASSED_BY
+    may_restart = carrier.usage.cleared or state.has_restarted or (carrier.usage.backpropagated and not is_passed_by)
+    may_be_window = may_restart and _trains(carrier) and not inspection.program.functions.mentions("retain_graph")
+    if truncated or (may_be_window and _feeds_backward(carrier)):
         return MAY_STOP
-    if carrier.is_carried_in_code:
+    if carrier.is_carried_in_code and not may_be_window and (carrier.is_users or not _trains(carrier)):
         return ALWAYS_A_BUG
-    # The code that carries it could not be read, so it may have a window too.
-    is_needless = backwards >= _PASSED_BY or _runs_no_backward(carrier, backwards)
+    # The code neither shows a window nor rules one out, so the run must end without one.
+    is_needless = is_passed_by or _runs_no_backward(carrier, backwards)
     return LEAK_UNLESS_IT_STOPS if is_needless and not state.has_restarted else MAY_STOP
 
 
@@ -114,13 +119,12 @@ def _location(carrier: Candidate) -> Location | None:
     stores = usage.keeping_graphs(usage.carried_at + (usage.sites if carrier.is_users else ()))
     calls = [source.location(*line) for line in carrier.state.stack]
     name = next(filter(None, map(code_reading.word, reversed(carrier.path))), "")
-    found = [each for each in calls if each in stores]
-    found += [each for each in calls if re.search(rf"\b{re.escape(name)}\b", each.source)]
+    found = [each for each in calls if each in stores or re.search(rf"\b{re.escape(name)}\b", each.source)]
+    if carrier.is_users:
+        found += [each for each in calls if user_code.is_user_file(each.file)]
     if stores:
         likeliest = next((each for each in stores if each.line in usage.sums), stores[0])
         found.append(replace(likeliest, hint=len(stores) > 1))
-    if carrier.is_users:
-        found += [each for each in calls if user_code.is_user_file(each.file)]
     return next(iter(found + calls), None)
 
 

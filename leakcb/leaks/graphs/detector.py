@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 from leakcb.heap import registries, tree
@@ -20,6 +21,7 @@ _MOST_EXPERIMENTS = 4
 _MOST_HURRIED = 8
 # An experiment that has found nothing is repeated once the growth is this many times larger.
 _AGAIN_FACTOR = 8
+_COUNTED_INSPECTIONS = 3
 
 
 class KeptGraphs(Detector):
@@ -33,6 +35,8 @@ class KeptGraphs(Detector):
         self._experiments = self._hurried = 0
         self._size_at_experiment = 0.0
         self._before: Position | None = None
+        self._graph_counts: deque[int] = deque(maxlen=_COUNTED_INSPECTIONS)
+        """How many tensors with a graph the last few walks have met, since that number last fell."""
         self._libraries: list[str] = []
         """The modules whose lines made graphs that survive. A global of theirs may carry those."""
         self._certain: list[Evidence] = []
@@ -43,6 +47,7 @@ class KeptGraphs(Detector):
         detection = Detection(seconds=self._marker.seconds)
         self._marker.seconds = 0.0
         growth = self._watch.update(inspection)
+        self._count_graphs(inspection)
         lists = {each.path for group in inspection.groups if group.gains(tree.GRAPHS) for each in group.paths}
         carriers = self._carriers.update(inspection, lists) if growth or self._certain else []
         if growth:
@@ -67,6 +72,12 @@ class KeptGraphs(Detector):
     def close(self) -> None:
         self._marker.stop()
 
+    def _count_graphs(self, inspection: Inspection) -> None:
+        count = round(inspection.walk.top.total.get(tree.GRAPHS, 0))
+        if self._graph_counts and count < self._graph_counts[-1]:
+            self._graph_counts.clear()
+        self._graph_counts.append(count)
+
     def _remember_certain(self, inspection: Inspection, detection: Detection) -> None:
         """A chain that was a leak stays one while its variable gets new graphs, also if each epoch begins it again."""
         new = [each for each in detection.evidence if each.significant and each.behaviour.never_intended]
@@ -90,7 +101,11 @@ class KeptGraphs(Detector):
         if not inspection.final:
             experiment.advance(inspection, may_search=not detection.hurry)
         rings = experiment.rings()
-        if not rings:
+        if self._graph_counts[-1] > self._graph_counts[0]:
+            # Variables are gathering graphs, as in an episode, and its backward may yet free their rings.
+            detection.old_graphs = OldGraphs()
+            detection.look_again |= not experiment.is_over
+        elif not rings:
             if not self._libraries and (marks := experiment.surviving_marks()):
                 self._libraries = registries.modules_in({file for mark in marks for file, _ in mark.stack[:2]})
             detection.old_graphs = experiment.old_graphs(inspection)
@@ -112,5 +127,5 @@ class KeptGraphs(Detector):
             return False
         if self._experiment is None:
             return True
-        has_failed = self._experiment.is_over and not self._experiment.rings()
-        return has_failed and growth.size >= _AGAIN_FACTOR * self._size_at_experiment
+        has_found = self._experiment.rings() or self._experiment.surviving_marks() is not None
+        return self._experiment.is_over and not has_found and growth.size >= _AGAIN_FACTOR * self._size_at_experiment

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from leakcb.code import source
-from leakcb.heap import rings
+from leakcb.heap import graphs, rings, tensors
 from leakcb.heap.rings import Ring, RingSearch
 from leakcb.leaks import thresholds
 from leakcb.leaks.graphs.unwalked import Unwalked
@@ -32,6 +32,8 @@ class _Stretch:
     inspections: int = 0
     end: Position | None = None
     rings: list[Ring] = field(default_factory=list)
+    samples: list[graphs.Head] = field(default_factory=list)
+    """The graph of its first loose tensor, which stands in for the marks where nodes cannot be marked."""
     collections: int = 0
     """How many full collections had run by its end."""
 
@@ -60,7 +62,9 @@ class Experiment:
         if (last is None or (may_search and self._is_complete(inspection, last))) and pause.has_time_for_a_search():
             loose = rings.loose_tensors(inspection.walk)
             if last:
-                last.rings = RingSearch(inspection.walk, self._marker.hook_stacks).among(loose, last.old_tensors)
+                new = [each for each in loose if id(each) not in last.old_tensors]
+                last.samples = list(filter(None, map(graphs.mark, list(filter(tensors.has_graph, new))[:1])))
+                last.rings = RingSearch(inspection.walk, self._marker.hook_stacks).among(new)
                 last.end = inspection.at
                 last.collections = full_collections()
                 self.is_over = self._is_settled()
@@ -89,21 +93,21 @@ class Experiment:
             self._may_collect = may_collect(inspection)
         return self._may_collect and full_collections() == self._first_kept().collections and not inspection.urgent
 
-    def surviving_marks(self) -> list[Mark]:
-        """Those of the first stretch that has any, once another has too."""
-        kept = [marks for each in self._stretches if each.end and (marks := graph_marks.survivors(each.marks))]
-        return kept[0] if len(kept) >= _LEAST_STRETCHES else []
+    def surviving_marks(self) -> list[Mark] | None:
+        """Those of the first stretch whose graphs survive; None until those of another do too."""
+        kept = [each for each in self._stretches if each.end and _has_survivors(each)]
+        return graph_marks.survivors(kept[0].marks) if len(kept) >= _LEAST_STRETCHES else None
 
     def old_graphs(self, inspection: Inspection) -> OldGraphs | None:
-        """None once it is known that the marked steps' graphs were freed, or that nothing could be marked."""
+        """None once it is known that the steps' graphs were freed."""
         marks = self.surviving_marks()
-        if not marks:
+        if marks is None:
             return None if self.is_over else OldGraphs()
         if not self.has_lasted(inspection):
             return OldGraphs()
         # A graph is kept by its last node.
-        last = max(marks, key=lambda mark: mark.order)
-        return OldGraphs(shown=True, location=source.location(*last.stack[0]) if last.stack else None)
+        stack = max(marks, key=lambda mark: mark.order).stack if marks else ()
+        return OldGraphs(shown=True, location=source.location(*stack[0]) if stack else None)
 
     def _first_kept(self) -> _Stretch:
         return next(
@@ -124,7 +128,7 @@ class Experiment:
 
 
 def _has_survivors(stretch: _Stretch) -> bool:
-    return bool(graph_marks.survivors(stretch.marks))
+    return bool(graph_marks.survivors(stretch.marks)) or any(head.alive() for head in stretch.samples)
 
 
 def _repeats(ring: Ring, other: Ring) -> bool:

@@ -127,7 +127,7 @@ def _find_garbage(program: Program, subjects: list[_Subject], *, widely: bool) -
     garbage_ids = set(map(id, uncollected))
     for subject in unseen:
         if id(subject.reference()) in garbage_ids:
-            subject.sizes = survivors.own_bytes(subject.reference(), walk)
+            subject.sizes = survivors.bytes_with_optimizers(subject.reference(), uncollected, walk)
             subject.keeper = keeper.in_cycle(program, uncollected, subject.reference())
             subject.settled = True
 

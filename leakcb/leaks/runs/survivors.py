@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from leakcb.heap import garbage, graphs, objects, paths, references, tensors, tree
+from leakcb.heap import garbage, graphs, objects, paths, references, tensors, tracked, tree
 from leakcb.heap.effort import Traversal
 from leakcb.heap.objects import ClassLayout, Kind, Reader, is_a
 from leakcb.heap.paths import PathSearch, PathStep
@@ -28,6 +28,7 @@ _SECONDS = 0.5
 _MAX_PARTS = 30_000
 _MAX_CYCLE_OWNERS = 50
 _MAX_CYCLE_LENGTH = 300
+_MAX_OPTIMIZERS = 4
 _MAX_LAYERS = 1000
 # This leaves most of `graphs.MAX_TOUCHED` to the inspections within a run.
 _MAX_GRAPH_NODES = 400
@@ -137,6 +138,16 @@ def own_bytes(obj: Any, others: Traversal | None = None) -> Counter[str]:
             onward = [each for each in onward if is_a(each.obj, _STATE)]
         queue += onward[: max(0, search.effort - len(queue) - 1)]  # A search with a longer queue would give up.
     return tensors.bytes_by_memory(found)
+
+
+def bytes_with_optimizers(model: Any, uncollected: list[Any], others: Traversal) -> Counter[str]:
+    """As `own_bytes`, with the state of those optimizers in the garbage that have the model's parameters."""
+    alone = own_bytes(model, others)
+    for optimizer in tracked.instances(uncollected, torch.optim.Optimizer)[::-1][:_MAX_OPTIMIZERS]:
+        together = own_bytes([model, optimizer], others)
+        if together.total() < alone.total() + own_bytes(optimizer, others).total():
+            return together
+    return alone
 
 
 def bytes_in_graph(tensor: torch.Tensor, others: Traversal) -> Counter[str]:

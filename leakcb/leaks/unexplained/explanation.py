@@ -19,7 +19,7 @@ from leakcb.leaks.unexplained.manual_collection import Collections
 from leakcb.leaks.unexplained.orphan_search import Orphans
 from leakcb.leaks.unexplained.residual import key_of
 from leakcb.model.advice import Advice
-from leakcb.model.evidence import Behaviour, Evidence, ExpectedEnd
+from leakcb.model.evidence import LEAK_UNLESS_IT_STOPS, Behaviour, Evidence, ExpectedEnd
 from leakcb.model.findings import Location
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.sizes import format_bytes
@@ -91,6 +91,8 @@ class Explainer:
         behaviour = self._collections.behaviour(inspection, rise)
         if not behaviour.never_intended:
             evidence = replace(evidence, advice=Advice(wording.MANUAL_COLLECTION, evidence.holder or "it"))
+        elif found.are_few:
+            behaviour = LEAK_UNLESS_IT_STOPS
         contents = f"about {format_bytes(rise.size)} that no variable refers to"
         return replace(evidence, contents=contents, behaviour=behaviour)
 

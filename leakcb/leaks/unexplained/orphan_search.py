@@ -41,7 +41,12 @@ class Orphans:
     def account_for(self, growth: float, memory: str, earlier: Orphans | None = None) -> bool:
         """Whether they are enough to be the cause of `growth`; with `earlier`, by what they have gained since."""
         gained = self.size.get(memory, 0) - (earlier.size.get(memory, 0) if earlier else 0)
-        return self.count >= _LEAST_COUNT and gained >= _CYCLE_SHARE * growth
+        return gained >= _CYCLE_SHARE * growth
+
+    @property
+    def are_few(self) -> bool:
+        """A few large objects, such as the models of earlier runs, may only be waiting for the next full collection."""
+        return self.count < _LEAST_COUNT
 
 
 def find_orphans() -> Orphans | None:
@@ -95,7 +100,9 @@ def _keeping_tensors(candidates: list[Any]) -> list[Any]:
 
 
 def _size_of(uncollected: list[Any]) -> Counter[str]:
-    sizes = tensors.bytes_by_memory(tracked.instances(uncollected, torch.Tensor)[-_MAX_TENSORS:])
+    found = tracked.instances(uncollected, torch.Tensor)[-_MAX_TENSORS:]
+    gradients = [dict(tensors.hidden_edges(each)).get(".grad") for each in found]
+    sizes = tensors.bytes_by_memory(found + [each for each in gradients if each is not None])
     leaves = [each for each in gc.get_referents(*uncollected) if not gc.is_tracked(each)]
     in_leaves = Walk(Roots([(Name("garbage"), leaves)]), samples=_LEAF_SAMPLES).top.total
     sizes["host"] += round(tree.all_bytes(in_leaves)) + _OBJECT_BYTES * len(uncollected)
