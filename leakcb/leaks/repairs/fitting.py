@@ -55,7 +55,7 @@ class Fitter:
         seen: Sighting,
         where: Location | None,
     ) -> Advice:
-        if usage.unread or where is None or advice.wording not in _FITTED:
+        if where is None or advice.wording not in _FITTED:
             return advice
         key = group.lead.path, seen, advice, where
         if key not in self._fitted:
