@@ -22,7 +22,7 @@ from leakcb.code.uses import Effect, Use, UseFinder, adds_to_container
 from leakcb.code.values import UNREADABLE, shape_of
 from leakcb.heap import objects
 from leakcb.heap.objects import is_a
-from leakcb.heap.tree import Node, Path
+from leakcb.heap.tree import GRAPHS, Node, Path
 from leakcb.model.findings import Location
 
 # So many of the holder's reads are followed to a backward or to attention.
@@ -37,6 +37,7 @@ class UsageReader:
         self._code = code
         self._functions = code.functions
         self._holder = nodes[-1].example
+        self._has_graphs = nodes[-1].total.get(GRAPHS, 0) > 0
         self._seen = seen
         self._users = users
         self._aliases = Aliases(code, path, nodes, seen.aliases)
@@ -199,7 +200,8 @@ class UsageReader:
 
     def _reach_the_bytes(self, reads: list[Site], adding: list[Site], followed: set[Routine]) -> bool:
         """False if they only lead to another field, or to a few items. A result that was not followed is read."""
-        if not reads or not self._users:
+        # Graphs are never results, and following a loss through a large package would use up the effort.
+        if not reads or not self._users or self._has_graphs:
             return bool(reads)
         flow = self._flow({site.routine for site in adding}.__contains__)
         for routine, statement in reads[:_MOST_FOLLOWED]:
