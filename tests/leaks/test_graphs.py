@@ -205,6 +205,19 @@ def test_a_ring_is_named_and_its_fix_works(make, holder, line, fix, tmp_path):
     assert growth_of(make(True)) < MIB
 
 
+@pytest.mark.own_process
+def test_a_fast_ring_is_named_within_twenty_steps(tmp_path):
+    weight = parameter(64, 8192)
+
+    def step(_):
+        memo = Memo()
+        memo.value = batch() @ weight
+        memo.value.grad_fn.register_hook(memo.forget)
+
+    (finding,) = findings_of(step, tmp_path, steps=20)
+    assert finding.status == "leak" and "hook" in finding.holder
+
+
 def test_a_ring_leaves_the_budget_of_nodes_to_later_runs(tmp_path):
     weight, before = parameter(64, 256), graphs.touched()
 

@@ -13,7 +13,6 @@ from leakcb.leaks.graphs.experiment import Experiment
 from leakcb.leaks.graphs.unwalked import GrowthWatch, Unwalked
 from leakcb.leaks.inspection import Detection, Detector, Inspection, OldGraphs
 from leakcb.model.evidence import Evidence
-from leakcb.model.position import Position
 from leakcb.support.graph_marks import Marker
 
 # With these the cost is bounded, however often growth begins again.
@@ -34,9 +33,9 @@ class KeptGraphs(Detector):
         self._experiment: Experiment | None = None
         self._experiments = self._hurried = 0
         self._size_at_experiment = 0.0
-        self._before: Position | None = None
         self._graph_counts: deque[int] = deque(maxlen=_COUNTED_INSPECTIONS)
         """How many tensors with a graph the last few walks have met, since that number last fell."""
+        self._has_leaking_ring = False
         self._libraries: list[str] = []
         """The modules whose lines made graphs that survive. A global of theirs may carry those."""
         self._certain: list[Evidence] = []
@@ -63,7 +62,7 @@ class KeptGraphs(Detector):
             self._experiment_on(inspection, detection, growth)
         if guessed and not detection.evidence and (self._experiment is None or self._experiment.is_over):
             detection.evidence = guessed
-        self._before = inspection.at
+        self._watch.before = inspection.at
         return detection
 
     def more_roots(self) -> list[tuple[Name, Any]]:
@@ -101,7 +100,7 @@ class KeptGraphs(Detector):
         if not inspection.final:
             experiment.advance(inspection, may_search=not detection.hurry)
         rings = experiment.rings()
-        if self._graph_counts[-1] > self._graph_counts[0]:
+        if self._graph_counts[-1] > self._graph_counts[0] and not self._has_leaking_ring:
             # Variables are gathering graphs, as in an episode, and its backward may yet free their rings.
             detection.old_graphs = OldGraphs()
             detection.look_again |= not experiment.is_over
@@ -111,19 +110,21 @@ class KeptGraphs(Detector):
             detection.old_graphs = experiment.old_graphs(inspection)
             detection.look_again |= detection.old_graphs == OldGraphs()
         elif growth or self._has_gained(experiment.growth, inspection):
-            detection.evidence.append(cycles.evidence_on(inspection, experiment, rings))
+            evidence = cycles.evidence_on(inspection, experiment, rings)
+            self._has_leaking_ring |= evidence.behaviour.never_intended
+            detection.evidence.append(evidence)
             detection.look_again |= not experiment.has_lasted(inspection)
 
     def _has_gained(self, growth: Unwalked, inspection: Inspection) -> bool:
         """A curve loses its trend when something else is freed, or between two trials."""
-        before = self._before or inspection.at
+        before = self._watch.before or inspection.at
         rate = max(each.rate for each in growth.growths.values())
         return growth.gained(before, inspection.at) >= rate * (inspection.at.step - before.step) / 2
 
     def _deserves_an_experiment(self, inspection: Inspection, growth: Unwalked) -> bool:
         if inspection.final or self._experiments >= _MOST_EXPERIMENTS:
             return False
-        if self._before is None or not growth.beyond_walks(self._before, inspection.at):
+        if self._watch.before is None or not growth.beyond_walks(self._watch.before, inspection.at):
             return False
         if self._experiment is None:
             return True

@@ -62,6 +62,8 @@ class GrowthWatch:
 
     def __init__(self) -> None:
         self._residuals: dict[Memory, Residual] = {}
+        self.before: Position | None = None
+        """The inspection before this one. Set it once that is over."""
 
     def update(self, inspection: Inspection) -> Unwalked | None:
         """None if no memory grows."""
@@ -76,5 +78,9 @@ class GrowthWatch:
         if rise and rise.size >= thresholds.UNEXPLAINED_SIZE:
             size = rise.size + max(0.0, rise.gauge_change(memory.walked))
             return Growth(size / rise.steps, rise.first.at.step, size)
+        before, at = self.before or inspection.at, inspection.at
+        gain = at.change_since(before, memory.live[0])
+        if gain >= thresholds.UNATTRIBUTED_SIZE and curves.surge(memory.allocated if memory.is_device else memory.used):
+            return Growth(gain / max(1, at.step - before.step), before.step, gain)
         # Resident memory also has the heap's gaps, so it comes last.
         return curves.live_growth(memory) or (Forecaster(curves).recent_growth(memory) if inspection.urgent else None)
