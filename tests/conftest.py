@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import threading
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -91,3 +92,11 @@ def monitor(tmp_path):
 
     with LeakMonitor(log_dir=tmp_path) as monitor:
         yield monitor
+
+
+@pytest.fixture
+def own_threads(monkeypatch):
+    """Threads that other tests have left may wait in a pool, beside which no autograd node is marked."""
+    listed = threading.enumerate
+    earlier = set(listed()) - {threading.current_thread()}
+    monkeypatch.setattr(threading, "enumerate", lambda: [each for each in listed() if each not in earlier])

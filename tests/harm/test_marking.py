@@ -43,10 +43,7 @@ def leak(weight):
 
 
 @pytest.fixture(autouse=True)
-def _torch_is_left_as_it_was(monkeypatch):
-    # Threads that other tests have left may wait in a pool, beside which nothing is marked.
-    earlier, listed = set(threading.enumerate()) - {threading.current_thread()}, threading.enumerate
-    monkeypatch.setattr(threading, "enumerate", lambda: [each for each in listed() if each not in earlier])
+def _torch_is_left_as_it_was(own_threads):
     before = torchs_state()
     yield
     assert torchs_state() == before and "_register_hook" not in vars(torch.autograd.Function)

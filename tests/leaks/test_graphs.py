@@ -18,6 +18,8 @@ from leakcb import LeakMonitor
 from leakcb.heap import graphs
 from leakcb.probes import malloc
 
+pytestmark = pytest.mark.usefixtures("own_threads")
+
 STEPS = 150
 RINGS, CHAINS, HEALTHY = [], [], []
 # torch 2.4 does not show what a node has saved, and these rings go through that.
