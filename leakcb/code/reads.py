@@ -13,11 +13,14 @@ from typing import NamedTuple
 from leakcb.code import routes
 from leakcb.code.aliases import Aliases
 from leakcb.code.bytecode.routine import VARIABLES, Does, Expr, Op, Routine, Site, is_top_level
-from leakcb.code.call_paths import overrides_a_library
+from leakcb.code.call_paths import CallPaths, Test, overrides_a_library, tests_of
 from leakcb.code.data_flow import DataFlow
 from leakcb.code.effort import STATEMENT_COST
+from leakcb.code.limit_finder import LimitFinder
 from leakcb.code.live_code import LiveCode
+from leakcb.code.removals import RemovalFinder
 from leakcb.code.sighting import Sighting
+from leakcb.code.uses import UseFinder
 from leakcb.code.values import as_number
 from leakcb.heap.objects import is_a
 from leakcb.heap.tree import Node, Path
@@ -66,6 +69,9 @@ class ReadFinder:
         self._code = code
         self._aliases = Aliases(code, path, nodes, seen.aliases)
         self._routes = routes.from_path(code.reader, path, nodes[-1])
+        uses = UseFinder(code, self._aliases, is_sequence=False, users=True)
+        limits = LimitFinder(code, self._aliases, uses, seen.ran)
+        self._settings = RemovalFinder(code, self._aliases, CallPaths(code, self._aliases.concerns, seen.ran), limits)
         self._is_dict = is_a(nodes[-1].example, dict)
         # The methods of a tensor or a dict all deal with it, but only on behalf of their callers.
         routines = (each for each in self._aliases.routines if each.is_users or not is_plumbing(each.code.co_filename))
@@ -80,9 +86,9 @@ class ReadFinder:
         code.effort.spend(STATEMENT_COST * len(sites))
         self._stores = [site for site in sites if site.statement.target and self._is_entry(site)]
         found = [read for site in sites for read in self._reads(site)]
-        self.reads = [read for read in found if self._can_run(read.site.routine)]
+        self.reads = [read for read in found if self._can_run(read.site)]
         self.idle = [read for read in found if read not in self.reads]
-        """Those in functions that nothing calls."""
+        """Those in functions that nothing calls, or behind a setting that is off."""
 
     def may_reach(self, read: Read, field: str) -> bool:
         """For the name of the items' largest field. Even a test of its length would fail without it."""
@@ -255,10 +261,19 @@ class ReadFinder:
         number = as_number(self._code.value(routine, expr))
         return number if type(number) is int else None
 
-    def _can_run(self, routine: Routine, depth: int = _MOST_CALLERS) -> bool:
-        """False only for a function of the user's that no running code names, and that no library would call."""
+    def _is_switched_off(self, test: Test) -> bool:
+        """A flag that is set a second time may be on by the time of the read."""
+        operands = test.condition.test.walk(lambda node: node.parts if node.operator else ())
+        is_set_once = all(len(self._code.functions.stores(test.routine, each)) < 2 for each in operands if each.name)
+        return is_set_once and self._settings.is_never_passed(test)
+
+    def _can_run(self, site: Site, depth: int = _MOST_CALLERS) -> bool:
+        """False behind a flag that is off, and in a function of the user's that neither they nor a library call."""
+        if any(map(self._is_switched_off, tests_of(site))):
+            return False
+        routine = site.routine
         function = self._code.functions.of(routine)
         is_special = function.name.startswith("__") or function.decorated or is_top_level(routine.code)
         if not depth or not routine.is_users or function.running or is_special or overrides_a_library(function):
             return True
-        return any(self._can_run(site.routine, depth - 1) for site, _ in self._code.functions.references(routine))
+        return any(self._can_run(each, depth - 1) for each, _ in self._code.functions.references(routine))

@@ -29,6 +29,14 @@ JOBS = {
             kept.append(block())
             step()
     """,
+    "read only behind a flag that is off": """
+        kept, plots = [], False
+        for _ in range(300):
+            kept.append(block())
+            if plots:
+                print(torch.stack(kept))
+            step()
+    """,
     "window in a list": """
         frames, width = [], 4
         for _ in range(300):

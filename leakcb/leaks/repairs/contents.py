@@ -29,7 +29,8 @@ def repair(code: LiveCode, advice: Advice, holder: Node, lines: Sequence[Locatio
     fields = [] if items.is_array(item) else items.faulty_fields(item, _has_graph if method == "detach" else _is_view)
     advice = replace(advice, field=" and ".join(fields), item=_changed("item", item, fields, method))
     if not items.is_array(item):
-        advice = replace(advice, repair=wording.CHANGE_FIELD)
+        is_named = fields and "*" not in advice.field
+        advice = replace(advice, repair=wording.CHANGE_FIELD if is_named else wording.CHANGE_EACH)
     changes = [_for_line(code, advice, holder, item, fields, line) for line in lines]
     if not changes:
         return advice

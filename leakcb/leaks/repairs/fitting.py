@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from leakcb.code import source
-from leakcb.code.code_reading import Program
+from leakcb.code.code_reading import Program, owned_by_user
 from leakcb.code.effort import UnreadCodeError
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.reads import ReadFinder
@@ -89,7 +89,8 @@ def _fit(
     # A loop that computes forces or saliency would raise under no_grad.
     if kind in _METHODS and (text is kind.wording or (text is wording.NO_GRAD and program.search.calls("grad"))):
         fitted = replace(fitted, repair=kind.wording, method=_METHODS[kind])
-        is_in_view = usage.understood and where.cell is None and user_code.is_editable(where.file)
+        is_own = owned_by_user(lead.path, lead.nodes) and user_code.is_editable(where.file)
+        is_in_view = is_own and usage.understood and where.cell is None
         if is_in_view and not _holds_numbers(group) and not ReadFinder(code, lead.path, lead.nodes, seen).reads:
             return replace(fitted, repair=wording.UNREAD_CONTENTS)
         lines = [where, *(each for each in usage.sites if each.place != where.place)]
