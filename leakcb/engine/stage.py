@@ -27,6 +27,7 @@ from leakcb.model.position import Position
 from leakcb.oom.ending import Ending
 from leakcb.oom.explanation import explain
 from leakcb.oom.failure_state import Past
+from leakcb.oom.figures import asked_for
 from leakcb.policy.actions.base import Alarm
 from leakcb.support import console, frames, main_thread, pause, servers, user_code
 from leakcb.support.time_budget import NEVER
@@ -159,9 +160,11 @@ class Stage:
             with main_thread.held():
                 # The explanation names what earlier runs have left, so those findings raise no alarm of their own.
                 if not self._run_is_counted:
-                    self._count_run(dying=True)
+                    self._count_run(dying=True, asked=asked_for(error))
                 elif run.writes:
-                    sweep.current().review(run, self._observer.curves.latest, at.axis, dying=True)
+                    sweep.current().review(
+                        run, self._observer.curves.latest, at.axis, dying=True, asked=asked_for(error)
+                    )
                 self._inspections.poll_line_watch(at.step, stop=True)
                 past = functools.partial(self._past, at)
                 result = explain(error, run.sampler.read_all(), run.sampler.devices, past, self.loop.seeds(), at.axis)
@@ -241,7 +244,7 @@ class Stage:
             run.tracker.unit = self.loop.unit
             run.journal.note("unit", at.axis, name=self.loop.unit)
 
-    def _count_run(self, *, dying: bool = False) -> list[Alarm]:
+    def _count_run(self, *, dying: bool = False, asked: int = 0) -> list[Alarm]:
         """Compare the first step of this run with those of the runs before it."""
         run = self._run
         self._run_is_counted = True
@@ -253,7 +256,7 @@ class Stage:
                 if runs.begin_run(run, self.loop, readings, at.axis, dying=dying):
                     if run.tracker.runs_in_stage == 1 and runs.repeats_clean_runs():
                         self._inspections.schedule.postpone(at)
-                    return runs.review(run, readings, at.axis, dying=dying)
+                    return runs.review(run, readings, at.axis, dying=dying, asked=asked)
         return []
 
     def _past(self, at: Position, memory: Memory) -> Past:

@@ -84,10 +84,11 @@ class Sweep:
             self._callers[lines] += 1
         return self._callers[lines] > _RUNS_WATCHED_CLOSELY and not self._told_within_runs
 
-    def review(self, run: Run, readings: Readings, step: int, *, dying: bool) -> list[Alarm]:
+    def review(self, run: Run, readings: Readings, step: int, *, dying: bool, asked: int = 0) -> list[Alarm]:
         """Give every standing finding to the run's tracker, and return alarms for those that are news.
 
-        `dying` is true once memory has run out, when growth that was expected to fit is to blame after all.
+        `dying` is true once memory has run out, when growth that was expected to fit is to blame after all,
+        unless the bytes that were `asked` for would not have fitted without it either.
         """
         with self._lock:
             suspects = self._suspects(run, step, dying=dying)
@@ -96,7 +97,9 @@ class Sweep:
             for suspect, growth in suspects:
                 memory = suspect.memory
                 rate = sum(each.evidence.rates.get(memory, 0) for each, _ in suspects)
-                room = 0 if dying else self._room(memory, readings)
+                left = sum(each.size for each, _ in suspects if each.memory == memory)
+                is_to_blame = dying and asked <= left + readings.get(memory.free, asked)
+                room = 0 if is_to_blame else self._room(memory, readings)
                 runs_left = None if room is None else int(room / rate)
                 matters = suspect.size >= thresholds.NOTABLE_RUN_SHARE * readings.get(memory.used, 0)
                 is_soon = matters and runs_left is not None and runs_left <= _SOON_RUNS

@@ -65,6 +65,11 @@ def at_failure(error: BaseException, memory: Memory, readings: Readings, found: 
     return Figures(asked=told.get("asked", 0), allocated=found)
 
 
+def asked_for(error: BaseException) -> int:
+    """The bytes that could not be allocated; 0 if the error does not say."""
+    return _told(str(error)).get("asked", 0)
+
+
 def _on_device(told: dict[str, int], memory: Memory, readings: Readings, found: int) -> Figures:
     allocated = told.get("allocated", round(readings.get(memory.allocated, found)))
     cached = told.get("cached", max(0, round(readings.get(memory.reserved, 0)) - allocated))

@@ -10,8 +10,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
-
 from leakcb.model import folders
 from leakcb.model.account import Gain
 from leakcb.model.findings import Finding
@@ -71,11 +69,19 @@ class Journal:
         header = _entry(
             "start", format=lines.FORMAT, run=run, rank=rank, ranks=ranks, host=socket.gethostname(), pid=os.getpid()
         )
-        self._files = rank_files(log_dir, header, tensorboard.opening(), joins_run=joins_run)
+        opening = b""
+        self._encode: Callable[[list[tensorboard.BoardItem]], bytes] = lambda _: b""
+        # A library that pins another protobuf breaks TensorBoard, which must cost no more than the curves.
+        with errors.contained("loading TensorBoard for the curves"):
+            from leakcb.record import events
+
+            opening = events.opening()
+            self._encode = events.encode
+        self._files = rank_files(log_dir, header, opening, joins_run=joins_run)
         self._writer = writer.Writer(errors)
         self._entries: list[lines.Entry] = []
         self._board = tensorboard.Board()
-        self._unwritten: deque[tuple[list[lines.Entry], list[Callable[[], Event]]]] = deque(maxlen=_MOST_UNWRITTEN)
+        self._unwritten: deque[tuple[list[lines.Entry], list[tensorboard.BoardItem]]] = deque(maxlen=_MOST_UNWRITTEN)
         self._flushed_at = clock.now()
         self._flush_seconds = _UPLOAD_SECONDS if self.is_remote else _FLUSH_SECONDS
         self._next_epoch = 0
@@ -182,8 +188,8 @@ class Journal:
     def _batches(self) -> Iterator[PendingWrite]:
         """All that is waiting, so that a slow store catches up in one request."""
         while self._unwritten:
-            entries, events = self._unwritten.popleft()
-            yield entries, tensorboard.encode(make() for make in events)
+            entries, items = self._unwritten.popleft()
+            yield entries, self._encode(items)
 
 
 def _entry(kind: str, **fields: Any) -> lines.Entry:
