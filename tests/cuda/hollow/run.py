@@ -4,7 +4,7 @@
     python tests/cuda/hollow/run.py python train.py
 
 Start it with the Python of an environment that has torch's own dependencies; any build of torch there is shadowed.
-docs/device-tests.md says what the device has and lacks.
+docs/internals.md says what the device has and lacks.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-/* A CUDA runtime that hands out address space and runs no kernel. See docs/device-tests.md. */
+/* A CUDA runtime that hands out address space and runs no kernel. See docs/internals.md. */
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <cuda_runtime_api.h>
