@@ -12,11 +12,12 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from leakcb.support import console
+from leakcb.support.descriptors import KeptDescriptor
 
 _RESERVE_BYTES = 32 << 20
 _UNWINDING_SECONDS = 120
-# The record's thread and the last inspection may each have a file open.
-_SPARE_DESCRIPTORS = 3
+# The record's thread and the last inspection may each have a file open. A pipe cannot be taken for another file.
+_SPARE_PIPES = 2
 
 
 class ErrorExplainer(Protocol):
@@ -31,7 +32,7 @@ class ErrorExplainer(Protocol):
 # The latest comes last.
 _listeners: weakref.WeakKeyDictionary[ErrorExplainer, None] = weakref.WeakKeyDictionary()
 _reserve: mmap.mmap | None = None
-_spare_descriptors: list[int] = []
+_spare_descriptors: list[KeptDescriptor] = []
 _shell: Any = None
 _last_error: tuple[int, int] | None = None
 _last_error_time = 0.0
@@ -59,7 +60,8 @@ def listen(listener: ErrorExplainer) -> None:
     if _reserve is None:
         with contextlib.suppress(OSError):
             _reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
-            _spare_descriptors.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_DESCRIPTORS))
+            for _ in range(_SPARE_PIPES):
+                _spare_descriptors.extend(map(KeptDescriptor, os.pipe()))
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
     if shell is not None:
@@ -108,9 +110,9 @@ def release_reserve() -> None:
     """Address space and file descriptors, kept so that an error can be explained when there are no others."""
     global _reserve
     _reserve = None
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(IndexError):  # Another thread may take the last one.
         while _spare_descriptors:
-            os.close(_spare_descriptors.pop())
+            _spare_descriptors.pop().close()
 
 
 def notify(error: BaseException) -> None:

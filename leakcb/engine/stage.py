@@ -290,13 +290,14 @@ class Stage:
         triggers = [alarm.trigger for alarm in alarms if not alarm.repeated]
         if triggers:
             run.journal.flush_in_step()  # An action may hang, or the process be killed in it.
-            self._reporter.news(alarms)
         standing = run.tracker.of_this_stage
         if self._channel and standing and not self._has_findings:
             self._has_findings = True
             self._channel.count("found", 1)
         with acting_on(triggers, run.policy):
             request = run.actions.run(alarms, self.progress.at.axis, standing, self.loop.seeds)
+        if triggers:  # A tracker may wait for its server, so it comes after the actions.
+            self._reporter.news(alarms)
         if request and not self.ended:  # A run that has finished is not stopped.
             self._stop.ask(request)
 

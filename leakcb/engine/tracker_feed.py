@@ -22,6 +22,8 @@ _MOST_CHARACTERS = 5000
 # The budget alone would leave a short run a point or two. So a tracker that answers within this time gets one
 # whenever the steps have grown by this factor.
 _QUICK_SECONDS, _SPACING = 0.03, 1.5
+# A tracker that has taken this long hears of later findings only at the stage's end.
+_STALL_SECONDS = 10
 
 
 class TrackerFeed:
@@ -34,6 +36,7 @@ class TrackerFeed:
         self._throttle = run.budgets.throttle(LOGGERS)
         self._costs = deque([LOGGERS.usual_seconds], maxlen=3)
         self._last = Position(0, axis=-1)
+        self._has_stalled = False
 
     def curves(self, readings: Readings, at: Position, *, forced: bool) -> None:
         run = self._run
@@ -53,7 +56,10 @@ class TrackerFeed:
         """`finding` is None for an out-of-memory error. A run that is killed later keeps what it is given now."""
         if self._channel and self._run.rank and finding:
             self._channel.first(f"told {finding.status}", describe(finding, ranks=self._run.ranks))
-        self._send([], finished=False)
+        if not self._has_stalled:
+            start = time.perf_counter()
+            self._send([], finished=False)
+            self._has_stalled = time.perf_counter() - start > _STALL_SECONDS
 
     def conclude(self, last_line: str, outcome: str, *, other_ranks: int) -> None:
         texts = [last_line]

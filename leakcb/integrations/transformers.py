@@ -40,9 +40,10 @@ class TransformersLoop(Loop):
         self._evaluated = 0
         self._eval_batches: int | None = None
         self._redirection = contextlib.ExitStack()
+        self._wandb_run: str | None = None
         self._mlflow_run: tuple[str, str] | None = None
         """Its tracking URI and its id. The Trainer's own callback ends the run before the final verdict is in."""
-        self._note_mlflow_run()
+        self._note_runs()
 
     def stepped(self, control: Any) -> None:
         """Another callback may have replaced the Trainer's control."""
@@ -107,7 +108,7 @@ class TransformersLoop(Loop):
         trainer = self._trainer()
         if trainer is None or not self.trains or not self.may_log:
             return
-        self._note_mlflow_run()
+        self._note_runs()
         for callback in trainer.callback_handler.callbacks:
             own = getattr(callback, "__dict__", {})
             if inherits(callback, *_LOGGERS):
@@ -122,12 +123,16 @@ class TransformersLoop(Loop):
         if not self.state.is_world_process_zero:
             return
         for wandb in self._of_callbacks("_wandb"):
-            tell_wandb(wandb.run, notice)
+            if wandb.run and self._wandb_run in (None, wandb.run.id):
+                tell_wandb(wandb.run, notice)
         if self._mlflow_run:
             uri, run_id = self._mlflow_run
             tell_mlflow(sys.modules["mlflow"].MlflowClient(uri), run_id, notice)
 
-    def _note_mlflow_run(self) -> None:
+    def _note_runs(self) -> None:
+        """The stage may end after the next trial has opened a run of its own."""
+        for wandb in self._of_callbacks("_wandb"):
+            self._wandb_run = wandb.run.id if wandb.run else self._wandb_run
         for mlflow in self._of_callbacks("_ml_flow"):
             if run := mlflow.active_run():
                 self._mlflow_run = (mlflow.get_tracking_uri(), run.info.run_id)

@@ -14,9 +14,13 @@ from leakcb.support import frames, threads
 
 # Each call's file is parsed, which takes time.
 _MOST_CALLS = 64
+# The error has been replaced by one whose classes are unknown.
+_ANY_KIND = "*"
 _EXITS = ("exit", "_exit", "quit")
 # What a context manager does with an error is not in the source, so those that swallow it are known by their names.
-_SWALLOWING = re.compile(r"suppress|raises|catch|ignor|retry|attempt", re.IGNORECASE)
+_SWALLOWING = re.compile(
+    r"suppress|raises|catch|ignor|retry|attempt|oom|skip|guard|safe|handl|recover|error", re.IGNORECASE
+)
 # These pass every error on, though Hydra stores it on the way.
 _PASSING = ("contextlib", "runpy", "importlib.", "hydra.")
 
@@ -71,9 +75,12 @@ def _leave(around: list[Surrounding], kinds: set[str], is_caught: bool) -> tuple
         if isinstance(owner, ast.Try) and each.block is owner.body:
             if is_caught and not has_returned:
                 to_run = to_run + owner.orelse
-            elif not is_caught and (handler := _handler(owner, kinds)) and not _raises_again(handler):
-                is_caught = True
-                to_run = handler.body
+            elif not is_caught and (handler := _handler(owner, kinds)):
+                if not _raises_again(handler):
+                    is_caught = True
+                    to_run = handler.body
+                elif _raises_another(handler):
+                    kinds.add(_ANY_KIND)
         for later in to_run:
             if _is_exit(later):
                 return Ending.EXIT, True
@@ -106,7 +113,7 @@ def _swallows(statement: ast.stmt) -> bool:
 def _handler(statement: ast.Try, kinds: set[str]) -> ast.ExceptHandler | None:
     for handler in statement.handlers:
         names = map(syntax.last_name, getattr(handler.type, "elts", [handler.type])) if handler.type else kinds
-        if any(name in kinds or not _is_name_of_an_error(name) for name in names):
+        if _ANY_KIND in kinds or any(name in kinds or not _is_name_of_an_error(name) for name in names):
             return handler
     return None
 
@@ -119,6 +126,11 @@ def _is_name_of_an_error(name: str) -> bool:
 def _raises_again(handler: ast.ExceptHandler) -> bool:
     may_leave = any(isinstance(each, (ast.Return, ast.Continue, ast.Break)) for each in ast.walk(handler))
     return isinstance(handler.body[-1], ast.Raise) and not may_leave
+
+
+def _raises_another(handler: ast.ExceptHandler) -> bool:
+    raised = (each.exc for each in ast.walk(handler) if isinstance(each, ast.Raise))
+    return any(each is not None and getattr(each, "id", None) != (handler.name or "") for each in raised)
 
 
 def _is_exit(statement: ast.stmt) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from leakcb.model.gauges import HOST, Readings
 from leakcb.probes import macos
+from leakcb.support.descriptors import KeptDescriptor
 
 
 class Resident:
@@ -33,7 +34,7 @@ class Resident:
             return {HOST.used: psutil.Process().memory_info().rss}
         if self._statm is None or not self._close.alive:  # a collection closes it just before the last reading
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-            self._close = weakref.finalize(self, os.close, self._statm)
+            self._close = weakref.finalize(self, KeptDescriptor(self._statm).close)
             self._close.atexit = False  # the last reading is taken at exit
         _, resident, shared, _, _, data, _ = (int(n) * mmap.PAGESIZE for n in os.pread(self._statm, 128, 0).split())
         if pinned != self._pinned:

@@ -85,6 +85,8 @@ class Marker:
         self._patch(torch.fx.traceback, "format_stack", self._mark)
         for name in _ANOMALY_SWITCHES:
             self._patch(torch, name, self._give_way)
+        # A thread that begins now could use a parameter whose lock torch holds while it asks for a mark.
+        self._patch(threading.Thread, "start", self._give_way)
         self._marks_nodes = True
         torch._C.set_anomaly_enabled(True, False)
 
@@ -145,7 +147,7 @@ class Marker:
                 tensor.grad_fn.metadata.setdefault(_TENSOR_HOOKS, []).append(handle.hooks_dict_ref)
 
     def _give_way(self, switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Whoever asks about anomaly mode gets their own setting, or they would later restore this one for good."""
+        """Stop first. Whoever asks about anomaly mode would otherwise restore this setting later, for good."""
         self._restore()
         return switch(*args, **kwargs)
 

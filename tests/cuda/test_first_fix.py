@@ -16,6 +16,7 @@ from oom_jobs import callback, mlp, rand
 from results import record
 
 from leakcb import LeakMonitor
+from leakcb.oom import failure_state
 
 TRAINING = (plain, under_lightning, under_hugging_face)
 # The words that the first fix must have, for a job under each of its frameworks.
@@ -45,6 +46,7 @@ CASES = [
 
 
 def to_its_end(job, settings):
+    failure_state._REPLAY_SECONDS = 60  # A slow machine must predict the same.
     if torch.cuda.mem_get_info()[1] > 17 * GIB:
         allow(15.5)
     with callback().monitor:

@@ -34,6 +34,20 @@ try:
 except RuntimeError:
     pass
 """
+REUSED_DESCRIPTORS = """
+import os
+from leakcb import LeakMonitor
+
+def pipes():
+    return {number for number in range(256) if os.path.realpath(f"/proc/self/fd/{number}").count("pipe:")}
+
+own = os.open("own", os.O_CREAT | os.O_WRONLY)
+before = pipes()
+with LeakMonitor(log_dir="logs"):
+    reused = [os.dup2(own, number) for number in pipes() - before]
+for number in reused:
+    os.write(number, b"x")
+"""
 
 
 @pytest.mark.slow
@@ -50,3 +64,8 @@ def test_earlier_runs_are_not_blamed_for_a_tensor_that_could_never_fit(tmp_path)
     output = script(HUGE_TENSOR_IN_A_SWEEP, tmp_path)
     assert "one tensor" in output
     assert record(tmp_path / "logs" / "5", "finding")[-1]["finding"]["runs_to_oom"] > 0
+
+
+def test_a_job_that_closes_all_descriptors_keeps_the_files_that_it_opens_next(tmp_path):
+    script(REUSED_DESCRIPTORS, tmp_path)
+    assert (tmp_path / "own").read_text().startswith("xx")

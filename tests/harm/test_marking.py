@@ -158,7 +158,7 @@ def test_a_monitor_that_is_dropped_ends_the_marking(tmp_path):
 
 
 def test_a_second_thread_ends_the_marking(marker):
-    thread = threading.Thread(target=lambda: WEIGHT * 2)
+    thread = threading.Thread(target=list)
     thread.start()
     thread.join()
     assert not is_marked(WEIGHT * 2)

@@ -18,7 +18,11 @@ from leakcb.code.source import location
 from leakcb.heap import keepers
 from leakcb.probes.malloc import read_heap
 
-pytestmark = pytest.mark.skipif(not read_heap(), reason="the heap's live bytes cannot be read here")
+# Reading the heap takes longer for each gap that an earlier test has left in it.
+pytestmark = [
+    pytest.mark.own_process,
+    pytest.mark.skipif(not read_heap(), reason="the heap's live bytes cannot be read here"),
+]
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]

@@ -65,6 +65,7 @@ def test_numpys_error_in_a_worker_is_explained_with_the_workers_line(launch):
 
 HANDLER = "try:\n    fail()\nexcept RuntimeError:\n"
 ENDINGS = {
+    "try:\n try: fail()\n except RuntimeError: raise KeyError\nexcept KeyError: save()": Ending.GOES_ON,
     "fail()": Ending.UNCAUGHT,
     "try:\n    fail()\nexcept KeyboardInterrupt:\n    train()\nfinally:\n    save()": Ending.UNCAUGHT,
     HANDLER + "    save()\n    raise": Ending.UNCAUGHT,
