@@ -83,10 +83,15 @@ class LineFinder:
             self._library_lines.append(line)
 
     def request_length(
-        self, key: Hashable, container: Any, reader: Reader, limits: Sequence[Limit] = (), library_name: str = ""
+        self,
+        key: Hashable,
+        container: Any,
+        reader: Reader,
+        limits: Sequence[Limit] = (),
+        library_names: Sequence[str] = (),
     ) -> None:
         if base := reader.layout(container).container:
-            self.request(key, line_watch.Length(container, base.__len__, library_name), limits)
+            self.request(key, line_watch.Length(container, base.__len__, library_names), limits)
         elif type(container) is objects.LRU_CACHE:
             self.request(key, line_watch.Length(container, objects.cached_entries), limits)
         elif type(container) is queue.SimpleQueue:

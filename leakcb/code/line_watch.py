@@ -52,10 +52,10 @@ _references: weakref.WeakValueDictionary[int, _Reference] = weakref.WeakValueDic
 class Length:
     """Measures a container, and lets go of it before the next line or call once the user has."""
 
-    def __init__(self, container: object, length: Callable[[Any], int], library_name: str = "") -> None:
+    def __init__(self, container: object, length: Callable[[Any], int], library_names: Sequence[str] = ()) -> None:
         self._length = length
-        self.library_name = library_name
-        """What a library's code calls the container, if it is a library's."""
+        self.library_names = library_names
+        """The names by which a library's code adds to the container."""
         self.container: Callable[[], object]
         if type(container).__weakrefoffset__:
             self.container = weakref.ref(container)
@@ -95,8 +95,8 @@ class LineWatch:
         self.changes: dict[Hashable, dict[Line, list[float]]] = {key: {} for key in measures}
         self._measures = measures
         self._containers = {key: each.container for key, each in measures.items() if isinstance(each, Length)}
-        lengths = ((key, each) for key, each in measures.items() if isinstance(each, Length) and each.library_name)
-        self.libraries = LibraryLines(library_lines, {key: (each.library_name, each) for key, each in lengths})
+        lengths = ((key, each) for key, each in measures.items() if isinstance(each, Length) and each.library_names)
+        self.libraries = LibraryLines(library_lines, {key: (each.library_names, each) for key, each in lengths})
         self._visits: Counter[Line] = Counter()
         self._called: set[Line] = set()
         self._aliases: dict[Hashable, set[tuple[FunctionKey, str]]] = {key: set() for key in measures}

@@ -73,8 +73,12 @@ def variables_of(module: str) -> list[tuple[Name, Any]]:
 
 
 def name_in_library(module: str, *names: str) -> Name:
-    public = [part for part in module.split(".") if not part.startswith("_")] or [module]
-    return Name(".".join([*public, *names]), library=True)
+    """A private module's variable is named by the nearest public package that exports it, if there is one."""
+    value = user_code.namespace(sys.modules.get(module)).get(names[0])
+    home = module.partition("._")[0]
+    while home and user_code.namespace(sys.modules.get(home)).get(names[0]) is not value:
+        home = home.rpartition(".")[0]
+    return Name(".".join([home or module, *names]), library=True)
 
 
 def _is_filled(value: Any, layout: ClassLayout) -> bool:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import itertools
 import keyword
 import types
+from typing import Any
 
 import torch
 
@@ -21,6 +23,7 @@ _INSIDES = {
 }
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MOST_SKIPPED = 4
+_MOST_SUBMODULES = 32
 _BY_KEY = (torch.nn.ModuleDict, torch.nn.ParameterDict)
 _BY_POSITION = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)
 # A getter with only these instructions returns an attribute as it is.
@@ -48,6 +51,18 @@ def skipped(outer: object, inner: object, depth: int = _MOST_SKIPPED) -> str:
             return f".{name}"
         if rest := skipped(value, inner, depth - 1):
             return f".{name}{rest}"
+    return ""
+
+
+def submodule(outer: object, inner: object) -> str:
+    """The labels that lead from a module to one inside it; empty if it is not among the nearest."""
+    pending = [("", outer)]
+    for text, module in itertools.islice(pending, _MOST_SUBMODULES):  # The list grows.
+        if module is inner:
+            return text
+        children: Any = Reader().variables(module).get("_modules") if is_a(module, torch.nn.Module) else None
+        for name, child in dict.items(children) if is_a(children, dict) else ():
+            pending.append((extended(text, f"[{name}]" if name.isdigit() else f".{name}", module), child))
     return ""
 
 

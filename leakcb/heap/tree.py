@@ -198,9 +198,15 @@ def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tup
     text = name.text
     function = name.scope.name if name.scope else ""
     inside_library = name.library or name.text == "self"
+    before = ""
     for label, node, outer in zip(path[1:], nodes[1:], nodes, strict=False):
-        if node.owner is not None:
+        # A wrapper may keep a bound method of its inner model, which is a shorter way there than the one people type.
+        is_method = type(outer.example) is types.MethodType
+        if is_method and before and (inner := spelling.submodule(outer.owner, node.owner)):
+            text = before + inner
+        elif node.owner is not None:
             text += spelling.skipped(outer.example, node.owner)
+        before = ""
         if label.startswith(".<"):
             if is_users_code(node.owner):
                 text = label.rpartition(".")[2]
@@ -219,7 +225,7 @@ def expression(path: Path, nodes: list[Node], *, with_data: bool = False) -> tup
                 text = class_name(node.owner)
                 function = ""
                 inside_library = False
-        text = spelling.extended(text, label, node.owner)
+        before, text = text, spelling.extended(text, label, node.owner)
     for private, public in _PUBLIC_ROUTES:
         text = re.sub(private, public, text)
     return text + "".join(path[max(1, len(nodes)) :]), function

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from leakcb.heap.objects import LRU_CACHE, is_a, of_class
+from leakcb.heap.objects import LRU_CACHE, Reader, is_a, of_class
 from leakcb.support import frames, user_code, versions
 
 HIDDEN_KEY = "[*]"
@@ -27,6 +27,7 @@ HIDDEN_ATTRIBUTE = ".*"
 _MOST_FUNCTIONS = 20_000
 _MOST_MODULE_NAMES = 20_000
 _MOST_PLACES = 16
+_MOST_HOOKS = 8
 # This matches `loss`, `val/top5` and `Loss/train`, and no token or address.
 _PLAIN_WORDS = re.compile(r"[A-Za-z][a-z]*\d{0,2}([_/. ][A-Za-z][a-z]*\d{0,2})*")
 _ASSIGNMENTS = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
@@ -149,6 +150,7 @@ def public(label: str, owners: Iterable[object] = ()) -> str:
     if not _vocabulary.has(word):
         for owner in owners:
             _vocabulary.learn_class(type(owner))
+            _learn_hooks(owner)
     return str(label) if _vocabulary.has(word) else hidden
 
 
@@ -156,6 +158,15 @@ def logger_expression(name: str) -> str:
     """The call that gives this logger. Its name may be data, since a service may make one for each of its users."""
     is_name = not name or name in sys.modules or _vocabulary.has(name)
     return f"logging.getLogger({name!r})" if is_name else "logging.getLogger(...)"
+
+
+def _learn_hooks(owner: object) -> None:
+    """A library's hook may give a layer an attribute that no class spells."""
+    variables = Reader().variables(owner) if is_a(owner, torch.nn.Module) else {}
+    for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks"):
+        table: Any = dict.get(variables, name)
+        for hook in list(dict.values(table))[:_MOST_HOOKS] if is_a(table, dict) else ():
+            _vocabulary.learn_function(hook.__func__ if type(hook) is types.MethodType else hook)
 
 
 def _may_be_data(label: str, owner: object) -> bool:

@@ -102,8 +102,8 @@ class LengthWatch(NamedTuple):
     path: Path
     container: Any
     limits: Sequence[Limit] = ()
-    library_name: str = ""
-    """What a library's code calls the container, to find the line inside that library too."""
+    library_names: tuple[str, ...] = ()
+    """The names by which a library's code adds to the container, to find the line inside that library too."""
 
 
 @dataclass

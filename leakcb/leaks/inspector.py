@@ -167,7 +167,7 @@ class Inspector:
             for watch in detection.watches:
                 if isinstance(watch, LengthWatch):
                     self.lines.request_length(
-                        watch.path, watch.container, inspection.walk.reader, watch.limits, watch.library_name
+                        watch.path, watch.container, inspection.walk.reader, watch.limits, watch.library_names
                     )
                 else:
                     self.lines.request(watch.key, watch.measure)

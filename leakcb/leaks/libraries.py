@@ -63,8 +63,9 @@ class Libraries:
         line = where.caller.source if where.caller and when == _AFTER_CALL else ""
         name = source.spelled(path, line)
         siblings = evidence.advice.siblings
-        if siblings and name.startswith("self."):  # The call is inside the model.
-            siblings = siblings._replace(model="self")
+        if siblings and name.startswith("self."):  # The call is inside the model, or another object of the user's.
+            is_layers = siblings.among.endswith(".modules()")
+            siblings = siblings._replace(among="self.modules()" if is_layers else source.spelled(siblings.among, line))
         return replace(evidence.advice, name=name, when=when, siblings=siblings)
 
     def _caller(self, line: frames.Line) -> Location | None:

@@ -267,6 +267,8 @@ def _same_fault(a: Evidence, b: Evidence, *, alike: bool) -> bool:
         return True
     if not (a.location and b.location and a.location.file == b.location.file):
         return False
+    if alike and a.cause == b.cause and a.location.caller and a.location.caller == b.location.caller:
+        return True
     distance = abs(a.location.line - b.location.line)
     return distance == 0 or (distance == 1 and alike and a.cause == b.cause)
 

@@ -175,7 +175,10 @@ UNREAD_CONTENTS = Wording(
     "leakcb finds no code that reads it, and with .{method}() it would still grow. "
     "Remove the store, or clear it after this line",
     code=UNREAD.code,
+    way_round="With .{method}() it would still grow. " + _IF_UNNEEDED,
 )
+CLEAR_EACH = Wording("", "Clear each of them {statement}", code="{loop}{name}.clear()")
+EMPTY_EACH = Wording("", "Empty each once you have used what it has gathered", code="{loop}{name}.{method}()")
 UNREAD_JOINED = Wording(
     "",
     "leakcb finds no code that reads it, so remove the store, or keep only the latest part after this line",
@@ -283,6 +286,11 @@ LIBRARY_GLOBAL = Wording(
     "{name} is a library's own, and keeps what each call adds to it for as long as the process runs.",
     "Make that call once, outside the loop, or undo it after use with the library's own function.",
     way_round=_IF_UNNEEDED,
+)
+LIBRARY_INSTANCES = Wording(
+    "{name} keeps each {owner} that is added to it, and all that it refers to, also after you have dropped it.",
+    "Whenever none of them is in use, as between two trials, let go of them",
+    code="{name}.clear(); gc.collect()",
 )
 LIBRARY_CALL = Wording(
     "The library's {library}() gathers {name} until it returns.",
@@ -399,11 +407,16 @@ LIKELY_NATIVE = Wording(
 )
 NATIVE_IN_TORCH = Wording(
     NATIVE.why,
-    "The bytes are gained inside torch. Make this call once, outside the loop, if its result can be reused. Otherwise "
-    "compute it with another operator, dtype or layout (for CSR or CSC tensors, COO), or try another release of torch.",
-    way_round="The bytes are gained inside torch. Override the function that has this line, so that it reuses its "
-    "result or uses another operator, dtype or layout (for CSR or CSC tensors, COO); or try another release of the "
-    "package or of torch.",
+    "Make this call once, outside the loop, if its result can be reused. Otherwise try another release of its package "
+    "or, if it is torch's, another operator, dtype or layout (for CSR or CSC tensors, COO).",
+    way_round="Try another release of the package or of torch. Or override the function that has this line, so that "
+    "it reuses its result or uses another operator, dtype or layout (for CSR or CSC tensors, COO).",
+)
+NATIVE_AMONG_CALLS = Wording(
+    NATIVE.why,
+    "Which of this line's calls keeps the bytes was not measured; to see it, give each a line of its own. "
+    + NATIVE_IN_TORCH.fix.replace("this call", "that call"),
+    way_round=NATIVE_IN_TORCH.way_round,
 )
 TENSORS_IN_NATIVE = Wording(
     NATIVE.why,
@@ -493,6 +506,25 @@ WRITE_CYCLE = Wording(
     _UNLESS_NEEDED + " Otherwise read a .clone() of the tensor wherever it is used{value}.",
     way_round=_UNLESS_NEEDED + " Otherwise the library must read a .clone() of it wherever it is used{value}.",
 )
+
+_RUNS_BACKWARD = "That call runs backward itself, so it needs its graph. "
+WITH_BACKWARD = {
+    HOOK_CYCLE: Wording(
+        "",
+        HOOK_CYCLE.fix,
+        way_round=_RUNS_BACKWARD + "Once you have its result, break the cycle: set the attributes in which {owner} "
+        "keeps tensors to None. If you cannot reach it, the library must give its hook only a weakref to {owner}.",
+    ),
+    ATTRIBUTE_CYCLE: Wording(
+        "", ATTRIBUTE_CYCLE.fix, way_round=_RUNS_BACKWARD + "The library must delete the attribute after use."
+    ),
+    WRITE_CYCLE: Wording(
+        "",
+        "Read a .clone() of the tensor wherever it is used{value}.",
+        way_round=_RUNS_BACKWARD + "The library must read a .clone() of the tensor wherever it is used{value}.",
+    ),
+}
+"""The repairs for a ring that is made inside a call which would raise under no_grad."""
 
 # Growth from one run to the next.
 

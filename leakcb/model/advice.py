@@ -21,12 +21,14 @@ class Wording:
 
 
 class Siblings(NamedTuple):
-    """Several layers of one class have the holder, so a way round must reach them all."""
+    """Several objects have the holder, such as a model's layers, so a statement must reach them all."""
 
-    model: str
-    class_name: str
+    among: str
+    """An expression that yields them, and perhaps others."""
+    test: str
+    """Whether `m` is one of them."""
     labels: str
-    """From each layer to its holder."""
+    """From each to its holder."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,15 @@ class Advice:
     """Further holders with the same fault."""
     repair: Wording | None = None
     """Where the Fix row comes from, if the usual one for this reason cannot be applied."""
+    way_round: Wording | None = None
+    """Where the way round comes from, if that of the repair would not stop the growth."""
     when: str = ""
     """Set only where the line is a library's: when the user's own code can act, such as `after that call`."""
     path: str = ""
     """The container's path in full, where the finding's holder goes on into its items."""
     siblings: Siblings | None = None
+    model: str = ""
+    """The outermost module that has the holder."""
     store: str = "it"
     """The holder, as the line that adds to it spells it."""
     key: str = "key"
@@ -85,10 +91,11 @@ class Advice:
     def remedy(self) -> str:
         """The Fix row without the way to silence the finding, which is no help once memory has run out."""
         chosen = self.chosen
-        if self.when and chosen.way_round and (self.item or "{item}" not in chosen.way_round):
-            return self._way_round()
+        if way_round := self._way_round():
+            return "   And ".join([way_round, *self._other_ways_round(way_round)])
         first = self._fill(f"{chosen.fix}: {chosen.code}" if chosen.code else chosen.fix)
-        also = [f"at {place}: {each._fill(each.chosen.code or each.chosen.fix)}" for place, each in self.also]
+        changes = ((place, each._fill(each.chosen.code or each.chosen.fix)) for place, each in self.also)
+        also = [f"at {place}: {'the same.' if change == first else change}" for place, change in changes]
         return "   And ".join([first, *also])
 
     @property
@@ -98,16 +105,24 @@ class Advice:
 
     def joined(self, holder: str, place: str, other: Advice | None) -> Advice:
         """For a second holder with the same fault, on another line. Its fix is added if it has one of its own."""
-        is_new = other is not None and other.chosen.code and all(place != each for each, _ in self.also)
+        has_own = other is not None and (other.chosen.code or other._way_round())
+        is_new = has_own and all(place != each for each, _ in self.also)
         also = (*self.also, (place, other)) if other and is_new else self.also
         return replace(self, others=(*self.others, holder), also=also)
 
     def _way_round(self) -> str:
-        if self.siblings is None:
-            return self._fill(self.chosen.way_round)
-        model, class_name, labels = self.siblings
-        loop = f"for m in (m for m in {model}.modules() if type(m).__name__ == {class_name!r}): "
-        return replace(self, name=f"m{labels}")._fill(self.chosen.way_round, loop)
+        text = (self.way_round or self.chosen).way_round if self.when else ""
+        lacks_a_name = ("{item}" in text and not self.item) or ("{model}" in text and not self.model)
+        return "" if lacks_a_name else self._fill(text)
 
-    def _fill(self, text: str, loop: str = "") -> str:
-        return text.format_map(vars(self) | {"value": self.value or "each value's ", "loop": loop})
+    def _other_ways_round(self, first: str) -> list[str]:
+        """The statements for the other holders. The library's other lines that fill this one need none."""
+        others = dict.fromkeys(each._way_round() for _, each in self.also)
+        return [f"also: {each.partition(': ')[2]}" for each in others if ": " in each and each != first]
+
+    def _fill(self, text: str) -> str:
+        fields = vars(self) | {"value": self.value or "each value's ", "loop": ""}
+        if self.siblings and "{loop}" in text:
+            among, test, labels = self.siblings
+            fields |= {"name": f"m{labels}", "loop": f"for m in (m for m in {among} if {test}): "}
+        return text.format_map(fields)

@@ -56,6 +56,8 @@ class Marker:
         self.hook_stacks: dict[int, Stack] = {}
         """By the id of the hook's handle."""
         self.backwards = 0
+        self.backward_callers: set[frames.Line] = set()
+        """The lines whose calls have run backward."""
         self.seconds = 0.0
         self._marks: Marks = {}
         self._count = 0
@@ -151,11 +153,16 @@ class Marker:
         self._restore()
         return switch(*args, **kwargs)
 
+    def _note_backward(self) -> None:
+        self.backwards += 1
+        self.backward_callers.update(frames.running_lines())
+
     def _unmarked(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
         """In anomaly mode, a node that backward makes would keep the node that made it, and errors would warn."""
+        note = _calling(self._note_backward)
 
         def backward(*args: Any, **kwargs: Any) -> Any:
-            self.backwards += 1
+            note()
             if not self._marks_nodes or not torch._C.is_anomaly_enabled():
                 return run_backward(*args, **kwargs)
             torch._C.set_anomaly_enabled(False, False)

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import random
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -13,9 +14,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from leakcb.code.heap_watch.result import Shapes
+from leakcb.code.heap_watch.watch import HeapSighting
 from leakcb.code.line_finder import LineFinder
 from leakcb.code.source import location
 from leakcb.heap import keepers
+from leakcb.leaks.unexplained import native_heap
+from leakcb.model.evidence import Evidence
 from leakcb.probes.malloc import read_heap
 
 # Reading the heap takes longer for each gap that an earlier test has left in it.
@@ -216,3 +220,15 @@ def test_a_watch_changes_no_result():
         return results[:12]
 
     assert run(watch=True) == run(watch=False)
+
+
+def test_bytes_are_not_put_down_to_torch_because_their_line_also_calls_it(malloc):
+    def leak():
+        return F.relu(torch.tensor([malloc(70_000) or 0.0]))
+
+    keeper, _ = watched(leak)
+    lines = types.SimpleNamespace(heap=HeapSighting(keeper))
+    inspection = types.SimpleNamespace(lines=lines, curves=types.SimpleNamespace(memories=list))
+    evidence = Evidence(frozenset(), "unknown", {}, since=None, steps=1)
+    assert keeper.in_torch
+    assert "was not measured" in native_heap.describe(inspection, evidence, None, in_full=True).advice.fix

@@ -76,6 +76,8 @@ class KnownHolder:
     """False if the line on which it is seen to grow is not the one to change, as when another thread adds to it."""
     when: Callable[[dict[str, Any], str], bool] | None = None
     """A further test, of the owner's `__dict__` and the attribute's name. It must not run the user's code."""
+    way_round: str = ""
+    """Takes the place of the fix where another library's line adds to it."""
 
     @property
     def is_global(self) -> bool:
@@ -83,4 +85,4 @@ class KnownHolder:
 
     @functools.cached_property
     def wording(self) -> Wording:
-        return Wording(self.why, self.fix)
+        return Wording(self.why, self.fix, way_round=self.way_round)

@@ -29,6 +29,11 @@ def library_class_using(owner: object, attribute: str) -> type | None:
     return next((cls for cls in managing if of_class(cls, "__module__") not in _WRAPPERS), None)
 
 
+def is_declared(owner: object, attribute: str) -> bool:
+    """Whether the owner's own class uses this attribute. If not, other code has put it there."""
+    return any(_uses(method, attribute) for cls in _classes(owner) for _, method in _methods(cls))
+
+
 def emptying_method(owner: object, attribute: str) -> str | None:
     """A public method that needs no argument and that, by its name and its use of the attribute, empties it."""
     for cls in _classes(owner):

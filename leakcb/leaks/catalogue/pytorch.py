@@ -40,6 +40,10 @@ ENTRIES = (
         "Register it once, or keep the handle that registering returns and call handle.remove() after use.",
         # The last two are transformers' methods, which register a hook at every call.
         rf"{_REGISTERS_HOOK}|enable_input_require_grads|gradient_checkpointing_enable",
+        way_round="If the call only sets something up, make it once, outside the loop. Otherwise note the hooks before "
+        "the loop: tables = [(t, set(t)) for m in {model}.modules() for name, t in vars(m).items() if '_hooks' in name "
+        "and isinstance(t, dict)]   And remove the new ones at the end of each step: "
+        "[t.pop(key) for t, old in tables for key in set(t) - old]",
     ),
     KnownHolder(
         "tensor hooks",

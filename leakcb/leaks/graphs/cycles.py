@@ -45,6 +45,8 @@ def evidence_on(inspection: Inspection, experiment: Experiment, rings: list[Ring
     behaviour = ALWAYS_A_BUG if has_lasted else LEAK_UNLESS_IT_STOPS
     if ring.may_be_collected and experiment.awaits_collection(inspection):
         behaviour = MAY_STOP
+    repair = wording.WITH_BACKWARD.get(text) if experiment.runs_backward(ring) else None
+    value = f", as at {read[0]}" if read else " before the write"
     return Evidence(
         keys=frozenset(key for memory in rates for key in key_of(memory)),
         cause=cause,
@@ -56,7 +58,7 @@ def evidence_on(inspection: Inspection, experiment: Experiment, rings: list[Ring
         holder=holder.format(owner=owner, attribute=ring.attribute),
         location=where,
         contents=f"about {format_bytes(max(rates.values()) * steps)} in graphs that keep themselves alive",
-        advice=Advice(text, value=f", as at {read[0]}" if read else " before the write", owner=owner, others=others),
+        advice=Advice(text, value=value, owner=owner, others=others, repair=repair),
         trains=inspection.at.train_step > experiment.began.train_step,
         unmeasured=True,
     )

@@ -12,7 +12,7 @@ from leakcb.leaks.graphs.unwalked import Unwalked
 from leakcb.leaks.inspection import Inspection, OldGraphs
 from leakcb.leaks.unexplained.manual_collection import full_collections, may_collect
 from leakcb.model.position import Position
-from leakcb.support import graph_marks, pause
+from leakcb.support import graph_marks, pause, user_code
 from leakcb.support.graph_marks import Mark, Marker, Marks
 
 # What stays from one stretch may have been kept once. What stays from two is piling up.
@@ -78,6 +78,11 @@ class Experiment:
         found = [ring for stretch in self._stretches for ring in stretch.living_rings]
         repeated = [ring for ring in found if any(_repeats(ring, other) for other in found)]
         return sorted(repeated, key=lambda ring: (not ring.stack, ring.closer))
+
+    def runs_backward(self, ring: Ring) -> bool:
+        """Whether the user's call that makes the ring was seen to run backward too."""
+        own = [line for line in ring.stack if user_code.is_editable(line[0])]
+        return not self._marker.backward_callers.isdisjoint(own[:1] or ring.stack)
 
     @property
     def began(self) -> Position:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from dataclasses import replace
 
@@ -39,7 +40,10 @@ def for_holder(group: HolderGroup, kind: kinds.HolderKind, text: Wording, where:
     if known and (kind not in _OF_CONTENTS or known.entry.growth is GrowthKind.NEVER_INTENDED):
         # A cached function or a queue with a limit needs a lower one, not a first one.
         if known.entry.growth is GrowthKind.KEPT or not has_limit:
-            return Advice(known.entry.wording, name, owner=as_typed(path[: known.owner_depth], nodes, line), path=full)
+            owner = as_typed(path[: known.owner_depth], nodes, line)
+            return Advice(known.entry.wording, name, owner=owner, path=full, model=_model(path, nodes))
+    elif not has_limit and (instance := _registered_class(group, where)):
+        return Advice(wording.LIBRARY_INSTANCES, name, owner=instance, path=full)
     elif kind in _OF_CONTAINER and not has_limit and (advice := _for_library(path, nodes, name, line)):
         return replace(advice, path=full)
     return Advice(text, name, stored_value(where) if _stores_tensors(group) else "", path=full)
@@ -57,6 +61,32 @@ def no_grad(first: Position, last: Position) -> Wording:
 def as_typed(path: Path, nodes: list[Node], line: str) -> str:
     """The path as `line` spells it, such as `self.metric` for `Model.metric`, or else in full."""
     return spelled(tree.expression(path, nodes[: len(path)])[0], line)
+
+
+def in_statement(path: Path, nodes: list[Node]) -> str:
+    """A holder's name may start with the class of an object, which that class's methods call `self`."""
+    text = as_typed(path, nodes, "")
+    first = re.split(r"\W", text)[0]
+    objects = (node.example for node in nodes if not is_a(node.example, type) and tree.is_users(node.example))
+    return "self" + text.removeprefix(first) if first in map(tree.class_name, objects) else text
+
+
+def _model(path: Path, nodes: list[Node]) -> str:
+    """The outermost module on the path, if that can be typed."""
+    ends = (depth + 1 for depth, node in enumerate(nodes) if is_a(node.example, torch.nn.Module))
+    text = in_statement(path[:end], nodes) if (end := next(ends, 0)) else ""
+    return "" if tree.EVERY in text else text
+
+
+def _registered_class(group: HolderGroup, where: Location | None) -> str:
+    """The class of the items, for a library's global to which each new object adds itself."""
+    root, item = group.lead.path[0], group.lead.node.children.get(tree.EVERY)
+    if not root.library or root.scope or len(group.lead.path) > 1 or item is None:
+        return ""
+    if not is_a(group.lead.node.example, (list, dict, set)):
+        return ""
+    adds_itself = where and not user_code.is_editable(where.file) and stored_value(where) == "self"
+    return tree.class_name(item.example) if adds_itself or is_a(item.example, torch.nn.Module) else ""
 
 
 def _for_library(path: Path, nodes: list[Node], name: str, line: str) -> Advice | None:

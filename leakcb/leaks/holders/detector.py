@@ -17,7 +17,7 @@ from leakcb.leaks.holders import advising, kinds, model_state, occupancy, repeat
 from leakcb.leaks.holders.bound_check import BoundCheck
 from leakcb.leaks.holders.facts import HolderFacts
 from leakcb.leaks.holders.groups import HolderGroup, contents, declared_bound
-from leakcb.leaks.holders.locator import Locator, library_name
+from leakcb.leaks.holders.locator import Locator, library_names
 from leakcb.leaks.inspection import Detection, Detector, Inspection, LengthWatch
 from leakcb.leaks.repairs.fitting import Fitter
 from leakcb.model.evidence import Evidence
@@ -93,7 +93,8 @@ class Holders(Detector):
         if limit_watch:
             detection.watches.append(limit_watch)
         if not behaviour.has_known_end and not lead.rise.replaced:
-            detection.watches.append(LengthWatch(lead.path, lead.node.example, library_name=library_name(group)))
+            names = library_names(group, kind)
+            detection.watches.append(LengthWatch(lead.path, lead.node.example, library_names=names))
         detection.look_again |= bound.pending or not (significant or behaviour.has_known_end)
 
         advice = advising.for_holder(group, kind, text, where)

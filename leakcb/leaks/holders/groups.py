@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _GRAPH_BYTES = 2 * KIB
 # A name stands for the whole group, and a field for the whole item, if it has this share of the memory.
 _GROUP_SHARE, _FIELD_SHARE = 0.8, 0.6
 _MOST_FIELDS = 3
+_HOOK_FLAGS = re.compile(r"(\._forward\w*_hooks)_(with_kwargs|always_called)")
 
 
 @dataclass
@@ -98,7 +100,7 @@ def gather(paths: list[GrowingPath]) -> list[HolderGroup]:
     for growing in paths:
         path = growing.path
         containers = (path[:cut] for cut in range(1, len(path)) if path[cut] == tree.EVERY)
-        if growing_paths.isdisjoint(containers):
+        if growing_paths.isdisjoint(containers) and _table_of_flags(path) not in growing_paths:
             groups.setdefault(_group_key(growing), []).append(growing)
     found = []
     for group in groups.values():
@@ -108,6 +110,12 @@ def gather(paths: list[GrowingPath]) -> list[HolderGroup]:
             change.update(growing.change())
         found.append(HolderGroup(group, dict(change)))
     return sorted(found, key=lambda group: -group.size)
+
+
+def _table_of_flags(path: Path) -> Path | None:
+    """For one of torch's tables that only flags some hooks, the path of the hooks themselves."""
+    flags = _HOOK_FLAGS.fullmatch(str(path[-1]))
+    return (*path[:-1], flags[1]) if flags else None
 
 
 def _group_key(growing: GrowingPath) -> Hashable:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import re
+import types
 from collections.abc import Hashable
 
 from leakcb.code import code_reading, source
@@ -10,16 +13,23 @@ from leakcb.code.after_loop import Stack
 from leakcb.code.code_reading import Program
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.sighting import UNSEEN, Sighting
+from leakcb.heap.objects import is_a
+from leakcb.heap.tree import Path
 from leakcb.leaks.catalogue import ownership
 from leakcb.leaks.holders import kinds
 from leakcb.leaks.holders.groups import HolderGroup
 from leakcb.model.findings import Location
-from leakcb.support import pause
+from leakcb.support import pause, user_code
+from leakcb.support.frames import Line
 
 _MOST_REMEMBERED = 256
 # Code that was left unread is tried again if other holders had used more than this share of the effort,
 # or much of the time was gone.
 _FAIR_START = 0.25
+_REGISTERS_HOOK = (
+    "register_hook",
+    *(f"register_{when}{pre}_hook" for when in ("forward", "backward", "full_backward") for pre in ("", "_pre")),
+)
 
 
 class Locator:
@@ -42,10 +52,12 @@ class Locator:
         usage = self._usage(program, group, seen, loop)
         if kind in (kinds.GRAPHS, kinds.VIEWS, kinds.SHARED_TENSORS):
             usage = dataclasses.replace(usage, sites=usage.keeping_graphs(usage.sites))
-        if seen.library_line:
+        if seen.library_line and not _is_users_to_mend(group, seen.line):
             return usage, source.location(*seen.library_line)
         where = code_reading.choose_location(usage, seen.line, sure=code_reading.owned_by_user(lead.path, lead.nodes))
-        return usage, where if seen.line else _by_adding_call(program, group, kind, where)
+        if not seen.line:
+            where = _by_adding_call(program, group, kind, where)
+        return usage, where or (_newest_hook(group) if kind is kinds.HOOKS else None)
 
     def _usage(self, program: Program, group: HolderGroup, seen: Sighting, loop: Stack) -> HolderUsage:
         lead = group.lead
@@ -60,14 +72,45 @@ class Locator:
         return usage
 
 
-def library_name(group: HolderGroup) -> str:
-    """What a library calls the holder, if the fault is the library's own. It is not if it offers a way to empty it."""
+def library_names(group: HolderGroup, kind: kinds.HolderKind) -> tuple[str, ...]:
+    """The names by which a library's code adds to the holder. There are none if the holder is the user's."""
+    if kind is kinds.HOOKS:
+        return _REGISTERS_HOOK
     path, nodes = group.lead.path, group.lead.nodes
     if group.known or code_reading.owned_by_user(path, nodes):
-        return ""
-    last = max(at for at, label in enumerate(path) if code_reading.word(label))
-    name = code_reading.word(path[last])
-    return "" if ownership.emptying_method(nodes[last].owner, name) else name
+        return ()
+    return (code_reading.word(path[_last_name(path)]),)
+
+
+def _last_name(path: Path) -> int:
+    return max(at for at, label in enumerate(path) if code_reading.word(label))
+
+
+def _is_users_to_mend(group: HolderGroup, line: Line | None) -> bool:
+    """Whether the line asks for a hook itself, or feeds an object that the library offers a way to empty."""
+    text = source.location(*line).source if line else ""
+    if group.known:
+        return bool(re.search(rf"\b({group.known.entry.added_by})\(", text))
+    path, nodes = group.lead.path, group.lead.nodes
+    last = _last_name(path)
+    names_owner = not {code_reading.word(label) for label in path[:last]}.isdisjoint(re.findall(r"\w+", text))
+    return names_owner and ownership.emptying_method(nodes[last].owner, code_reading.word(path[last])) is not None
+
+
+def _newest_hook(group: HolderGroup) -> Location | None:
+    """A hint for when no line could be watched: the definition of the hook, if that is a library's."""
+    table = group.lead.node.example
+    hooks = list(dict.values(table)) if is_a(table, dict) else []
+    hook = hooks[-1] if hooks else None
+    if type(hook) is functools.partial:
+        hook = hook.func
+    if type(hook) is types.MethodType:
+        hook = hook.__func__
+    if type(hook) is not types.FunctionType:
+        return None
+    file = hook.__code__.co_filename
+    is_librarys = user_code.is_installed(file) and not user_code.is_plumbing(file)
+    return dataclasses.replace(source.definition(hook.__code__), hint=True) if is_librarys else None
 
 
 def _by_adding_call(

@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-import torch
-
 from leakcb.code import source
-from leakcb.code.code_reading import Program, owned_by_user
+from leakcb.code.code_reading import Program, owned_by_user, word
 from leakcb.code.effort import UnreadCodeError
 from leakcb.code.holder_usage import HolderUsage
 from leakcb.code.reads import ReadFinder
 from leakcb.code.sighting import Sighting
 from leakcb.heap import tree
-from leakcb.heap.objects import is_a
 from leakcb.heap.tree import Node, Path
 from leakcb.leaks import wording
 from leakcb.leaks.catalogue import ownership
 from leakcb.leaks.holders import kinds
-from leakcb.leaks.holders.groups import HolderGroup
+from leakcb.leaks.holders.groups import HolderGroup, declared_bound
 from leakcb.leaks.repairs import containers, contents, items
-from leakcb.model.advice import Advice, Siblings
+from leakcb.leaks.repairs.siblings import siblings_of
+from leakcb.model.advice import Advice
 from leakcb.model.findings import Location
 from leakcb.support import user_code
 
@@ -33,6 +31,7 @@ _CUTS = (wording.TENSORS, wording.OBJECTS, wording.JOINED, wording.KEYED, wordin
 _OF_LIBRARIES = (wording.LIBRARY_OBJECT, wording.LIBRARY_GLOBAL)
 # These already say what should clear it, which is right unless its reads need only some of the items.
 _CLEARS = (wording.UNCLEARED, wording.EACH_PASS, wording.LIMIT_FAILS)
+_CLEARED_WHEN = {wording.UNCLEARED: "at the end of every epoch", wording.EACH_PASS: "after each validation pass"}
 _FITTED = (*_CUTS, *_OF_LIBRARIES, *_CLEARS, wording.NO_GRAD, *(kind.wording for kind in _METHODS))
 _VAGUER = (wording.READ_WHOLE, wording.RUNNING_SUM, wording.COUNTER, wording.INDEXED)
 # A list of detached numbers takes too little to be worth removing.
@@ -55,7 +54,14 @@ class Fitter:
         seen: Sighting,
         where: Location | None,
     ) -> Advice:
-        if where is None or advice.wording not in _FITTED:
+        if advice.wording is wording.LIBRARY_WITH_METHOD:
+            return _emptying_each(advice, group)
+        if advice.wording not in _FITTED:
+            return advice
+        advice = replace(advice, siblings=siblings_of(group))
+        if advice.siblings and advice.wording in _CLEARED_WHEN:
+            advice = replace(advice, repair=wording.CLEAR_EACH, statement=_CLEARED_WHEN[advice.wording])
+        if where is None:
             return advice
         key = group.lead.path, seen, advice, where
         if key not in self._fitted:
@@ -81,15 +87,20 @@ def _fit(
 ) -> Advice:
     text, lead = advice.wording, group.lead
     store = source.store_on(where)
-    fitted = replace(advice, store=advice.name, siblings=_siblings(lead.path, lead.nodes))
+    if store and not _is_holders(store, group, seen):
+        store = None
+    fitted = replace(advice, store=advice.name)
     if store:
         fitted = replace(fitted, store=store.container, key=store.key or advice.key)
+    can_be_typed = store is not None or "*" not in advice.name
     _add_base_classes(program, lead.path, lead.nodes)
     code = program.code_for(lead.nodes)
     # A loop that computes forces or saliency would raise under no_grad.
     if kind in _METHODS and (text is kind.wording or (text is wording.NO_GRAD and program.search.calls("grad"))):
         fitted = replace(fitted, repair=kind.wording, method=_METHODS[kind])
-        is_own = owned_by_user(lead.path, lead.nodes) and user_code.is_editable(where.file)
+        if not (_holds_numbers(group) or usage.bounded or usage.cleared or declared_bound(lead)):
+            fitted = replace(fitted, way_round=wording.UNREAD_CONTENTS)
+        is_own = can_be_typed and owned_by_user(lead.path, lead.nodes) and user_code.is_editable(where.file)
         is_in_view = is_own and usage.understood and where.cell is None
         if is_in_view and not _holds_numbers(group) and not ReadFinder(code, lead.path, lead.nodes, seen).reads:
             return replace(fitted, repair=wording.UNREAD_CONTENTS)
@@ -98,8 +109,10 @@ def _fit(
 
     in_library = not user_code.is_user_file(where.file)
     is_cut = text in _OF_LIBRARIES if in_library else text in _CUTS + _CLEARS and bool(usage.sites)
-    if not is_cut or usage.fills or (in_library and not usage.understood):
-        return replace(advice, siblings=fitted.siblings)
+    if in_library and text in (wording.TENSORS, wording.OBJECTS):
+        return replace(advice, way_round=wording.UNREAD)
+    if not is_cut or usage.fills or not (usage.understood if in_library else can_be_typed):
+        return advice
     fitted = containers.repair(ReadFinder(code, lead.path, lead.nodes, seen), fitted, lead.node, store)
     if fitted.repair in _VAGUER and _is_default_argument(lead.path, lead.node):
         return replace(advice, repair=wording.DEFAULT_ARGUMENT)
@@ -108,6 +121,28 @@ def _fit(
         return advice
     # A notebook's next cell may read what no code does yet.
     return advice if is_unread and where.cell is not None else fitted
+
+
+def _is_holders(store: source.Store, group: HolderGroup, seen: Sighting) -> bool:
+    """Whether the line stores into the holder. One such as `loss = model(x)` only calls the code that does."""
+    path, nodes = group.lead.path, group.lead.nodes
+    last = max(depth for depth, label in enumerate(path) if word(label))
+    own = word(path[last])
+    is_librarys = ownership.library_class(nodes[last].owner, own) if last else path[0].library
+    if not (store.assigns or is_librarys):
+        return True
+    names = {own, *(word(label) for label, _ in nodes[-1].aliases), *(name for _, name in seen.aliases)}
+    return store.container.partition("[")[0].rpartition(".")[2] in names or store.container.endswith(f".{own}")
+
+
+def _emptying_each(advice: Advice, group: HolderGroup) -> Advice:
+    """The library's method empties one owner, and there may be several."""
+    siblings = siblings_of(group)
+    inside = advice.name.removeprefix(advice.owner)
+    if siblings is None or not siblings.labels.endswith(inside):
+        return advice
+    owners = siblings._replace(labels=siblings.labels.removesuffix(inside))
+    return replace(advice, repair=wording.EMPTY_EACH, siblings=owners)
 
 
 def _add_base_classes(program: Program, path: Path, nodes: list[Node]) -> None:
@@ -120,19 +155,6 @@ def _add_base_classes(program: Program, path: Path, nodes: list[Node]) -> None:
 def _is_default_argument(path: Path, holder: Node) -> bool:
     labels = [path[-1], *(label for label, _ in holder.aliases)]
     return any(str(label).startswith(".<default>") for label in labels)
-
-
-def _siblings(path: Path, nodes: list[Node]) -> Siblings | None:
-    """None unless the holder is in a layer, of whose class the model has several."""
-    layers = [depth for depth, node in enumerate(nodes) if is_a(node.example, torch.nn.Module)]
-    if not layers or tree.EVERY in path[layers[-1] + 1 :]:
-        return None
-    first, last = layers[0], layers[-1]
-    cls = type(nodes[last].example)
-    if sum(node.count for _, node in nodes[first].descendants() if type(node.example) is cls) < 2:
-        return None
-    model, layer, whole = (tree.expression(path[:end], nodes[:end])[0] for end in (first + 1, last + 1, len(path)))
-    return Siblings(model, tree.class_name(cls), whole.removeprefix(layer)) if whole.startswith(layer) else None
 
 
 def _holds_numbers(group: HolderGroup) -> bool:

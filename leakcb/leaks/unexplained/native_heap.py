@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 import os
 from dataclasses import replace
@@ -32,13 +33,20 @@ def describe(inspection: Inspection, evidence: Evidence, rise: Rise, *, in_full:
         return replace(evidence, cause="compile_cache", advice=Advice(text), behaviour=behaviour)
     repair = wording.NATIVE if keeper else wording.NATIVE_WITHOUT_LINE
     if keeper and keeper.in_torch:
-        repair = wording.TENSORS_IN_NATIVE if keeper.is_object else wording.NATIVE_IN_TORCH
+        repair = wording.TENSORS_IN_NATIVE if keeper.is_object else _beside_torch(keeper)
     if in_full:
         return replace(evidence, cause="native_heap", advice=Advice(wording.NATIVE, repair=repair))
     # The objects that were not read may hold it, unless the line was seen to gain bytes that are no object's.
     if keeper and not keeper.is_object:
         return replace(evidence, cause="native_heap", advice=Advice(wording.LIKELY_NATIVE, repair=repair))
     return replace(evidence, advice=Advice(wording.OBJECTS_STAY if keeper else wording.NOT_SEARCHED))
+
+
+def _beside_torch(keeper: KeepingLine) -> Wording:
+    """The heap is read between lines, so a line that uses torch may still gain its bytes in another package."""
+    line = source.parse(source.location(*keeper.line).source)
+    calls = sum(isinstance(node, ast.Call) for node in ast.walk(line))
+    return wording.NATIVE_AMONG_CALLS if calls > 1 else wording.NATIVE_IN_TORCH
 
 
 def _location(keeper: KeepingLine) -> Location:

@@ -194,5 +194,5 @@ def _for_workers(advice: Advice, *, has_holder: bool) -> Advice:
     if not has_holder:
         return replace(advice, when=when)
     text = replace(advice.wording, why=f"{advice.wording.why} {wording.IN_WORKERS.why}")
-    waits_for_clearing = advice.chosen.fix in (wording.UNCLEARED.fix, wording.EACH_PASS.fix)
+    waits_for_clearing = advice.chosen.fix in (wording.UNCLEARED.fix, wording.EACH_PASS.fix, wording.CLEAR_EACH.fix)
     return replace(advice, wording=text, repair=wording.IN_WORKERS if waits_for_clearing else advice.repair, when=when)
