@@ -190,9 +190,17 @@ def _judge(limit: Limit, readings: Sequence[LimitReading], rate: float) -> Cours
     course = judge(readings)
     if course.state is State.ON_COURSE:
         return course
+    if limit.form is Form.SIZE and _is_tightening(readings):
+        return Course(State.PENDING)
     # The last reading may be from after the limit was reached, so it cannot void the limit by itself.
     before = judge(readings[:-1]).state
     return Course(before) if before in (State.ON_COURSE, State.PENDING) else course
+
+
+def _is_tightening(readings: Sequence[LimitReading]) -> bool:
+    """Whether one side only falls, as each element's share of a fixed budget does when there are more elements."""
+    sides = ([each.left or 0 for each in readings], [each.right or 0 for each in readings])
+    return any(side[-1] < side[0] and side == sorted(side, reverse=True) for side in sides if side)
 
 
 def _length(readings: Sequence[LimitReading], rate: float) -> Course:

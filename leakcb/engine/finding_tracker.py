@@ -147,6 +147,8 @@ class FindingTracker:
         if status is None:
             return []
         finding = self._finding(suspect, status, at, run_length, forecast)
+        if told and finding.location is None and (told.cause, told.holder) == (finding.cause, finding.holder):
+            finding = replace(finding, location=told.location)  # This inspection may have had no time to look for it.
         entry = entry or self._add(finding, suspect)
         keys = suspect.evidence.keys | entry.suspect.evidence.keys
         entry.suspect = replace(suspect, evidence=replace(suspect.evidence, keys=keys))
