@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 from leakcb.model.gauges import HOST, Readings
 from leakcb.model.sizes import MIB
 
-# The mean size of a small Python object; these live in the interpreter's arenas, which malloc does not see.
+# The mean size of a small Python object, for an interpreter that does not say how much they take.
 _PYTHON_BLOCK_BYTES = 64
+_STATISTICS_BYTES = 8192
 
 
 class _MallInfo(ctypes.Structure):
@@ -27,8 +29,8 @@ class _MallInfo(ctypes.Structure):
 @functools.cache
 def _c_function(name: str) -> Any:
     function = getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
-    if function is not None and name == "mallinfo2":
-        function.restype = _MallInfo
+    if function is not None:
+        function.restype = {"mallinfo2": _MallInfo, "fmemopen": ctypes.c_void_p}.get(name, ctypes.c_int)
     return function
 
 
@@ -60,6 +62,18 @@ def _reader() -> Callable[[], tuple[int, int | None]] | None:
     return next((read for name, read in readers.items() if _c_function(name) and read()[0] >= MIB), None)
 
 
+def _small_object_bytes() -> int:
+    """They live in the interpreter's arenas, which malloc does not see. A float takes 32 bytes, and a dict over 200."""
+    if write_statistics := getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None):
+        text = ctypes.create_string_buffer(_STATISTICS_BYTES)
+        if address := _c_function("fmemopen")(text, ctypes.c_size_t(_STATISTICS_BYTES), b"w"):
+            write_statistics(ctypes.c_void_p(address))
+            _c_function("fclose")(ctypes.c_void_p(address))
+        if found := re.search(rb"bytes in allocated blocks *= *([\d,]+)", text.value):
+            return int(found[1].replace(b",", b""))
+    return _PYTHON_BLOCK_BYTES * sys.getallocatedblocks()
+
+
 def live_bytes() -> int:
     """Only where `read_heap` gives a reading."""
     read = _reader()
@@ -72,7 +86,7 @@ def read_heap() -> Readings:
     if (read := _reader()) is None:
         return {}
     live, slack = read()
-    readings: Readings = {HOST.live_heap: live + _PYTHON_BLOCK_BYTES * sys.getallocatedblocks()}
+    readings: Readings = {HOST.live_heap: live + _small_object_bytes()}
     return readings if slack is None else {**readings, HOST.slack: slack}
 
 

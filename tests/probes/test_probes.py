@@ -1,3 +1,4 @@
+import gc
 import mmap
 import os
 import sys
@@ -39,6 +40,17 @@ def test_live_heap_falls_when_slack_does_not():
     after = malloc.read_heap()
     assert before[HOST.live_heap] - after[HOST.live_heap] > 70 * MIB
     assert after[HOST.slack] - before[HOST.slack] > 50 * MIB
+
+
+@pytest.mark.skipif(not malloc.read_heap(), reason="needs glibc 2.33")
+@pytest.mark.parametrize(("make", "size"), [(float, 32), (lambda number: b"%200d" % number, 240)])
+def test_live_heap_has_small_objects_at_their_own_size(make, size):
+    kept = [None] * 200_000
+    gc.collect()
+    before = malloc.read_heap()[HOST.live_heap]
+    for number in range(len(kept)):
+        kept[number] = make(number)
+    assert malloc.read_heap()[HOST.live_heap] - before == pytest.approx(size * len(kept), rel=0.1)
 
 
 @linux
