@@ -95,11 +95,11 @@ class DataFlow:
             return frozenset(each.listed() for each in returned)
         return returned
 
-    def run_hooks(self, pattern: str) -> None:
+    def run_hooks(self, pattern: str, *, methods: bool = True) -> None:
         """For the functions whose names match, if they may lead to the holder."""
         for name in sorted(filter(re.compile(pattern).fullmatch, self._leading)):
             for function in self._code.functions.named(name):
-                if function.is_users:
+                if function.is_users and (methods or not function.is_method):
                     self._call_back(self._code.functions.routine(function))
 
     def _is_switched_off(self, test: Test) -> bool:
@@ -217,8 +217,8 @@ class DataFlow:
         for argument in call.arguments:
             if argument.code:
                 self._call_back(self._code.functions.routine(self._code.functions.add(argument.code)))
-            elif argument.name in self._leading:
-                self.run_hooks(re.escape(argument.name))
+            elif argument.name in self._leading and not _is_item(routine, argument):
+                self.run_hooks(re.escape(argument.name), methods=argument.op is Op.ATTRIBUTE)
             elif argument.op is Op.CONSTANT and type(argument.value) is str and argument.value.isidentifier():
                 self.run_hooks(rf"(\w+_)?{argument.value}")  # It may be like `self.call_hooks("train_end")`.
         if not call.receiver:  # A container is never what is called, though `getattr(x, name)` may stand for it.
@@ -299,6 +299,11 @@ class DataFlow:
             is_saved = found and name in _SAVES and not is_a(self._code.value(routine, argument), torch.nn.Module)
             self.read(Route((), each.items) if is_saved else each for each in found)
         return NOWHERE
+
+
+def _is_item(routine: Routine, expr: Expr) -> bool:
+    """Whether it is a variable that is taken from a container, and so only shares its name with a function."""
+    return expr.op in VARIABLES and any(each.value.op in (Op.ELEMENT, Op.FIELD) for each in routine.stores(expr))
 
 
 def _is_property(function: Function) -> bool:

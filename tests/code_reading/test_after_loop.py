@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import itertools
 import math
 import pickle
 from collections import defaultdict, namedtuple
@@ -451,6 +452,50 @@ def by_a_function_that_is_handed_on(probe):
         return frames[index].sum()
 
     list(map(draw, range(STEPS)))
+
+
+class Reel:
+    def __init__(self):
+        self.frames = []
+
+    def shoot(self, probe):
+        for _ in range(STEPS):
+            self.frames.append(block(4))
+            probe.step()
+
+    def replay(self):
+        return torch.stack(self.frames)
+
+
+@used
+def by_a_method_that_is_handed_on(probe):
+    reel = Reel()
+    reel.shoot(probe)
+    list(itertools.starmap(reel.replay, [()]))
+
+
+@unused
+def by_a_variable_with_the_name_of_a_method(probe):
+    reel, replay = Reel(), 3
+    reel.shoot(probe)
+    str(replay)
+
+
+@unused
+def by_an_item_with_the_name_of_a_function(probe):
+    frames = []
+
+    def show():
+        return torch.stack(frames)
+
+    def log(rows):
+        for _, show in rows:
+            str(show)
+
+    for _ in range(STEPS):
+        frames.append(block(4))
+        probe.step()
+    log([(1, 2)])
 
 
 def share_used(program):
