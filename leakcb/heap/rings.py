@@ -1,4 +1,4 @@
-"""Finds rings of references that pass through an autograd graph, which the garbage collector can rarely follow."""
+"""Finds rings of references that pass through a graph or a view, which the garbage collector can rarely follow."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from leakcb.heap import garbage, graphs, tensors, tracked, tree
-from leakcb.heap.objects import Kind, is_a
+from leakcb.heap.objects import Kind, Reader, is_a
 from leakcb.heap.walk import Walk
 from leakcb.support import graph_marks, pause, torch_private
 from leakcb.support.graph_marks import Stack
@@ -49,6 +49,8 @@ class Closer(enum.IntEnum):
     CTX = enum.auto()
     WRITE = enum.auto()
     PACK_HOOK = enum.auto()
+    VIEW = enum.auto()
+    """An attribute that leads to a view of its own tensor. Such a ring needs no graph."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,10 @@ class _RingEdge(NamedTuple):
 
 
 def loose_tensors(walk: Walk) -> list[torch.Tensor]:
-    """Those that have a graph, or a gradient with one, and that the walk did not reach. The oldest come first."""
+    """Those that the walk did not reach, and that may be on a ring. The oldest come first."""
     found = tracked.instances(tracked.newest_objects(), torch.Tensor)[-_MOST_TENSORS:]
-    return [each for each in found if not walk.reached(each) and _graph_tensor(each) is not None]
+    loose = (each for each in found if not walk.reached(each))
+    return [each for each in loose if _graph_tensor(each) is not None or _may_keep_its_view(walk.reader, each)]
 
 
 class RingSearch:
@@ -96,7 +99,7 @@ class RingSearch:
 
     def among(self, loose: list[torch.Tensor]) -> list[Ring]:
         """The rings through some of these tensors."""
-        starts = _likeliest(loose)
+        starts = _likeliest(self._walk.reader, loose)
         found: list[Ring] = []
         for each_round in _ROUNDS:
             found += filter(None, (self._ring(start, each_round) for start in starts[: each_round.starts]))
@@ -142,7 +145,7 @@ class RingSearch:
         if not nodes and closer is Closer.TENSOR_HOOK and tensors.has_graph(closing.source):
             nodes = [graphs.head_of(closing.source)]  # That node has the tensor's hooks too.
         if not nodes:
-            return None
+            return _through_a_view(ring)
         onward = [each.target for each in ring[index:] + ring[:index]]
         owner = next((tree.class_name(each) for each in onward if self._is_instance(each)), "")
         stack, read_at = closing.stack, closing.stack
@@ -205,6 +208,21 @@ class RingSearch:
         return [_RingEdge(owner, hook, closer, stack=self._hook_stacks.get(key, ())) for key, hook in hooks]
 
 
+def _through_a_view(ring: list[_RingEdge]) -> Ring | None:
+    """A view refers to its base in C++, so the collector takes that base to be in use."""
+    for before, edge in itertools.pairwise([ring[-1], *ring]):
+        is_base = is_a(before.source, torch.Tensor) and torch_private.view_base(before.source) is edge.source
+        if is_base and edge.closer is Closer.ATTRIBUTE and (witness := tensors.storage_witness(before.source)):
+            members = frozenset(id(each.source) for each in ring)
+            return Ring(Closer.VIEW, "", edge.attribute, (), (), members, witness, may_be_collected=False)
+    return None
+
+
+def _may_keep_its_view(reader: Reader, tensor: torch.Tensor) -> bool:
+    """Whether it has attributes, and something in C++ shares it."""
+    return (torch_private.tensor_use_count(tensor) or 0) > 1 and dict.__len__(reader.variables(tensor)) > 0
+
+
 def _closer_of_saved(node: Any, saved: Any) -> Closer | None:
     """None for an input as it was when the node saved it."""
     if not is_a(saved, torch.Tensor):
@@ -226,7 +244,7 @@ def _graph_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
     return gradient if gradient is not None and tensors.has_graph(gradient) else None
 
 
-def _likeliest(loose: list[torch.Tensor]) -> list[torch.Tensor]:
+def _likeliest(reader: Reader, loose: list[torch.Tensor]) -> list[torch.Tensor]:
     """Most are activations that a ring merely keeps. One on a ring has a hook, a gradient, an owner or a write."""
     viewed = {id(torch_private.view_base(tensor)) for tensor in loose}
     alike: Counter[object] = Counter()
@@ -234,6 +252,7 @@ def _likeliest(loose: list[torch.Tensor]) -> list[torch.Tensor]:
     written: list[tuple[Any, torch.Tensor]] = []
     for tensor in loose:
         has_edges = any(value is not None for _, value in tensors.hidden_edges(tensor))
+        has_edges |= _may_keep_its_view(reader, tensor)
         # While C++ shares a tensor, it has a reference to the Python object too.
         owners = sys.getrefcount(tensor) - ((torch_private.tensor_use_count(tensor) or 0) > 1)
         writes = torch_private.write_count(tensor) if torch_private.view_base(tensor) is None else 0

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,6 +84,15 @@ def bytes_by_memory(found: Iterable[torch.Tensor]) -> Counter[str]:
     for block in {block.key: block for tensor in found for block in blocks(tensor)}.values():
         sizes[block.device] += block.size
     return sizes
+
+
+def storage_witness(tensor: torch.Tensor) -> Callable[[], object] | None:
+    """What gives None once the tensor's storage has been freed; None if it has no storage."""
+    try:
+        return weakref.ref(_T.untyped_storage(tensor))
+    except RuntimeError as error:
+        pass_on_signals(error)
+        return None
 
 
 def array_owner(array: Any) -> Any:

@@ -419,9 +419,10 @@ NATIVE_AMONG_CALLS = Wording(
     way_round=NATIVE_IN_TORCH.way_round,
 )
 TENSORS_IN_NATIVE = Wording(
-    NATIVE.why,
-    "The tensors that this line makes stay alive. Find the extension, scripted module or other native object that they "
-    "are passed to, and reset it or replace it now and then.",
+    "Tensors pile up, and no variable was found to lead to them. A native object may keep them, or they may keep each "
+    "other through references in C++, which the garbage collector cannot follow.",
+    "Find the extension, scripted module or other native object that they are passed to, and reset it or replace it "
+    "now and then. If they are given attributes or hooks, remove those after use.",
 )
 NATIVE_WITHOUT_LINE = Wording(
     NATIVE.why,
@@ -499,6 +500,12 @@ ATTRIBUTE_CYCLE = Wording(
     "A tensor's attribute has a graph that leads back to the tensor. Neither is freed once it is dropped.",
     "Delete the attribute after use, or keep the two tensors side by side in a tuple.",
     way_round=_UNLESS_NEEDED,
+)
+VIEW_CYCLE = Wording(
+    "A tensor's attribute leads to a view of that tensor, which keeps its base in C++, where the garbage collector "
+    "cannot follow. Neither is freed once it is dropped.",
+    "Store a .clone() of the view, or delete the attribute after use.",
+    way_round="Try another release of the package. It must store a .clone() of the view, or delete the attribute.",
 )
 WRITE_CYCLE = Wording(
     "The graph saves a tensor or a view of it, and this line then writes into it, so the tensor's graph keeps the "

@@ -173,3 +173,14 @@ def test_ignore_matches_no_function_and_the_report_says_what_it_hid(tmp_path, ca
     assert (not monitor.findings) == is_ignored
     main(["report", str(tmp_path)])
     assert ("which the policy ignores" in capsys.readouterr().out) == is_ignored
+
+
+def test_a_ring_is_given_what_it_loses_after_it_was_measured(tmp_path):
+    with LeakMonitor(log_dir=tmp_path) as monitor:
+        for number in range(120):
+            image = block(4096 if number >= 110 else 192)
+            image.flat = image.view(-1)
+            monitor.step()
+    rows = growth(tmp_path)
+    assert row_of(rows, "attribute flat") == ("leak", about(60))
+    assert mib_with(rows, "unexplained") < 8

@@ -187,6 +187,27 @@ def attribute_of_a_tensor(repaired):
     return step
 
 
+@ring("a tensor's attribute flat", "image.flat = ", ".clone()")
+def view_on_its_base_without_a_graph(repaired):
+    def step(_):
+        image = batch(256)
+        image.flat = image.view(-1).clone() if repaired else image.view(-1)
+
+    return step
+
+
+@ring("a tensor's attribute halves", "hidden.halves = ", ".clone()")
+def views_on_their_base_with_a_graph(repaired):
+    weight = parameter(64, 256)
+
+    def step(_):
+        hidden = batch() @ weight
+        hidden.halves = [each.clone() if repaired else each for each in (hidden[:64], hidden[64:])]
+        hidden.sum().backward()
+
+    return step
+
+
 @pytest.fixture
 def no_collector():
     gc.disable()
@@ -218,6 +239,29 @@ def test_a_fast_ring_is_named_within_twenty_steps(tmp_path):
 
     (finding,) = findings_of(step, tmp_path, steps=20)
     assert finding.status == "leak" and "hook" in finding.holder
+
+
+def test_tensors_on_a_ring_that_is_not_found_are_not_said_to_have_no_holder(tmp_path):
+    def step(_):
+        image = batch(256)
+        image.itself = image  # The search finds this harmless way back first.
+        image.rows = [image[0]]
+
+    (finding,) = findings_of(step, tmp_path, steps=300)
+    assert "Tensors pile up" in finding.explanation and "no Python object" not in finding.explanation, str(finding)
+
+
+def test_tensors_with_views_in_a_buffer_that_unties_them_are_no_leak(tmp_path):
+    recent = []
+
+    def step(_):
+        image = batch(256)
+        image.flat = image.view(-1)
+        recent.append(image)
+        if len(recent) > 150:
+            del recent.pop(0).flat
+
+    assert findings_of(step, tmp_path, steps=200) == []
 
 
 def test_a_ring_leaves_the_budget_of_nodes_to_later_runs(tmp_path):

@@ -75,6 +75,7 @@ class Closing:
 
         # What a walk has found after the loop may have been allocated after it too.
         claimed = self._unwalked_rows(memory, walked, max(0.0, rest + after_loop))
+        claimed += self._rest_for_graphs(memory, rest - max(0.0, early) - sum(row.bytes for row in claimed))
         rest -= sum(row.bytes for row in claimed)
         rows = _largest([*walked, *claimed], self._notable_size(memory))
         warm_up = max(0.0, min(early, rest - self.searched.get(memory, 0)))
@@ -155,6 +156,12 @@ class Closing:
         total = sum(claim for _, claim in claims)
         factor = rest / total if rest < _ESTIMATE_ERROR * total else 1
         return [self._row(memory, evidence, claim * factor) for evidence, claim in claims]
+
+    def _rest_for_graphs(self, memory: Memory, rest: float) -> list[GrowthRow]:
+        """A ring or a chain has no size but what nothing else explains, and its rate is only that of a few steps."""
+        unwalked = [each for each in self.rising if each.unmeasured and not each.root and memory in each.rates]
+        leaks = [each for each in unwalked if self._status(each) == "leak"] if rest > 0 else []
+        return [self._row(memory, each, rest / len(leaks)) for each in leaks]
 
     def _row(self, memory: Memory, evidence: Evidence, size: float) -> GrowthRow:
         status = self._status(evidence)

@@ -26,6 +26,7 @@ _KINDS = {
     Closer.CTX: ("reference_cycle", "ctx.{attribute} in {owner}", wording.CTX_CYCLE),
     Closer.WRITE: ("autograd_graph", "a tensor that is saved and then written in place", wording.WRITE_CYCLE),
     Closer.PACK_HOOK: ("reference_cycle", PACKED_OUTPUTS.name, PACKED_OUTPUTS.wording),
+    Closer.VIEW: ("reference_cycle", "a tensor's attribute {attribute}", wording.VIEW_CYCLE),
 }
 
 
@@ -41,6 +42,7 @@ def evidence_on(inspection: Inspection, experiment: Experiment, rings: list[Ring
     where = _location(inspection.program, ring)
     others = _places([_location(inspection.program, each) for each in distinct.values()], but=where)
     read = _places([_nearest(ring.read_at)])
+    kept = "tensors" if ring.closer is Closer.VIEW else "graphs"
     has_lasted = experiment.has_lasted(inspection)
     behaviour = ALWAYS_A_BUG if has_lasted else LEAK_UNLESS_IT_STOPS
     if ring.may_be_collected and experiment.awaits_collection(inspection):
@@ -57,7 +59,7 @@ def evidence_on(inspection: Inspection, experiment: Experiment, rings: list[Ring
         significant=has_lasted or experiment.growth.size >= thresholds.UNATTRIBUTED_SIZE,
         holder=holder.format(owner=owner, attribute=ring.attribute),
         location=where,
-        contents=f"about {format_bytes(max(rates.values()) * steps)} in graphs that keep themselves alive",
+        contents=f"about {format_bytes(max(rates.values()) * steps)} in {kept} that keep themselves alive",
         advice=Advice(text, value=value, owner=owner, others=others, repair=repair),
         trains=inspection.at.train_step > experiment.began.train_step,
         unmeasured=True,

@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any
 
 from leakcb.heap import registries, tree
+from leakcb.heap.rings import Closer
 from leakcb.heap.roots import Name
 from leakcb.leaks.graphs import chains, cycles
 from leakcb.leaks.graphs.carriers import Carriers
@@ -100,6 +101,9 @@ class KeptGraphs(Detector):
         if not inspection.final:
             experiment.advance(inspection, may_search=not detection.hurry)
         rings = experiment.rings()
+        if experiment.growth.is_mostly_in(inspection.found):
+            # The walk samples large holders, so the tensors that it did not reach may be their other items.
+            rings = [each for each in rings if each.closer is not Closer.VIEW]
         if self._graph_counts[-1] > self._graph_counts[0] and not self._has_leaking_ring:
             # Variables are gathering graphs, as in an episode, and its backward may yet free their rings.
             detection.old_graphs = OldGraphs()

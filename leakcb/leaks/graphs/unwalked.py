@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from leakcb.detection.forecast import Forecaster
@@ -9,6 +10,7 @@ from leakcb.detection.growth import Growth
 from leakcb.leaks import thresholds
 from leakcb.leaks.inspection import Inspection
 from leakcb.leaks.unexplained.residual import Residual
+from leakcb.model.evidence import Evidence
 from leakcb.model.gauges import HOST, Memory
 from leakcb.model.position import Position
 
@@ -35,6 +37,10 @@ class Unwalked:
     def has_lasted(self, marked: Position, at: Position) -> bool:
         """Whether the growth, and a graph that is alive since it was `marked`, are older than any accumulation."""
         return at.step - self.since >= thresholds.CHAIN_STEPS and at.step - marked.step >= thresholds.CHAIN_STEPS // 2
+
+    def is_mostly_in(self, holders: Sequence[Evidence]) -> bool:
+        held = sum(each.rates.get(memory, 0) for each in holders for memory in self.growths)
+        return held >= sum(growth.rate for growth in self.growths.values()) / 2
 
     def beyond_walks(self, first: Position, at: Position) -> dict[Memory, float]:
         """Each memory's growth per step, less what the walks have found between two inspections."""

@@ -68,7 +68,9 @@ class Explainer:
                 detection.heap_rate = rise.rate
             evidence = replace(evidence, advice=Advice(wording.UNKNOWN))
             if search.finished and not search.keeper:
-                evidence = native_heap.describe(inspection, evidence, rise, in_full=search.in_full)
+                evidence = native_heap.describe(
+                    inspection, evidence, rise, in_full=search.in_full, has_loose_tensors=search.has_loose_tensors
+                )
             is_settled &= inspection.lines.heap is not None
         else:
             heap_can_be_read = HOST.live_heap in inspection.curves.latest

@@ -5,11 +5,14 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Container
 
+import torch
+
 from leakcb.detection.series import Rise
-from leakcb.heap import tree
+from leakcb.heap import tracked, tree
 from leakcb.heap.effort import DENSE_SAMPLES, SAMPLES, Focus
 from leakcb.heap.keepers import Keepers, Lead, LibraryVariable
 from leakcb.heap.roots import Roots
@@ -30,6 +33,8 @@ _FOLLOWED_SHARE = 0.25
 _BLAMED_SHARE = 0.5
 # A walk's measure of a holder is right if it is within this factor of a scan's.
 _AGREEMENT = 2
+# The numbers of tensors at two inspections may differ by fewer than this without any piling up.
+_LEAST_LOOSE = 4
 
 
 class SearchStep(enum.IntEnum):
@@ -59,6 +64,9 @@ class HolderSearch:
         """Whether there is no more to learn of this growth."""
         self.in_full = False
         """Whether every search was made, and none was cut short."""
+        self.has_loose_tensors = False
+        """Whether the collector lists more and more tensors that the walks do not find."""
+        self._tensors = (0, 0.0)
         self._searches = 0
         self._library_scans = 0
         self._inspections_to_wait = 0
@@ -150,8 +158,11 @@ class HolderSearch:
                 self.next_step = SearchStep.DONE
             case SearchStep.NOTE_LIBRARIES:
                 self._library_scans += 1
+                self._tensors = _count_tensors(inspection)
                 self._keepers.scan_libraries(rise.size)
             case SearchStep.COMPARE_LIBRARIES:
+                listed, walked = map(operator.sub, _count_tensors(inspection), self._tensors)
+                self.has_loose_tensors = listed >= max(_LEAST_LOOSE, _AGREEMENT * walked)
                 leads = self._keepers.scan_large_globals(growth)
                 self.finished = True
                 self.in_full = not self._keepers.cut_short
@@ -174,6 +185,12 @@ class HolderSearch:
             if lead.place:
                 self.places[lead.place] = None
         return focus
+
+
+def _count_tensors(inspection: Inspection) -> tuple[int, float]:
+    """How many the collector lists, and how many the walk has found."""
+    listed = len(tracked.instances(tracked.newest_objects(), torch.Tensor))
+    return listed, inspection.walk.top.total.get(tree.TENSORS, 0)
 
 
 def _measured_growth(inspection: Inspection, steps: int) -> dict[int, float]:

@@ -24,7 +24,9 @@ _CUDNN_PLAN_BYTES = 200 * KIB
 _CUDNN_CACHES = 2
 
 
-def describe(inspection: Inspection, evidence: Evidence, rise: Rise, *, in_full: bool) -> Evidence:
+def describe(
+    inspection: Inspection, evidence: Evidence, rise: Rise, *, in_full: bool, has_loose_tensors: bool = False
+) -> Evidence:
     """For when the searches have found no holder. `in_full` is false if they could not read every object."""
     keeper = inspection.lines.heap.keeper if inspection.lines.heap else None
     evidence = replace(evidence, location=_location(keeper) if keeper else None)
@@ -33,9 +35,11 @@ def describe(inspection: Inspection, evidence: Evidence, rise: Rise, *, in_full:
         return replace(evidence, cause="compile_cache", advice=Advice(text), behaviour=behaviour)
     repair = wording.NATIVE if keeper else wording.NATIVE_WITHOUT_LINE
     if keeper and keeper.in_torch:
-        repair = wording.TENSORS_IN_NATIVE if keeper.is_object else _beside_torch(keeper)
+        repair = _beside_torch(keeper)
     if in_full:
-        return replace(evidence, cause="native_heap", advice=Advice(wording.NATIVE, repair=repair))
+        keeps_tensors = has_loose_tensors or (keeper and keeper.in_torch and keeper.is_object)
+        advice = Advice(wording.TENSORS_IN_NATIVE) if keeps_tensors else Advice(wording.NATIVE, repair=repair)
+        return replace(evidence, cause="native_heap", advice=advice)
     # The objects that were not read may hold it, unless the line was seen to gain bytes that are no object's.
     if keeper and not keeper.is_object:
         return replace(evidence, cause="native_heap", advice=Advice(wording.LIKELY_NATIVE, repair=repair))
