@@ -217,7 +217,7 @@ class DataFlow:
         for argument in call.arguments:
             if argument.code:
                 self._call_back(self._code.functions.routine(self._code.functions.add(argument.code)))
-            elif argument.name in self._leading and not _is_item(routine, argument):
+            elif argument.name in self._leading and not self._is_namesake(routine, argument):
                 self.run_hooks(re.escape(argument.name), methods=argument.op is Op.ATTRIBUTE)
             elif argument.op is Op.CONSTANT and type(argument.value) is str and argument.value.isidentifier():
                 self.run_hooks(rf"(\w+_)?{argument.value}")  # It may be like `self.call_hooks("train_end")`.
@@ -237,6 +237,13 @@ class DataFlow:
                 self.read(NOWHERE if argument in followed else each)
             found |= self._enter(callee, dict(self._bind(routine, callee, named)))
         return found
+
+    def _is_namesake(self, routine: Routine, expr: Expr) -> bool:
+        """Whether a variable only shares a function's name: it has an item, or an argument that has been followed."""
+        if expr.op not in VARIABLES:
+            return False
+        is_item = any(each.value.op in (Op.ELEMENT, Op.FIELD) for each in routine.stores(expr))
+        return is_item or self._aliases.key(routine, expr) in self._arguments
 
     def _bind(self, routine: Routine, callee: Routine, given: dict[str, Expr]) -> Iterator[tuple[str, Routes]]:
         for name, argument in given.items():
@@ -299,11 +306,6 @@ class DataFlow:
             is_saved = found and name in _SAVES and not is_a(self._code.value(routine, argument), torch.nn.Module)
             self.read(Route((), each.items) if is_saved else each for each in found)
         return NOWHERE
-
-
-def _is_item(routine: Routine, expr: Expr) -> bool:
-    """Whether it is a variable that is taken from a container, and so only shares its name with a function."""
-    return expr.op in VARIABLES and any(each.value.op in (Op.ELEMENT, Op.FIELD) for each in routine.stores(expr))
 
 
 def _is_property(function: Function) -> bool:

@@ -482,15 +482,18 @@ def by_a_variable_with_the_name_of_a_method(probe):
 
 
 @unused
-def by_an_item_with_the_name_of_a_function(probe):
+def by_an_item_or_a_parameter_with_the_name_of_a_function(probe):
     frames = []
 
     def show():
         return torch.stack(frames)
 
+    def describe(show):
+        return str(show), frames[-1]
+
     def log(rows):
         for _, show in rows:
-            str(show)
+            describe(show)
 
     for _ in range(STEPS):
         frames.append(block(4))
