@@ -25,7 +25,8 @@ def pytest_pyfunc_call(pyfuncitem):
 
     if not pyfuncitem.get_closest_marker("own_process") or pyfuncitem.config.getoption("--this-process"):
         return None
-    options = ("--this-process", "-p", "no:cacheprovider", "--basetemp", str(pyfuncitem.funcargs["tmp_path"]))
+    folder = pyfuncitem._request.getfixturevalue("tmp_path")
+    options = ("--this-process", "-p", "no:cacheprovider", "--basetemp", str(folder))
     code, output = forked(forks.TORCH, "-m", "pytest", pyfuncitem.nodeid, *options, cwd=ROOT)
     assert code == 0, output
     return True
