@@ -84,8 +84,10 @@ class _RingEdge(NamedTuple):
 def loose_tensors(walk: Walk) -> list[torch.Tensor]:
     """Those that the walk did not reach, and that may be on a ring. The oldest come first."""
     found = tracked.instances(tracked.newest_objects(), torch.Tensor)[-_MOST_TENSORS:]
-    loose = (each for each in found if not walk.reached(each))
-    return [each for each in loose if _graph_tensor(each) is not None or _may_keep_its_view(walk.reader, each)]
+    loose = [each for each in found if not walk.reached(each)]
+    viewed = {id(torch_private.view_base(each)) for each in loose}
+    keepers = {id(each) for each in loose if id(each) in viewed and _has_attributes(walk.reader, each)}
+    return [each for each in loose if id(each) in keepers or _graph_tensor(each) is not None]
 
 
 class RingSearch:
@@ -218,9 +220,8 @@ def _through_a_view(ring: list[_RingEdge]) -> Ring | None:
     return None
 
 
-def _may_keep_its_view(reader: Reader, tensor: torch.Tensor) -> bool:
-    """Whether it has attributes, and something in C++ shares it."""
-    return (torch_private.tensor_use_count(tensor) or 0) > 1 and dict.__len__(reader.variables(tensor)) > 0
+def _has_attributes(reader: Reader, tensor: torch.Tensor) -> bool:
+    return dict.__len__(reader.variables(tensor)) > 0
 
 
 def _closer_of_saved(node: Any, saved: Any) -> Closer | None:
@@ -252,7 +253,7 @@ def _likeliest(reader: Reader, loose: list[torch.Tensor]) -> list[torch.Tensor]:
     written: list[tuple[Any, torch.Tensor]] = []
     for tensor in loose:
         has_edges = any(value is not None for _, value in tensors.hidden_edges(tensor))
-        has_edges |= _may_keep_its_view(reader, tensor)
+        has_edges |= (id(tensor) in viewed or not tensors.has_graph(tensor)) and _has_attributes(reader, tensor)
         # While C++ shares a tensor, it has a reference to the Python object too.
         owners = sys.getrefcount(tensor) - ((torch_private.tensor_use_count(tensor) or 0) > 1)
         writes = torch_private.write_count(tensor) if torch_private.view_base(tensor) is None else 0
