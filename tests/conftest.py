@@ -25,7 +25,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
     if not pyfuncitem.get_closest_marker("own_process") or pyfuncitem.config.getoption("--this-process"):
         return None
-    folder = pyfuncitem._request.getfixturevalue("tmp_path")
+    folder = pyfuncitem._request.getfixturevalue("tmp_path") / "child"  # The child empties the folder that it is given.
     options = ("--this-process", "-p", "no:cacheprovider", "--basetemp", str(folder))
     code, output = forked(forks.TORCH, "-m", "pytest", pyfuncitem.nodeid, *options, cwd=ROOT)
     assert code == 0, output

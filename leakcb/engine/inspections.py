@@ -93,7 +93,7 @@ class Inspections:
         curves = self._curves
         of_runs = self._garbage_of_runs(at)
         explained = {each.memory for each in of_runs}
-        standing = tracker.standing() + tracker.garbage_of_runs()
+        standing = [entry for entry in tracker.entries if not (entry.earlier or entry.is_resolved)]
         closing = Closing(
             ledger=self.inspector.ledger,
             first_step=curves.first,

@@ -45,11 +45,17 @@ class Probe:
             stacks.note(0)
             with paused():
                 roots = find_roots()
-                roots.first = [each for each in roots.first if each[0].scope]
+                # The test runner's variables, or those of another test's thread, may have as many items.
+                roots.first = [each for each in roots.first if is_here(each[0])]
+                roots.later = [each for each in roots.later if is_here(each[0])]
                 walk = Walk(roots)
                 path = next(path for path, node in walk.top.descendants() if is_holder(node))
                 program = code_reading.Program(roots, walk)
                 self.usage = code_reading.usage_of(program, path, walk.top.along(path), loop=stacks.before(1))
+
+
+def is_here(name):
+    return name.scope and name.scope.file == __file__
 
 
 def is_holder(node):

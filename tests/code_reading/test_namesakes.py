@@ -54,7 +54,7 @@ def test_a_string_is_not_a_librarys_method_that_clears():
         scheduler.enter(1000, 0, print, (block(),))
         len("run")
 
-    assert leak_of(step).holder.startswith("scheduler.queue[*]")
+    assert leak_of(step).holder.startswith("scheduler._queue[*]")
 
 
 def test_a_method_that_is_handed_to_a_library_still_clears():

@@ -191,8 +191,8 @@ class AnomalyMode:
 
 @pytest.mark.filterwarnings("ignore:This process")
 def test_a_forked_worker_is_not_marking(marker):
-    assert not next(iter(DataLoader(AnomalyMode(), num_workers=1, multiprocessing_context="fork")))
     assert is_marked(WEIGHT * 2)
+    assert not next(iter(DataLoader(AnomalyMode(), num_workers=1, multiprocessing_context="fork")))
 
 
 @pytest.mark.slow

@@ -163,10 +163,11 @@ def test_growth_too_small_for_a_finding_is_in_the_last_line_and_the_report(mallo
 
 
 @needs_heap
-def test_assert_no_leak_warns_of_growth_that_it_cannot_explain(malloc):
+def test_assert_no_leak_warns_of_growth_that_it_cannot_explain(malloc, monkeypatch):
+    monkeypatch.setattr(thresholds, "UNATTRIBUTED_SIZE", 64 * MIB)  # The growth is far too small for a finding.
     gc.collect()
     with pytest.warns(RuntimeWarning, match="MiB of growth on the host is unexplained"):
-        assert_no_leak(lambda: malloc(10))
+        assert_no_leak(lambda: malloc(20))
 
 
 @pytest.mark.own_process

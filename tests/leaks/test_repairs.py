@@ -37,6 +37,14 @@ JOBS = {
                 print(torch.stack(kept))
             step()
     """,
+    "NumPy views of tensors": """
+        firsts = []
+        for _ in range(300):
+            first = torch.rand(64, 256)[0].numpy()
+            firsts.append(first)
+            step()
+        total += sum(each.sum() for each in firsts)
+    """,
     "window in a list": """
         frames, width = [], 4
         for _ in range(300):
@@ -246,6 +254,8 @@ def applied(text, finding):
         code = indent + change.partition(": ")[2]
         if found := re.search(r"(?:Store|Add) (.*)(\.detach\(\)) instead", change):
             lines[number - 1] = line.replace(found[1], found[1] + found[2])
+        elif found := re.search(r"Keep a copy: (\w+)(\.\w+\(\))", change):
+            lines[number - 1] = line.replace(f"({found[1]})", f"({found[1]}{found[2]})")
         elif "before this line" in first.lower():
             lines.insert(number - 1, code)
         elif "after this line" in first.lower():

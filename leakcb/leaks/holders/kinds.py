@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from leakcb.code import code_reading
 from leakcb.heap import tensors, tree
 from leakcb.heap.objects import is_a
@@ -75,7 +77,9 @@ def kind_of(group: HolderGroup, at: Position) -> HolderKind:
         return GRAPHS
     viewed = max(1.0, change.get(tree.VIEWED, 0))
     if holds_tensors(group) and tree.data_bytes(change) > thresholds.VIEW_WASTE * viewed:
-        return VIEWS if new_tensors else ARRAY_VIEWS
+        # An array that comes from `tensor.numpy()` has a tensor inside it, and still has no `clone`.
+        item = lead.node.children.get(tree.EVERY, lead.node).example
+        return VIEWS if new_tensors and not is_a(item, np.ndarray) else ARRAY_VIEWS
     if group.known:
         return _BY_GROWTH.get(group.known.entry.growth, REGISTRY)
     root = lead.path[0]
