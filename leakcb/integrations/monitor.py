@@ -64,7 +64,13 @@ class PlainLoop(Loop):
     def run_length(self, phase: str) -> RunLength:
         left = self._count_left() if self._count_left and phase == self._phase else None
         in_epoch = left if phase == "train" else None
-        return RunLength(self._has_epochs, epoch_steps_left=in_epoch, phase_steps_left=left, serves=self._serves)
+        return RunLength(
+            self._has_epochs,
+            epoch_steps_left=in_epoch,
+            phase_steps_left=left,
+            serves=self._serves,
+            is_timed=self.unit == "minute",
+        )
 
     def can_save(self) -> bool:
         return self._checkpoint is not None

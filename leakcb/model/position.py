@@ -47,6 +47,8 @@ class RunLength:
     phase_steps_left: float | None = None
     serves: bool = False
     """Whether the steps are a server's requests, which never end."""
+    is_timed: bool = False
+    """Whether the steps are the ticks of a timer, between which the program does any amount of work."""
 
 
 def check_phase(phase: str) -> None:

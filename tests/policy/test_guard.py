@@ -35,7 +35,8 @@ def checkpoints(folder):
 def test_a_run_that_leaks_and_fits_is_not_stopped(job, tmp_path):
     (run, _), kept = guarded(job, tmp_path, 300 * MIB), []
     run.train(8, lambda: kept.append(block(1024)))
-    assert len(kept) == 8 * EPOCH_STEPS and [each.status for each in run.watcher.findings] == ["leak"]
+    steps = len(kept)  # Inside an assertion, pytest would hand the list on to be printed, which counts as a use.
+    assert steps == 8 * EPOCH_STEPS and [each.status for each in run.watcher.findings] == ["leak"]
     assert list(tmp_path.rglob("snapshots/*.json")) and not checkpoints(tmp_path)
 
 

@@ -141,7 +141,7 @@ def test_a_stream_without_steps_has_rates_by_the_minute(tmp_path, capsys):
     source = """
     import os, time, torch
     results = {}
-    while "memory is growing" not in open("said").read():
+    while "per minute" not in open("said").read():
         results[len(results)] = torch.ones(64, 1024)
         time.sleep(0.015)
     os.kill(os.getpid(), 15)
@@ -184,7 +184,7 @@ def test_sigterm_ends_a_stream_that_is_stuck_in_one_call(library, concludes, tmp
     source = f"""
     import ctypes, glob, os, time, torch
     while not any('"unit"' in open(path).read() for path in glob.glob("logs/rank0/record.jsonl")):
-        sum(range(100_000))
+        time.sleep(0.01)
     lock, libc = ctypes.create_string_buffer(128), ctypes.{library}(None)
     libc.pthread_mutex_lock(lock)
     libc.kill(os.getppid(), 15)

@@ -139,7 +139,8 @@ class HolderFacts:
     def may_be_cache(self) -> bool:
         """Whether it gains an item only for a key that it lacks. A key that comes now and then is no lookup's."""
         has_lookups = self.usage.keyed and self.rise.rate >= thresholds.LOOKUP_RATE and not self.usage.removals
-        return self.is_memo or has_lookups
+        # By a timer's ticks any count scatters, so only a test in the code can show that keys are looked up.
+        return self.is_memo or (has_lookups and not self.run_length.is_timed)
 
     @property
     def keeps_handle(self) -> bool:
