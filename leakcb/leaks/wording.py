@@ -362,8 +362,9 @@ SLACK_IN_WORKERS = Wording(
 )
 UNINSPECTED_WORKERS = Wording(
     "The workers allocate more and more, and none could be inspected: they are no DataLoader's, last for too few "
-    "batches, or have a timeout under 30 seconds.",
-    "With a DataLoader, pass persistent_workers=True and timeout=0 for one run, and leakcb will name the holder.",
+    "batches, have a timeout under 30 seconds, or too little memory is free.",
+    "With a DataLoader, pass persistent_workers=True and timeout=0 for one run with 1 GiB to spare, and leakcb will "
+    "name the holder.",
 )
 FULL_SHARED_MEMORY = Wording(
     "/dev/shm is filling, and DataLoader workers pass their batches through it.",

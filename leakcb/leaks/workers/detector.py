@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from leakcb.detection.growth import Growth
@@ -14,7 +15,7 @@ from leakcb.model.advice import Advice
 from leakcb.model.evidence import ALWAYS_A_BUG, MAY_STOP, UNKNOWN, Behaviour, Evidence
 from leakcb.model.gauges import HOST, WORKERS
 from leakcb.model.position import Position
-from leakcb.model.sizes import format_bytes
+from leakcb.model.sizes import MIB, format_bytes
 from leakcb.probes.workers import WARM_UP_BYTES
 
 # Growth that nothing explains is told only well beyond what a worker copies anyway.
@@ -23,6 +24,8 @@ _UNEXPLAINED_SIZE = 4 * thresholds.WORKER_SIZE
 _PROMPT_REQUESTS = 3
 # What is known from outside is held back until a worker has answered, or has had this many batches to do so.
 _PATIENCE_BATCHES = 100
+# A worker gains tens of MiB as it inspects itself. That must fit, and `guard` must not take it for a surge.
+_ROOM, _ROOM_IF_GUARDED = 128 * MIB, 1024 * MIB
 # Holders explain the workers' growth from this share of it, since they leave gaps in the heap. Copies need more.
 _HELD_SHARE, _COPIED_SHARE = 0.2, 0.5
 
@@ -109,7 +112,8 @@ class WorkerGrowth(Detector):
             return
         loader = matching[0]
         self._many_objects = many_objects(inspection.program, loader.dataset)
-        if link.can_be_asked(loader):
+        room = at.readings.get(HOST.free, math.inf)
+        if link.can_be_asked(loader) and room >= (_ROOM_IF_GUARDED if inspection.guarded else _ROOM):
             pid = pid if pid in loader.queues else min(loader.queues)
             self._link = Link(loader, pid, only_epoch=inspection.run_length.only_epoch)
             self._is_waiting = True
