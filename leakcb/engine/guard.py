@@ -167,7 +167,9 @@ class Guard:
             level = latest.get(memory.allocated, latest[memory.used])
             if memory == HOST and latest.get(HOST.limits_address_space):
                 level = latest[HOST.address_space]
-            elif memory == HOST:
+            # The mark moves only now and then, so other processes' growth in its level would look like large stairs.
+            own_level = level
+            if memory == HOST and not latest.get(HOST.limits_address_space):
                 level += latest.get(WORKERS.private, 0) + neighbours_bytes
             room = self._free(memory)
             peak = self._curves.peaks.get(memory)
@@ -178,7 +180,7 @@ class Guard:
             if peak and peak.moved and not _trial_bytes(memory, peak.hidden_room, latest):
                 # A step's peak can grow while the level between steps does not. After a fall the next one starts lower.
                 left = room - peak.hidden_room + peak.fall
-                yield _GuardedLevel(memory.high_water, level + peak.hidden_room, left, direct=False)
+                yield _GuardedLevel(memory.high_water, own_level + peak.hidden_room, left, direct=False)
             if memory.reserved in latest:
                 # Small tensors that are kept can pin ever more of the cache.
                 uncached = latest[memory.free] + latest[memory.used] - latest[memory.reserved]

@@ -37,10 +37,7 @@ class Inspections:
         self._curves = curves
         self._forecaster = forecaster
         takes_snapshots = any(run.policy.lists(trigger, "snapshot") for trigger in run.policy.actions)
-        guarded = run.policy.lists("oom_soon", "abort")
-        self.inspector = Inspector(
-            curves, run.policy.ignore, run.errors, scale=loop.scale, stacks=takes_snapshots, guarded=guarded
-        )
+        self.inspector = Inspector(curves, run.policy.ignore, run.errors, scale=loop.scale, stacks=takes_snapshots)
         self._throttle = run.budgets.throttle(INSPECTION)
         self.schedule = Schedule(self._throttle, loop.inspect_every)
         self.result = Result(progress.at, [], complete=True)

@@ -56,8 +56,6 @@ class Inspection:
     """Whether the CUDA allocator's history, which takes host memory, has run since the last inspection."""
     collecting: bool
     """Whether the program has the garbage collector on."""
-    guarded: bool = False
-    """Whether the policy stops the run when its memory is nearly full."""
     found: tuple[Evidence, ...] = ()
     """What the detectors before this one have seen."""
     old_graphs: OldGraphs | None = None

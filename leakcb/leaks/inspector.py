@@ -75,7 +75,6 @@ class Inspector:
         *,
         scale: float,
         stacks: bool,
-        guarded: bool = False,
         detectors: Sequence[type[Detector]] = DETECTORS,
     ) -> None:
         self._curves = curves
@@ -84,7 +83,6 @@ class Inspector:
         self._errors = errors
         self._scale = scale
         self._stacks = stacks
-        self._guarded = guarded
         self._paths = PathHistory()
         self._detectors = [detector() for detector in detectors]
         self._inspections_with_stacks = 0
@@ -120,7 +118,6 @@ class Inspector:
                 scale=self._scale,
                 history_ran=self.history.has_run(),
                 collecting=collecting,
-                guarded=self._guarded,
             )
             detections = []
             for detector in self._detectors:

@@ -363,7 +363,7 @@ SLACK_IN_WORKERS = Wording(
 UNINSPECTED_WORKERS = Wording(
     "The workers allocate more and more, and none could be inspected: they are no DataLoader's, last for too few "
     "batches, have a timeout under 30 seconds, or too little memory is free.",
-    "With a DataLoader, pass persistent_workers=True and timeout=0 for one run with 1 GiB to spare, and leakcb will "
+    "With a DataLoader, pass persistent_workers=True and timeout=0 for one run with memory to spare, and leakcb will "
     "name the holder.",
 )
 FULL_SHARED_MEMORY = Wording(

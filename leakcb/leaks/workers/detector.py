@@ -24,8 +24,8 @@ _UNEXPLAINED_SIZE = 4 * thresholds.WORKER_SIZE
 _PROMPT_REQUESTS = 3
 # What is known from outside is held back until a worker has answered, or has had this many batches to do so.
 _PATIENCE_BATCHES = 100
-# A worker gains tens of MiB as it inspects itself. That must fit, and `guard` must not take it for a surge.
-_ROOM, _ROOM_IF_GUARDED = 128 * MIB, 1024 * MIB
+# A worker gains tens of MiB as it inspects itself, which a tight run may not have.
+_LEAST_ROOM = 128 * MIB
 # Holders explain the workers' growth from this share of it, since they leave gaps in the heap. Copies need more.
 _HELD_SHARE, _COPIED_SHARE = 0.2, 0.5
 
@@ -113,7 +113,7 @@ class WorkerGrowth(Detector):
         loader = matching[0]
         self._many_objects = many_objects(inspection.program, loader.dataset)
         room = at.readings.get(HOST.free, math.inf)
-        if link.can_be_asked(loader) and room >= (_ROOM_IF_GUARDED if inspection.guarded else _ROOM):
+        if link.can_be_asked(loader) and room >= _LEAST_ROOM:
             pid = pid if pid in loader.queues else min(loader.queues)
             self._link = Link(loader, pid, only_epoch=inspection.run_length.only_epoch)
             self._is_waiting = True
