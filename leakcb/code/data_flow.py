@@ -22,7 +22,7 @@ from leakcb.code.functions import Function, FunctionKey
 from leakcb.code.limit_finder import length_left
 from leakcb.code.live_code import LiveCode
 from leakcb.code.routes import NOWHERE, Route, Routes
-from leakcb.code.values import as_number, class_attribute
+from leakcb.code.values import UNREADABLE, as_number, class_attribute
 from leakcb.heap.objects import is_a
 
 # These functions, attributes and methods do not look at the bytes.
@@ -36,6 +36,7 @@ _ORDERS = ("sorted", "sort", "max", "min")
 # A library's object works through all that it has gathered in these.
 _SUMS_UP = ("compute", "getvalue")
 _SAVES = ("save", "dump", "dumps")
+_BUILT_IN_METHODS = frozenset(name for cls in (dict, list, set, str) for name in dir(cls))
 _MOST_DEPTH = 6
 
 
@@ -224,7 +225,7 @@ class DataFlow:
         if not call.receiver:  # A container is never what is called, though `getattr(x, name)` may stand for it.
             subject = frozenset(each for each in subject if each.first not in routes.GATHERED)
         is_builtin = any(each.first[:1] != "." for each in subject)
-        is_relevant = subject or any(arguments) or call.callee in self._leading or call.parts[0].code
+        is_relevant = subject or any(arguments) or self._may_lead_to_holder(routine, call) or call.parts[0].code
         callees = self._code.callees(routine, call, users_only=True) if is_relevant and not is_builtin else []
         if not callees:
             return self._by_library(routine, call, subject, arguments)
@@ -244,6 +245,14 @@ class DataFlow:
             return False
         is_item = any(each.value.op in (Op.ELEMENT, Op.FIELD) for each in routine.stores(expr))
         return is_item or self._aliases.key(routine, expr) in self._arguments
+
+    def _may_lead_to_holder(self, routine: Routine, call: Expr) -> bool:
+        """On an unknown object, `get` is far more likely a dict's than the user's own method of that name."""
+        if call.callee not in self._leading:
+            return False
+        if call.receiver is None or call.callee not in _BUILT_IN_METHODS:
+            return True
+        return self._code.value(routine, call.receiver) is not UNREADABLE
 
     def _bind(self, routine: Routine, callee: Routine, given: dict[str, Expr]) -> Iterator[tuple[str, Routes]]:
         for name, argument in given.items():

@@ -507,6 +507,25 @@ def by_an_item_or_a_parameter_with_the_name_of_a_function(probe):
     log([(1, 2)])
 
 
+class Shelf:
+    def __init__(self):
+        self.entries = {}
+
+    def get(self, key):
+        return self.entries[key]
+
+
+@unused
+def by_a_dicts_method_with_the_name_of_the_owners(probe):
+    shelf = Shelf()
+    for step in range(STEPS):
+        shelf.entries[step] = block(4)
+        shelf.get(step)
+        probe.step()
+    for table in ({}, {1: 2}):
+        sorted(range(3), key=lambda number, table=table: table.get(number, 0))
+
+
 def share_used(program):
     probe = Probe()
     program(probe)
